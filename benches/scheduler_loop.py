@@ -1,0 +1,95 @@
+"""The CPU time of `schedule()` plus `update_from_output()`, under stock and under kvtide."""
+
+import gc
+import hashlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import ModelRunnerOutput
+
+from bare_scheduler import VOCAB_SIZE, build_scheduler, engine_config, new_request, stock_hasher
+from kvtide.vllm._hashing import RequestHasher, hash_in_rust
+from workloads import TOKENS_PER_ID, Row
+
+POOL_TOKENS = 3_000_000
+MAX_OUTPUT_TOKENS = 400
+
+# Short enough that both sides meet the same noise, long enough to warm the CPU's caches.
+_STEPS_PER_TURN = 32
+
+
+@dataclass
+class Tally:
+    seconds: float = 0.0
+    steps: int = 0
+    prompt_tokens: int = 0
+    hit_tokens: int = 0
+
+
+def compare(rows: Sequence[Row], block_size: int, max_running: int) -> tuple[Tally, Tally]:
+    """Stock's tally and kvtide's. The two take turns, so that noise cancels in their ratio."""
+    prompts = [_prompt(row) for row in rows]
+    stock = stock_hasher(block_size)
+    hashers = {"default": stock, "kvtide": hash_in_rust(stock, "sha256", block_size, 0)}
+    tallies, runs = (Tally(), Tally()), []
+    for (backend, hasher), tally in zip(hashers.items(), tallies, strict=True):
+        config = engine_config(
+            backend, block_size=block_size, max_num_seqs=max_running, max_num_batched_tokens=8192
+        )
+        scheduler = build_scheduler(config, POOL_TOKENS // block_size)
+        runs.append(_steps(scheduler, hasher, rows, prompts, tally))
+    # As the engine does after start-up.
+    gc.collect()
+    gc.freeze()
+    while sum(len(list(islice(run, _STEPS_PER_TURN))) for run in runs):
+        pass
+    gc.unfreeze()
+    return tallies
+
+
+def _steps(
+    scheduler: Scheduler,
+    hasher: RequestHasher,
+    rows: Sequence[Row],
+    prompts: Sequence[NDArray[np.int32]],
+    tally: Tally,
+) -> Iterator[None]:
+    arrivals = (
+        new_request(str(index), prompt, min(row.output_length, MAX_OUTPUT_TOKENS) or 1, hasher)
+        for index, (row, prompt) in enumerate(zip(rows, prompts, strict=True))
+    )
+    while True:
+        for request in islice(arrivals, scheduler.max_num_running_reqs - len(scheduler.requests)):
+            scheduler.add_request(request)
+        if not scheduler.requests:
+            return
+
+        start = time.thread_time()
+        step = scheduler.schedule()
+        tally.seconds += time.thread_time() - start
+
+        names = list(step.num_scheduled_tokens)
+        sampled = [[] if scheduler.requests[n].is_prefill_chunk else [int(n)] for n in names]
+        output = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
+
+        start = time.thread_time()
+        outputs = scheduler.update_from_output(step, output)
+        tally.seconds += time.thread_time() - start
+
+        stats = outputs[0].scheduler_stats
+        assert stats is not None
+        tally.steps += 1
+        tally.prompt_tokens += stats.prefix_cache_stats.queries
+        tally.hit_tokens += stats.prefix_cache_stats.hits
+        yield
+
+
+def _prompt(row: Row) -> NDArray[np.int32]:
+    noise = b"".join(hashlib.shake_128(ascii(i).encode()).digest(4 * TOKENS_PER_ID) for i in row.hash_ids)
+    tokens = np.frombuffer(noise, np.uint32)[: row.input_length] % VOCAB_SIZE
+    return tokens.astype(np.int32)

@@ -1,0 +1,71 @@
+"""Stock vLLM and kvtide in one run: `make bench [TRACE=file]`."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+import workloads
+from workloads import Row
+
+# No model runs, so any machine will do. vLLM reads these as it is imported.
+os.environ["KVTIDE_CPU"] = "1"
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", nargs="?", type=Path, help="JSON Lines in Mooncake's format")
+    parser.add_argument("--requests", type=int, default=400, help="how many of its rows to run")
+    args = parser.parse_args()
+    if args.requests < 1:
+        parser.error("--requests must be at least 1")
+    try:
+        source = workloads.read_trace(args.trace) if args.trace else None
+        rows = list(islice(source or workloads.conversations(args.requests), args.requests))
+    except ValueError as error:
+        parser.error(str(error))
+    if not rows:
+        parser.error(f"{str(args.trace)!r} has no requests")
+
+    print(f"{'':<46}{'stock':>11}{'kvtide':>11}{'ratio':>8}")
+    _report_loops(rows)
+    _report_calls()
+
+
+def _report_loops(rows: Sequence[Row]) -> None:
+    from scheduler_loop import compare
+
+    print("Scheduler loop, mean step")
+    for label, workload, block_size, max_running in (
+        ("trace, blocks of 16, 128 running", rows, 16, 128),
+        ("trace, blocks of 64, 128 running", rows, 64, 128),
+        ("short prompts, 128 running", workloads.short_prompts(3000, 16), 16, 128),
+        ("short prompts, 1 running", workloads.short_prompts(100, 100), 16, 1),
+        ("short prompts, 1 running, 1 token out", workloads.short_prompts(3000, 1), 16, 1),
+    ):
+        tallies = compare(workload, block_size, max_running)
+        hit_rates = " and ".join(f"{t.hit_tokens / t.prompt_tokens:.1%}" for t in tallies)
+        _print_row(label, *(t.seconds / t.steps for t in tallies), note=f"hits {hit_rates}")
+
+
+def _report_calls() -> None:
+    import calls
+
+    print("Allocate and free")
+    for num_blocks in (1, 10, 100, 1000):
+        _print_row(f"{num_blocks} at a time", *calls.allocate_and_free(num_blocks))
+    print(f"Hash a prompt of {calls.PROMPT_TOKENS:,} tokens")
+    for algorithm in ("sha256", "sha256_cbor"):
+        for size in (16, 64, 512):
+            _print_row(f"{algorithm}, blocks of {size}", *calls.hash_prompt(algorithm, size))
+
+
+def _print_row(label: str, *seconds: float, note: str = "") -> None:
+    stock, ours = (1e6 * value for value in seconds)
+    print(f"  {label:<44}{stock:>8.5g} us{ours:>8.4g} us{stock / ours:>7.2f}x  {note}".rstrip())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""vLLM's CPU platform, less the compiled kernels that the CUDA wheel lacks."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+# vLLM imports this module while it is still importing itself, so other imports must wait.
+
+_GPU_BLOCK_SIZE = 16
+
+
+class TorchCpuPlatform(CpuPlatform):
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        # What `--dtype auto` gives. Triton's interpreter is silently wrong in bfloat16.
+        return [torch.float32]
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        # The worker calls this to bind itself to a NUMA node.
+        vars(torch.ops._C)["init_cpu_memory_env"] = lambda nodes: None
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """vLLM's overrides tune for a compiler, and here nothing is compiled."""
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: Any,
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        from kvtide.vllm._cpu.attention import TorchAttentionBackend
+
+        settings = attn_selector_config._asdict()
+        if reasons := TorchAttentionBackend.validate_configuration(
+            device_capability=None,  # type: ignore[arg-type]
+            **settings,
+        ):
+            raise ValueError(
+                f"KVTIDE_CPU=1 cannot run this model's attention: {'; '.join(reasons)}. "
+                "Use a GPU, or a decoder with plain full attention."
+            )
+        return ".".join(TorchAttentionBackend.full_cls_name())
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        if vllm_config.model_config is not None:
+            vllm_config.model_config.enforce_eager = True
+        compilation = vllm_config.compilation_config
+        compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.NONE
+        compilation.custom_ops[:] = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        scheduler, parallel = vllm_config.scheduler_config, vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "kvtide.vllm._cpu.worker.TorchCpuWorker"
+        # vLLM's CPU platform overrides both. Keep what a GPU would run.
+        as_on_gpu = scheduler.async_scheduling, parallel.distributed_executor_backend
+        super().check_and_update_config(vllm_config)
+        scheduler.async_scheduling, parallel.distributed_executor_backend = as_on_gpu
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        super().update_block_size_for_backend(vllm_config)
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = _GPU_BLOCK_SIZE

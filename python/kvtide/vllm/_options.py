@@ -1,0 +1,77 @@
+"""The backend's settings, as they travel in vLLM's `additional_config`."""
+
+import difflib
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+BACKEND_KEY = "kv_cache_backend"
+OPTIONS_KEY = "kv_cache_backend_config"
+
+# "default" lets a command line turn off what a config file turned on.
+BACKENDS = ("default", "kvtide")
+
+_CHOICES = {"eviction": ("lru",)}
+
+
+@dataclass(frozen=True)
+class Options:
+    eviction: str = "lru"
+
+    @classmethod
+    def parse(cls, given: object) -> Self:
+        """Check a mapping, or the JSON text of one."""
+        if isinstance(given, str):
+            try:
+                given = json.loads(given)
+            except json.JSONDecodeError as error:
+                raise ValueError(
+                    f"{OPTIONS_KEY} is not valid JSON ({error}): {given!r}. "
+                    f"Write it like '{cls()}'."
+                ) from None
+        if given is None:
+            return cls()
+        if not isinstance(given, Mapping):
+            raise ValueError(f"{OPTIONS_KEY} must be an object like '{cls()}', got {given!r}.")
+        for key, value in given.items():
+            _require_choice("kvtide option", key, _CHOICES)
+            _require_choice(f"kvtide {key}", value, _CHOICES[key])
+        return cls(**given)
+
+    @classmethod
+    def of(cls, additional_config: object) -> Self:
+        return cls.parse(_as_mapping(additional_config).get(OPTIONS_KEY))
+
+    def __str__(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def is_selected(additional_config: object) -> bool:
+    """Whether the user chose kvtide. A choice that is half made or misspelt is an error."""
+    config = _as_mapping(additional_config)
+    for key in config:
+        if str(key).replace("-", "_").startswith(BACKEND_KEY):
+            _require_choice("additional_config key", key, (BACKEND_KEY, OPTIONS_KEY))
+    backend = config.get(BACKEND_KEY)
+    if backend is not None:
+        _require_choice(BACKEND_KEY, backend, BACKENDS)
+    elif config.get(OPTIONS_KEY) is not None:
+        raise ValueError(
+            f"{OPTIONS_KEY} is given, but no backend is chosen. Add `--kv-cache-backend kvtide`, "
+            f'or offline "{BACKEND_KEY}": "kvtide" in additional_config.'
+        )
+    return backend == "kvtide"
+
+
+def _as_mapping(additional_config: object) -> Mapping[str, Any]:
+    # vLLM also accepts an opaque object here, which cannot carry our keys.
+    return additional_config if isinstance(additional_config, Mapping) else {}
+
+
+def _require_choice(what: str, given: object, choices: Collection[str]) -> None:
+    if isinstance(given, str) and given in choices:
+        return
+    close = difflib.get_close_matches(str(given).lower(), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise ValueError(f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(choices)}.")

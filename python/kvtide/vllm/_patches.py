@@ -1,0 +1,88 @@
+"""Every change that kvtide makes to vLLM's own classes. `_seams` checks what each one expects.
+
+vLLM has no extension point for a flag, for the scheduler's cache manager or for the engine's
+block hasher. Each patch passes through untouched for an engine that has not chosen kvtide.
+"""
+
+import functools
+import threading
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_manager_lock = threading.RLock()
+
+
+@functools.cache
+def install_flag(
+    add_flags: Callable[[ArgumentParser], None],
+    on_flags: Callable[[Namespace], None],
+    on_config: Callable[[Any], None],
+) -> None:
+    """Call back when a parser is built, when its result is read, and when a config is complete.
+
+    This runs on any version of vLLM, before the seams are checked, so it assumes little.
+    """
+    from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+    # Not AsyncEngineArgs.add_cli_args: that call is already running when plugins load.
+    stock_add_cli_args = EngineArgs.add_cli_args
+    stock_from_cli_args = vars(EngineArgs)["from_cli_args"].__func__
+    stock_post_init = VllmConfig.__post_init__
+
+    @functools.wraps(stock_add_cli_args)
+    def add_cli_args(*args: Any, **kwargs: Any) -> ArgumentParser:
+        parser = stock_add_cli_args(*args, **kwargs)
+        add_flags(parser)
+        return parser
+
+    @functools.wraps(stock_from_cli_args)
+    def from_cli_args(cls: type, args: Namespace, *more: Any, **kwargs: Any) -> Any:
+        on_flags(args)
+        return stock_from_cli_args(cls, args, *more, **kwargs)
+
+    @functools.wraps(stock_post_init)
+    def post_init(config: Any, *args: Any, **kwargs: Any) -> None:
+        stock_post_init(config, *args, **kwargs)
+        on_config(config)
+
+    _replace(EngineArgs, "add_cli_args", staticmethod(add_cli_args))
+    _replace(EngineArgs, "from_cli_args", classmethod(from_cli_args))
+    _replace(VllmConfig, "__post_init__", post_init)
+
+
+@contextmanager
+def building_manager_with(factory: Callable[..., object]) -> Iterator[None]:
+    """vLLM's scheduler builds its manager by a global name. Lend that name to this thread."""
+    from vllm.v1.core.sched import scheduler
+
+    with _manager_lock:
+        stock, borrower = vars(scheduler)["KVCacheManager"], threading.get_ident()
+
+        def build(**arguments: Any) -> object:
+            return (factory if threading.get_ident() == borrower else stock)(**arguments)
+
+        _replace(scheduler, "KVCacheManager", build)
+        try:
+            yield
+        finally:
+            _replace(scheduler, "KVCacheManager", stock)
+
+
+@functools.cache
+def install_hasher(choose: Callable[[Any, Any], Any]) -> None:
+    """When an engine stores its block hasher, store `choose(engine, hasher)` in its place."""
+    from vllm.v1.engine.core import EngineCore
+
+    class OnAssignment:
+        # With no __get__, reads go straight to the instance.
+        def __set__(self, engine: EngineCore, hasher: Any) -> None:
+            vars(engine)["request_block_hasher"] = hasher and choose(engine, hasher)
+
+    _replace(EngineCore, "request_block_hasher", OnAssignment())
+
+
+def _replace(owner: object, name: str, value: object) -> None:
+    setattr(owner, name, value)

@@ -1,0 +1,115 @@
+"""What kvtide relies on in vLLM, checked before it serves and by `kvtide doctor`."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+from dataclasses import dataclass
+
+SUPPORTED_VLLM = "0.35.0"
+INSTALL_VLLM = f"pip install 'vllm=={SUPPORTED_VLLM}'"
+
+
+@dataclass(frozen=True)
+class Seam:
+    """A callable in vLLM, as `module:name`."""
+
+    target: str
+    parameters: str | None = None
+    """All its parameters, in order, where we call or stand in for it."""
+    uses: str = ""
+    """Names that its body must use, where we count on that."""
+
+    def fault(self) -> str | None:
+        try:
+            target = inspect.unwrap(pkgutil.resolve_name(self.target))
+        except (ImportError, AttributeError) as error:
+            return f"{self.target} is missing ({error})"
+        if self.parameters is not None:
+            found = " ".join(inspect.signature(target).parameters)
+            if found != self.parameters:
+                return f"{self.target} takes ({found}), not ({self.parameters})"
+        if unused := [name for name in self.uses.split() if name not in target.__code__.co_names]:
+            return f"{self.target} no longer uses {', '.join(unused)}"
+        return None
+
+
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+_MANAGER = "vllm.v1.core.kv_cache_manager:KVCacheManager"
+_HASHING = "vllm.v1.core.kv_cache_utils"
+
+SEAMS = (
+    # The flag
+    Seam("vllm.engine.arg_utils:EngineArgs.add_cli_args", "parser"),
+    Seam("vllm.engine.arg_utils:EngineArgs.from_cli_args.__func__", "cls args"),
+    Seam("vllm.engine.arg_utils:EngineArgs.__post_init__", uses="load_general_plugins"),
+    Seam("vllm.config:VllmConfig.__post_init__", "self"),
+    Seam("vllm.config:SchedulerConfig.get_scheduler_cls", "self"),
+    # The scheduler
+    Seam(
+        f"{_SCHEDULER}.__init__",
+        "self vllm_config kv_cache_config structured_output_manager block_size hash_block_size "
+        "mm_registry include_finished_set collect_stats",
+        uses="KVCacheManager",
+    ),
+    Seam(f"{_SCHEDULER}.schedule", uses="_preempt_request _update_after_schedule"),
+    Seam(f"{_SCHEDULER}._preempt_request", "self request timestamp drop_stale_output"),
+    Seam(f"{_SCHEDULER}._free_request_blocks", uses="free pop_blocks_for_free"),
+    Seam(f"{_SCHEDULER}._drain_deferred_frees", uses="block_pool free_blocks"),
+    Seam("vllm.v1.core.sched.async_scheduler:AsyncScheduler"),
+    Seam("vllm.v1.core.sched.prefix_lm_scheduler:PrefixLMAsyncScheduler"),
+    # The manager that ours stands in for
+    Seam(
+        f"{_MANAGER}.__init__",
+        "self kv_cache_config max_model_len scheduler_block_size hash_block_size "
+        "max_in_flight_tokens enable_caching num_hash_lookahead_tokens collect_stats "
+        "enable_kv_cache_events dcp_world_size metrics_collector watermark "
+        "enable_mamba_shared_prefix_checkpoint",
+    ),
+    Seam(
+        f"{_MANAGER}.allocate_slots",
+        "self request num_new_tokens num_new_computed_tokens new_computed_blocks "
+        "num_lookahead_tokens num_external_computed_tokens delay_cache_blocks num_encoder_tokens "
+        "full_sequence_must_fit reserved_blocks has_scheduled_reqs skip_zeroing_group_ids",
+    ),
+    Seam(f"{_MANAGER}.get_computed_blocks", "self request max_cache_hit_length"),
+    Seam(f"{_MANAGER}.cache_blocks", "self request num_computed_tokens"),
+    Seam("vllm.v1.core.single_type_kv_cache_manager:FullAttentionManager"),
+    # Hashing
+    Seam("vllm.v1.engine.core:EngineCore.__init__", uses="get_scheduler_cls request_block_hasher"),
+    Seam(
+        f"{_HASHING}:get_request_block_hasher",
+        "hash_block_size caching_hash_fn num_hash_lookahead_tokens",
+    ),
+    Seam(f"{_HASHING}:init_none_hash", uses="NONE_HASH"),
+    Seam("vllm.v1.request:Request.update_block_hashes", uses="_block_hasher block_hashes"),
+    Seam("vllm.v1.token_buffer:token_slice", "tokens start stop"),
+)
+
+
+def is_supported(version: str) -> bool:
+    """Builds and repackagings of the supported release count. Other releases do not."""
+    return re.fullmatch(rf"{re.escape(SUPPORTED_VLLM)}(\.post\d+)?(\+.+)?", version) is not None
+
+
+def require_supported_version() -> None:
+    # Raises an ImportError that names vLLM if there is none.
+    version = importlib.import_module("vllm").__version__
+    if not is_supported(version):
+        raise ValueError(
+            f"kvtide supports vLLM {SUPPORTED_VLLM}, but {version} is installed. "
+            f"Run `{INSTALL_VLLM}`, or run without `--kv-cache-backend kvtide`."
+        )
+
+
+def seam_faults() -> list[str]:
+    return [fault for seam in SEAMS if (fault := seam.fault())]
+
+
+def require_seams() -> None:
+    require_supported_version()
+    if faults := seam_faults():
+        raise ValueError(
+            f"This vLLM differs from the {SUPPORTED_VLLM} release where kvtide relies on it: "
+            f"{'; '.join(faults)}. Reinstall vLLM, or remove the plugin that changes it."
+        )

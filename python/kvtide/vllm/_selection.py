@@ -1,0 +1,48 @@
+"""From a config that chose kvtide to the scheduler class that its engine builds."""
+
+import functools
+
+from vllm.config import SchedulerConfig, VllmConfig
+from vllm.v1.core.sched import async_scheduler, prefix_lm_scheduler, scheduler
+from vllm.v1.core.sched.interface import SchedulerInterface
+
+from kvtide.vllm._scheduler import AsyncScheduler, Scheduler
+from kvtide.vllm._support import require_supported_config
+
+
+class KvtideSchedulerConfig(SchedulerConfig):
+    """Carries the choice in its type, which survives copying and the trip to the engine process.
+
+    `scheduler_cls` stays unset, because vLLM and some models read it to pick a class themselves.
+    """
+
+    def get_scheduler_cls(self) -> type[SchedulerInterface]:
+        chosen = super().get_scheduler_cls()
+        # That class switches to its async twin only when it is instantiated as itself.
+        if chosen is prefix_lm_scheduler.PrefixLMScheduler and self.async_scheduling:
+            chosen = prefix_lm_scheduler.PrefixLMAsyncScheduler
+        return _with_kvtide(chosen)
+
+
+def select_kvtide(config: VllmConfig) -> None:
+    require_supported_config(config)
+    config.scheduler_config.__class__ = KvtideSchedulerConfig
+    # Refuse a scheduler that cannot work now, not after the weights have loaded.
+    config.scheduler_config.get_scheduler_cls()
+
+
+@functools.cache
+def _with_kvtide(chosen: type) -> type[SchedulerInterface]:
+    if chosen is scheduler.Scheduler:
+        return Scheduler
+    if chosen is async_scheduler.AsyncScheduler:
+        return AsyncScheduler
+    if issubclass(chosen, Scheduler):
+        return chosen
+    if not issubclass(chosen, scheduler.Scheduler):
+        raise ValueError(
+            f"kvtide cannot run under the scheduler {chosen.__module__}.{chosen.__qualname__}, "
+            "which does not extend vLLM's Scheduler. Derive it from kvtide.vllm.Scheduler, or "
+            "drop --scheduler-cls or --kv-cache-backend."
+        )
+    return type(f"Kvtide{chosen.__name__}", (Scheduler, chosen), {})

@@ -1,0 +1,26 @@
+//! `kvtide._native`: argument conversion and typed errors over `kvtide-core`.
+//!
+//! `python/kvtide/_native.pyi` has the signatures.
+
+mod arguments;
+mod errors;
+mod hashing;
+mod manager;
+mod pool;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::hashing::hash_blocks;
+    #[pymodule_export]
+    use crate::manager::{DetachedBlocks, Manager};
+    #[pymodule_export]
+    use crate::pool::BlockPool;
+
+    #[pymodule_export]
+    const MAX_HASHED_TOKENS: usize = kvtide_core::BlockHasher::MAX_TOKENS;
+
+    #[pymodule_export]
+    #[allow(non_upper_case_globals, reason = "Python's name for it")]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,222 @@
+//! The block allocator, and the life of a block's hash.
+//!
+//! ```text
+//!        take             publish              put
+//! Free ───────▶ Private ──────────▶ Published ─────▶ Idle
+//!  ▲               │    ◀──────────           ◀─────  │
+//!  │               │     unpublish            retain  │
+//!  └──── release ──┴──────────────────────────────────┘
+//! ```
+//!
+//! A block's key is part of its state, and [`Pool::release`] is the only way back to `Free`.
+//! So a block that returns to the allocator has no hash.
+
+use std::mem;
+
+use crate::error::ensure;
+use crate::tree::{Key, NodeId, PrefixTree};
+use crate::{BlockId, EvictionPolicy, Layout, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Slot {
+    Null,
+    Free,
+    /// Held by requests, and hidden from lookups.
+    Private {
+        refs: u32,
+    },
+    /// Held by requests, and in the tree.
+    Published {
+        refs: u32,
+        key: Key,
+    },
+    /// In the tree until it is hit or evicted.
+    Idle {
+        key: Key,
+    },
+}
+
+impl Slot {
+    fn refs(self) -> u32 {
+        match self {
+            Self::Private { refs } | Self::Published { refs, .. } => refs,
+            Self::Null | Self::Free | Self::Idle { .. } => 0,
+        }
+    }
+
+    fn key(self) -> Option<Key> {
+        match self {
+            Self::Published { key, .. } | Self::Idle { key } => Some(key),
+            Self::Null | Self::Free | Self::Private { .. } => None,
+        }
+    }
+}
+
+pub struct Pool {
+    slots: Vec<Slot>,
+    /// A stack: the block freed last is the likeliest to be in the device's caches.
+    free: Vec<BlockId>,
+    num_idle: usize,
+    policy: Box<dyn EvictionPolicy>,
+    pub tree: PrefixTree,
+}
+
+impl Pool {
+    pub fn new(layout: &Layout, policy: Box<dyn EvictionPolicy>) -> Self {
+        let mut slots = vec![Slot::Free; layout.num_blocks];
+        slots[0] = Slot::Null;
+        Self {
+            slots,
+            free: (1..layout.num_blocks as BlockId).rev().collect(),
+            num_idle: 0,
+            policy,
+            tree: PrefixTree::new(layout.num_blocks, layout.groups.len()),
+        }
+    }
+
+    /// How many times [`Pool::take`] can be called.
+    pub fn num_available(&self) -> usize {
+        self.free.len() + self.num_idle
+    }
+
+    pub fn num_idle(&self) -> usize {
+        self.num_idle
+    }
+
+    pub fn refs(&self, block: BlockId) -> u32 {
+        self.slots[block as usize].refs()
+    }
+
+    /// Hands out a block with one reference. Evicts only when no block is free.
+    pub fn take(&mut self) -> BlockId {
+        if self.free.is_empty() {
+            self.evict_victim();
+        }
+        let block = self.free.pop().expect("an eviction frees a block");
+        self.slots[block as usize] = Slot::Private { refs: 1 };
+        block
+    }
+
+    /// Adds a reference to a block that a lookup found.
+    pub fn retain(&mut self, block: BlockId) {
+        let slot = &mut self.slots[block as usize];
+        match *slot {
+            Slot::Published { ref mut refs, .. } => *refs += 1,
+            Slot::Idle { key } => {
+                *slot = Slot::Published { refs: 1, key };
+                self.policy.remove(block);
+                self.num_idle -= 1;
+            }
+            other => unreachable!("block {block} is in the tree, yet {other:?}"),
+        }
+    }
+
+    /// Drops a reference. After the last one a published block stays cached.
+    pub fn put(&mut self, block: BlockId) {
+        let slot = &mut self.slots[block as usize];
+        match *slot {
+            Slot::Private { refs: 1 } => self.release(block),
+            Slot::Published { refs: 1, key } => {
+                *slot = Slot::Idle { key };
+                self.policy.insert(block);
+                self.num_idle += 1;
+            }
+            Slot::Private { ref mut refs } | Slot::Published { ref mut refs, .. } => *refs -= 1,
+            other => unreachable!("block {block} is in a table, yet {other:?}"),
+        }
+    }
+
+    pub fn publish(&mut self, block: BlockId, key: Key) {
+        let slot = &mut self.slots[block as usize];
+        let Slot::Private { refs } = *slot else {
+            unreachable!("block {block} is to be published, yet {slot:?}");
+        };
+        *slot = Slot::Published { refs, key };
+        self.tree.insert(key, block);
+    }
+
+    /// Hides a block from lookups. Requests that hold it keep it.
+    pub fn unpublish(&mut self, block: BlockId) {
+        let slot = &mut self.slots[block as usize];
+        match *slot {
+            Slot::Published { refs, key } => {
+                *slot = Slot::Private { refs };
+                self.tree.remove(key, block);
+            }
+            Slot::Idle { .. } => self.release(block),
+            Slot::Null | Slot::Free | Slot::Private { .. } => {}
+        }
+    }
+
+    pub fn evict_all_idle(&mut self) {
+        while self.num_idle > 0 {
+            self.evict_victim();
+        }
+    }
+
+    fn evict_victim(&mut self) {
+        let victim = self.policy.victim().expect("a block is idle");
+        assert_eq!(self.refs(victim), 0, "the policy chose a block in use");
+        self.release(victim);
+    }
+
+    /// The one way back to the allocator.
+    fn release(&mut self, block: BlockId) {
+        match mem::replace(&mut self.slots[block as usize], Slot::Free) {
+            Slot::Private { refs: 1 } => {}
+            Slot::Idle { key } => {
+                self.tree.remove(key, block);
+                self.policy.remove(block);
+                self.num_idle -= 1;
+            }
+            other => unreachable!("block {block} is to be released, yet {other:?}"),
+        }
+        self.free.push(block);
+    }
+
+    /// Checks the pool against the requests' tables: every block that they hold, and their pins.
+    pub fn check_integrity(
+        &self,
+        held: impl Iterator<Item = BlockId>,
+        pins: &[NodeId],
+    ) -> Result<()> {
+        let mut refs = vec![0; self.slots.len()];
+        held.for_each(|block| refs[block as usize] += 1);
+        let mut keys = vec![None; self.slots.len()];
+        for (block, key) in self.tree.check_integrity(pins)? {
+            let previous = keys[block as usize].replace(key);
+            ensure!(
+                previous.is_none(),
+                Corrupt,
+                "block {block} is in the tree twice"
+            );
+        }
+        for (block, slot) in self.slots.iter().enumerate() {
+            let (refs, key) = (refs[block], keys[block]);
+            ensure!(
+                (slot.refs(), slot.key()) == (refs, key),
+                Corrupt,
+                "block {block} is {slot:?}, but {refs} tables hold it and the tree has {key:?}"
+            );
+        }
+
+        let lists_exactly = |mut listed: Vec<BlockId>, wanted: fn(&Slot) -> bool| {
+            listed.sort_unstable();
+            let blocks = (0..).zip(&self.slots).filter(|(_, slot)| wanted(slot));
+            blocks.map(|(block, _)| block).eq(listed)
+        };
+        let idle = self.policy.blocks();
+        ensure!(
+            idle.len() == self.num_idle
+                && lists_exactly(idle, |slot| matches!(slot, Slot::Idle { .. })),
+            Corrupt,
+            "the eviction policy's blocks are not the idle blocks"
+        );
+        ensure!(
+            lists_exactly(self.free.clone(), |slot| *slot == Slot::Free),
+            Corrupt,
+            "the free list's blocks are not the free blocks"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,123 @@
+//! Each request's block tables, found by the request's name.
+
+use std::hash::BuildHasher;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+
+use crate::tree::{NodeId, ROOT};
+use crate::{BlockId, Error, Result};
+
+/// What one request holds.
+pub struct Table {
+    name: String,
+    /// Each group's blocks, in token order.
+    pub blocks: Vec<Vec<BlockId>>,
+    /// Leading tokens that came from the cache.
+    pub num_reused: usize,
+    /// Leading tokens that are in the tree, the reused ones included.
+    pub num_published: usize,
+    /// The pinned node of the published prefix.
+    pub tip: NodeId,
+}
+
+/// The blocks of a request that has ended, held back while a step may still touch them.
+///
+/// [`Cache::release`](crate::Cache::release) consumes it, so it cannot be released twice.
+#[must_use = "the blocks stay held until this is released"]
+#[derive(Debug)]
+pub struct Detached(usize);
+
+/// Closed tables are reused with their buffers, so that steady traffic allocates nothing.
+pub struct Tables {
+    tables: Vec<Table>,
+    closed: Vec<usize>,
+    by_name: HashTable<usize>,
+    name_hasher: DefaultHashBuilder,
+    num_groups: usize,
+}
+
+impl Tables {
+    pub fn new(num_groups: usize) -> Self {
+        Self {
+            tables: Vec::new(),
+            closed: Vec::new(),
+            by_name: HashTable::new(),
+            name_hasher: DefaultHashBuilder::default(),
+            num_groups,
+        }
+    }
+
+    /// The place of a request's table, for indexing.
+    pub fn find(&self, name: &str) -> Option<usize> {
+        let is_match = |&place: &usize| self.tables[place].name == name;
+        let bucket = self.name_hasher.hash_one(name);
+        self.by_name.find(bucket, is_match).copied()
+    }
+
+    pub fn require(&self, name: &str) -> Result<usize> {
+        self.find(name).ok_or_else(|| unknown(name))
+    }
+
+    /// Opens an empty table under a name that has none.
+    pub fn open(&mut self, name: &str) -> usize {
+        let place = self.closed.pop().unwrap_or_else(|| {
+            self.tables.push(Table {
+                name: String::new(),
+                blocks: vec![Vec::new(); self.num_groups],
+                num_reused: 0,
+                num_published: 0,
+                tip: ROOT,
+            });
+            self.tables.len() - 1
+        });
+        name.clone_into(&mut self.tables[place].name);
+        let bucket = |&place: &usize| self.name_hasher.hash_one(self.tables[place].name.as_str());
+        self.by_name.insert_unique(bucket(&place), place, bucket);
+        place
+    }
+
+    /// Takes a table's name away, so that the name can open another.
+    pub fn detach(&mut self, name: &str) -> Result<Detached> {
+        let is_match = |&place: &usize| self.tables[place].name == name;
+        match self
+            .by_name
+            .find_entry(self.name_hasher.hash_one(name), is_match)
+        {
+            Ok(entry) => Ok(Detached(entry.remove().0)),
+            Err(_) => Err(unknown(name)),
+        }
+    }
+
+    /// Empties a table, once `give_back` has seen what it held.
+    pub fn close(&mut self, Detached(place): Detached, give_back: impl FnOnce(&Table)) {
+        let table = &mut self.tables[place];
+        give_back(table);
+        table.blocks.iter_mut().for_each(Vec::clear);
+        (table.num_reused, table.num_published, table.tip) = (0, 0, ROOT);
+        self.closed.push(place);
+    }
+
+    /// Every table: named, detached, or closed and empty.
+    pub fn iter(&self) -> impl Iterator<Item = &Table> {
+        self.tables.iter()
+    }
+}
+
+impl std::ops::Index<usize> for Tables {
+    type Output = Table;
+
+    fn index(&self, place: usize) -> &Table {
+        &self.tables[place]
+    }
+}
+
+impl std::ops::IndexMut<usize> for Tables {
+    fn index_mut(&mut self, place: usize) -> &mut Table {
+        &mut self.tables[place]
+    }
+}
+
+#[cold]
+fn unknown(name: &str) -> Error {
+    Error::UnknownRequest(name.to_owned())
+}

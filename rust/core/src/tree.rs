@@ -1,0 +1,242 @@
+//! The radix tree of cached prefixes, which all groups share.
+//!
+//! A node stands for a prefix, and its edge is the chained hash of that prefix. As in any radix
+//! tree, only forks cost a search: a node links straight to one child, its heir, and further
+//! children go into an index. An unbranched run is thus a linked list. It grows, shrinks and
+//! forks without being split or copied, and node ids stay valid throughout.
+
+use std::hash::BuildHasher;
+use std::iter::repeat_n;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+
+use crate::error::ensure;
+use crate::ring::{Links, Ring};
+use crate::{BlockHash, BlockId, Result};
+
+pub type NodeId = u32;
+
+/// The empty prefix. It is no one's child, so as an heir it means "none".
+pub const ROOT: NodeId = 0;
+
+/// What a published block holds: one group's part of the end of one prefix.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Key {
+    pub node: NodeId,
+    pub group: u16,
+}
+
+#[derive(Default)]
+struct Node {
+    hash: BlockHash,
+    parent: NodeId,
+    heir: NodeId,
+    /// Children besides the heir.
+    forks: u32,
+    /// Requests that will publish their next block below this node.
+    pins: u32,
+}
+
+/// A node lives while it has a block, a child or a pin.
+pub struct PrefixTree {
+    nodes: Vec<Node>,
+    vacant: Vec<NodeId>,
+    forks: HashTable<NodeId>,
+    fork_hasher: DefaultHashBuilder,
+    /// For each node and group, the blocks with those contents. Requests that compute the same
+    /// prefix side by side each publish a copy.
+    copies: Vec<Ring>,
+    links: Links,
+    num_groups: usize,
+}
+
+impl PrefixTree {
+    pub fn new(num_blocks: usize, num_groups: usize) -> Self {
+        Self {
+            nodes: vec![Node::default()],
+            vacant: Vec::new(),
+            forks: HashTable::new(),
+            fork_hasher: DefaultHashBuilder::default(),
+            copies: vec![Ring::EMPTY; num_groups],
+            links: Links::new(num_blocks),
+            num_groups,
+        }
+    }
+
+    pub fn hash(&self, node: NodeId) -> &BlockHash {
+        &self.node(node).hash
+    }
+
+    pub fn ancestor(&self, node: NodeId, generations: usize) -> NodeId {
+        (0..generations).fold(node, |node, _| self.node(node).parent)
+    }
+
+    pub fn child(&self, parent: NodeId, hash: &BlockHash) -> Option<NodeId> {
+        let &Node { heir, forks, .. } = self.node(parent);
+        if heir != ROOT && self.hash(heir) == hash {
+            return Some(heir);
+        }
+        if forks == 0 {
+            return None;
+        }
+        let is_match = |&fork: &NodeId| self.node(fork).edge() == (parent, hash);
+        let bucket = self.fork_hasher.hash_one((parent, hash));
+        self.forks.find(bucket, is_match).copied()
+    }
+
+    /// Finds or adds a child. The caller gives a new one a block, a child or a pin.
+    pub fn descend(&mut self, parent: NodeId, hash: &BlockHash) -> NodeId {
+        if let Some(child) = self.child(parent, hash) {
+            return child;
+        }
+        let child = self.vacant.pop().unwrap_or_else(|| self.grow());
+        *self.node_mut(child) = Node {
+            hash: *hash,
+            parent,
+            ..Node::default()
+        };
+        if self.node(parent).heir == ROOT {
+            self.node_mut(parent).heir = child;
+        } else {
+            self.node_mut(parent).forks += 1;
+            let bucket = |&id: &NodeId| self.fork_hasher.hash_one(self.nodes[id as usize].edge());
+            self.forks.insert_unique(bucket(&child), child, bucket);
+        }
+        child
+    }
+
+    /// Moves a request's pin. The root needs none, so it stands for "not pinned".
+    pub fn move_pin(&mut self, from: NodeId, to: NodeId) {
+        if to != ROOT {
+            self.node_mut(to).pins += 1;
+        }
+        if from != ROOT {
+            self.node_mut(from).pins -= 1;
+            self.prune(from);
+        }
+    }
+
+    /// The oldest block with these contents.
+    pub fn block(&self, key: Key) -> Option<BlockId> {
+        self.copies[self.ring_index(key)].oldest()
+    }
+
+    pub fn insert(&mut self, key: Key, block: BlockId) {
+        let ring = self.ring_index(key);
+        self.links.push(&mut self.copies[ring], block);
+    }
+
+    pub fn remove(&mut self, key: Key, block: BlockId) {
+        let ring = self.ring_index(key);
+        self.links.remove(&mut self.copies[ring], block);
+        self.prune(key.node);
+    }
+
+    /// Removes `node`, then each ancestor, for as long as nothing keeps them alive.
+    fn prune(&mut self, mut node: NodeId) {
+        while node != ROOT && !self.is_needed(node) {
+            let parent = self.node(node).parent;
+            if self.node(parent).heir == node {
+                self.node_mut(parent).heir = ROOT;
+            } else {
+                self.node_mut(parent).forks -= 1;
+                let bucket = self.fork_hasher.hash_one(self.node(node).edge());
+                let entry = self.forks.find_entry(bucket, |&fork| fork == node);
+                entry.expect("a child is an heir or a fork").remove();
+            }
+            self.vacant.push(node);
+            node = parent;
+        }
+    }
+
+    fn is_needed(&self, id: NodeId) -> bool {
+        let node = self.node(id);
+        let has_block = || self.keys(id).any(|key| self.block(key).is_some());
+        node.heir != ROOT || node.forks > 0 || node.pins > 0 || has_block()
+    }
+
+    fn grow(&mut self) -> NodeId {
+        if self.nodes.len() == self.nodes.capacity() {
+            // Nodes are most of a block's cost, so doubling would waste too much.
+            let extra = self.nodes.len() / 4 + 64;
+            self.nodes.reserve_exact(extra);
+            self.copies.reserve_exact(extra * self.num_groups);
+        }
+        self.nodes.push(Node::default());
+        self.copies.extend(repeat_n(Ring::EMPTY, self.num_groups));
+        NodeId::try_from(self.nodes.len() - 1).expect("2^32 nodes do not fit in memory")
+    }
+
+    fn keys(&self, node: NodeId) -> impl Iterator<Item = Key> {
+        (0..self.num_groups as u16).map(move |group| Key { node, group })
+    }
+
+    fn ring_index(&self, key: Key) -> usize {
+        key.node as usize * self.num_groups + key.group as usize
+    }
+
+    fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[id as usize]
+    }
+
+    fn node_mut(&mut self, id: NodeId) -> &mut Node {
+        &mut self.nodes[id as usize]
+    }
+
+    /// Checks the tree's shape against the requests' `pins`, and lists every block in it.
+    pub fn check_integrity(&self, pins: &[NodeId]) -> Result<Vec<(BlockId, Key)>> {
+        let mut is_live = vec![true; self.nodes.len()];
+        for &id in &self.vacant {
+            ensure!(is_live[id as usize], Corrupt, "node {id} is vacant twice");
+            is_live[id as usize] = false;
+        }
+        let live = || (0..self.nodes.len() as NodeId).filter(|&id| is_live[id as usize]);
+
+        let mut children = vec![0; self.nodes.len()];
+        for id in live().skip(1) {
+            let (parent, hash) = self.node(id).edge();
+            let reachable = is_live[parent as usize] && self.child(parent, hash) == Some(id);
+            ensure!(reachable, Corrupt, "node {id} cannot be reached");
+            ensure!(self.is_needed(id), Corrupt, "node {id} has leaked");
+            children[parent as usize] += 1;
+        }
+        let mut pinned = vec![0; self.nodes.len()];
+        for &id in pins.iter().filter(|&&id| id != ROOT) {
+            ensure!(
+                is_live[id as usize],
+                Corrupt,
+                "a request pins vacant node {id}"
+            );
+            pinned[id as usize] += 1;
+        }
+
+        let mut blocks = Vec::new();
+        for id in live() {
+            let node = self.node(id);
+            let counted = (node.forks + u32::from(node.heir != ROOT), node.pins);
+            let found = (children[id as usize], pinned[id as usize]);
+            ensure!(
+                counted == found,
+                Corrupt,
+                "node {id} miscounts its children or pins"
+            );
+            for key in self.keys(id) {
+                let copies = self.links.iter(self.copies[self.ring_index(key)]);
+                blocks.extend(copies.map(|block| (block, key)));
+            }
+        }
+        let num_forks: usize = live().map(|id| self.node(id).forks as usize).sum();
+        ensure!(
+            num_forks == self.forks.len(),
+            Corrupt,
+            "the fork index is stale"
+        );
+        Ok(blocks)
+    }
+}
+
+impl Node {
+    fn edge(&self) -> (NodeId, &BlockHash) {
+        (self.parent, &self.hash)
+    }
+}
