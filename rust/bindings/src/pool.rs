@@ -1,8 +1,8 @@
 //! `kvtide.BlockPool`: the cache for engines other than vLLM.
 
-use kvtide_core::{BlockHash, BlockId, Cache, Chain, Demand, Layout};
+use kvtide_core::{BlockHash, Cache, Chain, Demand, Layout};
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::types::PyTuple;
 
 use crate::arguments::{BlockIds, Count, Hashes};
 use crate::errors::OrRaise;
@@ -46,9 +46,9 @@ impl BlockPool {
     }
 
     /// The blocks of the longest cached prefix of `hashes`. Changes nothing.
-    fn lookup(&self, hashes: Hashes<'_>) -> PyResult<Vec<BlockId>> {
-        let mut hit = self.0.lookup(&hashes, usize::MAX).or_raise()?;
-        Ok(hit.blocks.swap_remove(0))
+    fn lookup<'py>(&self, py: Python<'py>, hashes: Hashes<'_>) -> PyResult<Bound<'py, PyTuple>> {
+        let hit = self.0.lookup(&hashes, usize::MAX).or_raise()?;
+        PyTuple::new(py, &hit.blocks[0])
     }
 
     /// Grow the request's table to hold `num_tokens` tokens in all, and return the new blocks.
@@ -62,7 +62,7 @@ impl BlockPool {
         request_id: &str,
         num_tokens: Count,
         reuse: Option<Hashes<'_>>,
-    ) -> PyResult<Bound<'py, PyList>> {
+    ) -> PyResult<Bound<'py, PyTuple>> {
         let mut demand = Demand::tokens(num_tokens.0);
         let chain: &dyn Chain = match &reuse {
             Some(hashes) => hashes,
@@ -70,12 +70,12 @@ impl BlockPool {
         };
         demand.num_reused = chain.num_hashes().saturating_mul(self.block_size());
         let mut new_blocks = self.0.allocate(request_id, demand, chain).or_raise()?;
-        PyList::new(py, new_blocks.next().unwrap_or_default())
+        PyTuple::new(py, new_blocks.next().unwrap_or_default())
     }
 
     /// The request's blocks, in token order.
-    fn block_table(&self, request_id: &str) -> PyResult<&Vec<BlockId>> {
-        Ok(&self.0.blocks(request_id).or_raise()?[0])
+    fn block_table<'py>(&self, py: Python<'py>, request_id: &str) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, &self.0.blocks(request_id).or_raise()?[0])
     }
 
     /// Let lookups find the request's leading blocks, one for each of `hashes`.

@@ -2,12 +2,12 @@
 
 use crate::error::ensure;
 use crate::pool::Pool;
-use crate::tables::Tables;
+use crate::tables::{Tables, UnusedName};
 use crate::tree::{Key, NodeId, ROOT};
 use crate::{BlockId, Chain, Detached, Error, EvictionPolicy, Layout, Lru, Result};
 
 /// The longest cached prefix that every group can serve.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Hit {
     /// The prefix's length.
     pub num_tokens: usize,
@@ -87,7 +87,7 @@ impl Cache {
 
     /// Whether `request` has been allocated and not yet freed.
     pub fn contains(&self, request: &str) -> bool {
-        self.tables.find(request).is_some()
+        self.tables.find(request).is_ok()
     }
 
     /// Each group's blocks for `request`, in token order.
@@ -143,7 +143,7 @@ impl Cache {
         chain: &C,
     ) -> Result<impl ExactSizeIterator<Item = &'a [BlockId]> + Clone + use<'a, C>> {
         let place = match self.tables.find(request) {
-            Some(place) => {
+            Ok(place) => {
                 ensure!(
                     demand.num_reused == 0,
                     InvalidArgument,
@@ -152,7 +152,11 @@ impl Cache {
                 self.check_room(demand, &self.tables[place].blocks, 0)?;
                 place
             }
-            None => self.admit(request, demand, chain)?,
+            Err(name) if demand.num_reused == 0 => {
+                self.check_room(demand, &[], 0)?;
+                self.tables.open(name)
+            }
+            Err(name) => self.open_on_hit(name, demand, chain)?,
         };
 
         let tables = &mut self.tables[place].blocks;
@@ -168,20 +172,24 @@ impl Cache {
 
     /// Opens a table on the reused prefix, if the rest of the demand fits. Every group's hit is
     /// held before any block is taken, so that one group cannot evict another's.
-    fn admit(
+    fn open_on_hit(
         &mut self,
-        request: &str,
+        name: UnusedName<'_>,
         demand: Demand,
         chain: &(impl Chain + ?Sized),
     ) -> Result<usize> {
-        let hit = self.reused_prefix(demand.num_reused, chain)?;
+        let hit = self.lookup(chain, demand.num_reused)?;
+        let (wanted, cached) = (demand.num_reused, hit.num_tokens);
+        if cached < wanted {
+            return Err(Error::PrefixNotCached { wanted, cached });
+        }
         let reused = || hit.blocks.iter().flatten().copied();
         let num_idle = reused().filter(|&block| self.pool.refs(block) == 0).count();
         self.check_room(demand, &hit.blocks, num_idle)?;
 
         reused().for_each(|block| self.pool.retain(block));
         self.pool.tree.move_pin(ROOT, hit.tip);
-        let place = self.tables.open(request);
+        let place = self.tables.open(name);
         let table = &mut self.tables[place];
         for (blocks, reused) in table.blocks.iter_mut().zip(&hit.blocks) {
             blocks.extend(reused);
@@ -189,17 +197,6 @@ impl Cache {
         (table.num_reused, table.num_published) = (hit.num_tokens, hit.num_tokens);
         table.tip = hit.tip;
         Ok(place)
-    }
-
-    fn reused_prefix(&self, wanted: usize, chain: &(impl Chain + ?Sized)) -> Result<Hit> {
-        if wanted == 0 {
-            return Ok(Hit::default());
-        }
-        let hit = self.lookup(chain, wanted)?;
-        match hit.num_tokens {
-            cached if cached < wanted => Err(Error::PrefixNotCached { wanted, cached }),
-            _ => Ok(hit),
-        }
     }
 
     /// Whether `demand` fits, for a request that starts from the blocks in `tables`. Of those,
@@ -295,6 +292,7 @@ impl Cache {
     }
 
     /// Ends or preempts a request. What it published stays cached.
+    #[inline]
     pub fn free(&mut self, request: &str) -> Result<()> {
         let detached = self.detach(request)?;
         self.release(detached);
@@ -303,11 +301,13 @@ impl Cache {
 
     /// The first half of a deferred [`Cache::free`]: the request is gone, and its name can be
     /// admitted again, but its blocks stay held.
+    #[inline]
     pub fn detach(&mut self, request: &str) -> Result<Detached> {
         self.tables.detach(request)
     }
 
     /// The second half of a deferred [`Cache::free`], once no step can touch the blocks.
+    #[inline]
     pub fn release(&mut self, detached: Detached) {
         self.tables.close(detached, |table| {
             for blocks in &table.blocks {

@@ -26,6 +26,11 @@ pub struct Group {
 impl Group {
     /// How many blocks hold `num_tokens` tokens.
     pub(crate) fn blocks_for(&self, num_tokens: usize) -> usize {
+        // Every step of every request comes here, and a division is its slowest instruction.
+        if self.block_size.is_power_of_two() {
+            let has_tail = num_tokens & (self.block_size - 1) != 0;
+            return (num_tokens >> self.block_size.trailing_zeros()) + usize::from(has_tail);
+        }
         num_tokens.div_ceil(self.block_size)
     }
 

@@ -27,6 +27,12 @@ pub struct Table {
 #[derive(Debug)]
 pub struct Detached(usize);
 
+/// A name that no table has, already hashed.
+pub struct UnusedName<'a> {
+    name: &'a str,
+    bucket: u64,
+}
+
 /// Closed tables are reused with their buffers, so that steady traffic allocates nothing.
 pub struct Tables {
     tables: Vec<Table>,
@@ -47,36 +53,43 @@ impl Tables {
         }
     }
 
-    /// The place of a request's table, for indexing.
-    pub fn find(&self, name: &str) -> Option<usize> {
+    /// The place of a request's table, for indexing, or else what it takes to open one.
+    #[inline]
+    pub fn find<'a>(&self, name: &'a str) -> std::result::Result<usize, UnusedName<'a>> {
         let is_match = |&place: &usize| self.tables[place].name == name;
         let bucket = self.name_hasher.hash_one(name);
-        self.by_name.find(bucket, is_match).copied()
+        let place = self.by_name.find(bucket, is_match);
+        place.copied().ok_or(UnusedName { name, bucket })
     }
 
     pub fn require(&self, name: &str) -> Result<usize> {
-        self.find(name).ok_or_else(|| unknown(name))
+        self.find(name).map_err(|_| unknown(name))
     }
 
-    /// Opens an empty table under a name that has none.
-    pub fn open(&mut self, name: &str) -> usize {
-        let place = self.closed.pop().unwrap_or_else(|| {
-            self.tables.push(Table {
-                name: String::new(),
-                blocks: vec![Vec::new(); self.num_groups],
-                num_reused: 0,
-                num_published: 0,
-                tip: ROOT,
-            });
-            self.tables.len() - 1
-        });
+    /// Opens an empty table, and returns its place.
+    #[inline(always)]
+    pub fn open(&mut self, UnusedName { name, bucket }: UnusedName<'_>) -> usize {
+        let place = self.closed.pop().unwrap_or_else(|| self.grow());
         name.clone_into(&mut self.tables[place].name);
-        let bucket = |&place: &usize| self.name_hasher.hash_one(self.tables[place].name.as_str());
-        self.by_name.insert_unique(bucket(&place), place, bucket);
+        let rehash = |&place: &usize| self.name_hasher.hash_one(&self.tables[place].name);
+        self.by_name.insert_unique(bucket, place, rehash);
         place
     }
 
+    #[cold]
+    fn grow(&mut self) -> usize {
+        self.tables.push(Table {
+            name: String::new(),
+            blocks: vec![Vec::new(); self.num_groups],
+            num_reused: 0,
+            num_published: 0,
+            tip: ROOT,
+        });
+        self.tables.len() - 1
+    }
+
     /// Takes a table's name away, so that the name can open another.
+    #[inline]
     pub fn detach(&mut self, name: &str) -> Result<Detached> {
         let is_match = |&place: &usize| self.tables[place].name == name;
         match self
@@ -89,6 +102,7 @@ impl Tables {
     }
 
     /// Empties a table, once `give_back` has seen what it held.
+    #[inline]
     pub fn close(&mut self, Detached(place): Detached, give_back: impl FnOnce(&Table)) {
         let table = &mut self.tables[place];
         give_back(table);

@@ -3,11 +3,9 @@
 # First, because importing it patches torch for the other worker modules.
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip
 
-from typing import Any
-
 import torch
 from vllm.v1.sample.ops import topk_topp_sampler
-from vllm.v1.worker.gpu.sample import gumbel, sampler
+from vllm.v1.worker.gpu.sample import sampler
 
 _DEFAULT_KV_BYTES = 1 << 30
 
@@ -30,9 +28,21 @@ class TorchCpuWorker(CPUWorker):
 
 
 def _sample(
-    logits: torch.Tensor, rows: torch.Tensor, temperature: torch.Tensor, *args: Any, **kwargs: Any
+    logits: torch.Tensor,
+    requests: torch.Tensor,
+    temperatures: torch.Tensor,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    **_unused_by_this_caller: object,
 ) -> torch.Tensor:
-    """The interpreted kernel takes a tenth of a second a token, so skip it when all is greedy."""
-    if temperature[rows.long()].any():
-        return gumbel.gumbel_sample(logits, rows, temperature, *args, **kwargs)
-    return logits.argmax(dim=-1)
+    """Stands in for a kernel that takes seconds a token when interpreted.
+
+    The logits come already scaled. A draw depends only on its request's seed and its position.
+    """
+    tokens = logits.argmax(dim=-1)
+    for row, request in enumerate(requests.tolist()):
+        if request >= 0 and temperatures[request] > 0:
+            draw = hash((int(seeds[request]), int(positions[row])))
+            generator = torch.Generator().manual_seed(draw)
+            tokens[row] = torch.multinomial(logits[row].softmax(dim=-1), 1, generator=generator)
+    return tokens
