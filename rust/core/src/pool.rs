@@ -220,3 +220,35 @@ impl Pool {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Lru;
+    use crate::tree::ROOT;
+
+    /// What the check says of a pool with block 1 idle and block 2 held, after `damage`.
+    fn verdict(damage: impl FnOnce(&mut Pool)) -> String {
+        let mut pool = Pool::new(&Layout::dense(4, 1).unwrap(), Box::new(Lru::new(4)));
+        let (idle, held) = (pool.take(), pool.take());
+        let node = pool.tree.descend(ROOT, &[1; 32]);
+        pool.publish(idle, Key { node, group: 0 });
+        pool.put(idle);
+        assert_eq!(pool.check_integrity([held].into_iter(), &[]), Ok(()));
+        damage(&mut pool);
+        let result = pool.check_integrity([held].into_iter(), &[]);
+        result.unwrap_err().to_string()
+    }
+
+    #[test]
+    fn the_check_names_each_kind_of_damage() {
+        let stale_hash = verdict(|pool| pool.slots[1] = Slot::Free);
+        assert!(stale_hash.contains("block 1 is Free, but 0 tables hold it and the tree has Some"));
+        assert!(verdict(|pool| pool.put(2)).contains("block 2 is Free, but 1 tables hold it"));
+        assert!(verdict(|pool| pool.retain(1)).contains("but 0 tables hold it"));
+        assert!(verdict(|pool| pool.free.push(3)).contains("free list"));
+        assert!(verdict(|pool| pool.free.clear()).contains("free list"));
+        assert!(verdict(|pool| pool.tree.move_pin(ROOT, 1)).contains("pins"));
+        assert!(verdict(|pool| _ = pool.tree.descend(ROOT, &[2; 32])).contains("leaked"));
+    }
+}

@@ -1,0 +1,35 @@
+//! Requests for the core's benchmarks, and a cache that they have filled.
+
+use kvtide_core::{BlockHash, Cache, Demand, Layout};
+
+pub const BLOCK_SIZE: usize = 16;
+pub const POOL_SIZES: [usize; 4] = [10_000, 100_000, 1_000_000, 10_000_000];
+
+/// The hashes of a request that shares nothing with any other.
+pub fn chain(request: u64, num_blocks: usize) -> Vec<BlockHash> {
+    let mut rng = fastrand::Rng::with_seed(request);
+    let mut hashes = vec![BlockHash::default(); num_blocks];
+    rng.fill(hashes.as_flattened_mut());
+    hashes
+}
+
+pub fn allocate(cache: &mut Cache, name: &str, num_blocks: usize) {
+    let demand = Demand::tokens(num_blocks * BLOCK_SIZE);
+    drop(cache.allocate(name, demand, &[]).unwrap());
+}
+
+pub fn serve(cache: &mut Cache, chain: &[BlockHash]) {
+    allocate(cache, "served", chain.len());
+    cache.publish("served", usize::MAX, chain).unwrap();
+    cache.free("served").unwrap();
+}
+
+/// A pool whose `num_blocks` usable blocks are all cached, by requests numbered from 0.
+pub fn full_cache(num_blocks: usize, request_blocks: usize) -> Cache {
+    let mut cache = Cache::new(Layout::dense(num_blocks + 1, BLOCK_SIZE).unwrap());
+    for request in 0..num_blocks.div_ceil(request_blocks) {
+        serve(&mut cache, &chain(request as u64, request_blocks));
+    }
+    assert_eq!(cache.num_idle(), num_blocks);
+    cache
+}

@@ -1,0 +1,199 @@
+//! A block's life in small stories. Above all: one that returns to the allocator has no hash.
+
+use kvtide_core::{
+    BlockHash, BlockId, Cache, Demand, Error, EvictionPolicy, Group, LayerKind, Layout,
+};
+
+const BLOCK_SIZE: usize = 4;
+
+fn cache_of(usable_blocks: usize) -> Cache {
+    Cache::new(Layout::dense(usable_blocks + 1, BLOCK_SIZE).unwrap())
+}
+
+/// One block for each letter. A hash spells out its prefix.
+fn chain(text: &str) -> Vec<BlockHash> {
+    let mut hash = BlockHash::default();
+    let hashes = text.bytes().enumerate().map(|(depth, letter)| {
+        hash[depth] = letter;
+        hash
+    });
+    hashes.collect()
+}
+
+/// Admits `text` under its own name, reusing what is cached, and publishes it.
+fn start(cache: &mut Cache, text: &str) -> Vec<BlockId> {
+    let num_tokens = text.len() * BLOCK_SIZE;
+    let demand = Demand {
+        num_reused: cache.lookup(&chain(text), num_tokens).unwrap().num_tokens,
+        ..Demand::tokens(num_tokens)
+    };
+    drop(cache.allocate(text, demand, &chain(text)).unwrap());
+    cache.publish(text, num_tokens, &chain(text)).unwrap();
+    cache.blocks(text).unwrap()[0].clone()
+}
+
+fn serve(cache: &mut Cache, text: &str) -> Vec<BlockId> {
+    let blocks = start(cache, text);
+    cache.free(text).unwrap();
+    blocks
+}
+
+fn found(cache: &Cache, text: &str) -> Vec<BlockId> {
+    cache.lookup(&chain(text), usize::MAX).unwrap().blocks[0].clone()
+}
+
+/// Writes other text over the whole pool. A block that kept its hash would be found under both.
+fn assert_forgotten(mut cache: Cache, text: &str) {
+    assert_eq!(found(&cache, text), []);
+    let other = "z".repeat(cache.num_available());
+    let blocks = serve(&mut cache, &other);
+    assert_eq!(found(&cache, text), []);
+    assert_eq!(found(&cache, &other), blocks);
+    assert_eq!(cache.check_integrity(), Ok(()));
+}
+
+#[test]
+fn a_block_evicted_under_pressure_has_no_hash() {
+    let mut cache = cache_of(2);
+    serve(&mut cache, "ab");
+    drop(
+        cache
+            .allocate("other", Demand::tokens(2 * BLOCK_SIZE), &[])
+            .unwrap(),
+    );
+    cache.free("other").unwrap();
+    assert_forgotten(cache, "ab");
+}
+
+#[test]
+fn an_idle_block_evicted_by_id_has_no_hash() {
+    let mut cache = cache_of(2);
+    let blocks = serve(&mut cache, "ab");
+    cache.evict(&[blocks[0] as usize]).unwrap();
+    assert_eq!((cache.num_available(), cache.num_idle()), (2, 1));
+    assert_forgotten(cache, "ab");
+}
+
+#[test]
+fn a_held_block_evicted_by_id_has_no_hash_when_it_is_freed() {
+    let mut cache = cache_of(2);
+    let blocks = start(&mut cache, "a");
+    cache.evict(&[blocks[0] as usize]).unwrap();
+    assert_eq!(cache.blocks("a").unwrap(), [blocks]);
+    cache.free("a").unwrap();
+    assert_forgotten(cache, "a");
+}
+
+#[test]
+fn an_uncached_block_has_no_hash_when_it_is_freed() {
+    let mut cache = cache_of(2);
+    start(&mut cache, "ab");
+    cache.withdraw("ab", 0).unwrap();
+    cache.free("ab").unwrap();
+    assert_eq!((cache.num_available(), cache.num_idle()), (2, 0));
+    assert_forgotten(cache, "ab");
+}
+
+#[test]
+fn no_block_has_a_hash_after_a_reset() {
+    let mut cache = cache_of(3);
+    serve(&mut cache, "ab");
+    serve(&mut cache, "ac");
+    cache.reset().unwrap();
+    assert_eq!((cache.num_available(), cache.num_idle()), (3, 0));
+    assert_forgotten(cache, "ab");
+}
+
+#[test]
+fn free_blocks_go_first_then_the_tail_of_the_coldest_prefix() {
+    let mut cache = cache_of(5);
+    let (cold, warm) = (serve(&mut cache, "ab"), serve(&mut cache, "cd"));
+    assert_eq!(serve(&mut cache, "xy"), [5, cold[1]]);
+    assert_eq!(found(&cache, "ab"), cold[..1]);
+    assert_eq!(found(&cache, "cd"), warm);
+}
+
+#[test]
+fn a_prefix_is_whole_again_once_its_missing_block_is_recomputed() {
+    let mut cache = cache_of(4);
+    let blocks = serve(&mut cache, "abc");
+    cache.evict(&[blocks[1] as usize]).unwrap();
+    assert_eq!(found(&cache, "abc"), blocks[..1]);
+    let recomputed = serve(&mut cache, "ab")[1];
+    assert_eq!(found(&cache, "abc"), [blocks[0], recomputed, blocks[2]]);
+}
+
+#[test]
+fn detached_blocks_stay_out_of_reach_until_they_are_released() {
+    let mut cache = cache_of(2);
+    start(&mut cache, "ab");
+    let detached = cache.detach("ab").unwrap();
+    let (needed, available) = (1, 0);
+    let refusal = cache.allocate("next", Demand::tokens(1), &[]).err();
+    assert_eq!(refusal, Some(Error::OutOfBlocks { needed, available }));
+    assert_eq!(cache.reset(), Err(Error::BlocksHeld(2)));
+    cache.release(detached);
+    assert_eq!(cache.num_available(), 2);
+}
+
+#[test]
+fn one_groups_new_blocks_never_evict_another_groups_hit() {
+    let group = Group {
+        kind: LayerKind::FullAttention,
+        block_size: BLOCK_SIZE,
+    };
+    let mut cache = Cache::new(Layout::new(5, vec![group; 2], BLOCK_SIZE).unwrap());
+    serve(&mut cache, "a");
+    serve(&mut cache, "x");
+    let hit = cache.lookup(&chain("a"), usize::MAX).unwrap().blocks;
+    start(&mut cache, "ab");
+    let tables = cache.blocks("ab").unwrap();
+    assert_eq!([&tables[0][..1], &tables[1][..1]], hit[..]);
+    assert_eq!(cache.check_integrity(), Ok(()));
+}
+
+/// Evicts the newest idle block. With `forgetful`, it loses track of them instead.
+struct Stack {
+    idle: Vec<BlockId>,
+    forgetful: bool,
+}
+
+impl EvictionPolicy for Stack {
+    fn insert(&mut self, block: BlockId) {
+        self.idle.extend((!self.forgetful).then_some(block));
+    }
+
+    fn remove(&mut self, block: BlockId) {
+        self.idle.retain(|&idle| idle != block);
+    }
+
+    fn victim(&mut self) -> Option<BlockId> {
+        self.idle.last().copied()
+    }
+
+    fn blocks(&self) -> Vec<BlockId> {
+        self.idle.clone()
+    }
+}
+
+fn cache_with_stack(forgetful: bool) -> Cache {
+    let idle = Vec::new();
+    let layout = Layout::dense(3, BLOCK_SIZE).unwrap();
+    Cache::with_policy(layout, Box::new(Stack { idle, forgetful }))
+}
+
+#[test]
+fn another_policy_chooses_the_victim_and_the_pool_clears_its_hash() {
+    let mut cache = cache_with_stack(false);
+    let (older, newer) = (serve(&mut cache, "a"), serve(&mut cache, "b"));
+    assert_eq!(serve(&mut cache, "c"), newer);
+    assert_eq!(found(&cache, "a"), older);
+    assert_forgotten(cache, "b");
+}
+
+#[test]
+fn the_integrity_check_catches_a_policy_that_loses_blocks() {
+    let mut cache = cache_with_stack(true);
+    serve(&mut cache, "a");
+    assert!(matches!(cache.check_integrity(), Err(Error::Corrupt(_))));
+}

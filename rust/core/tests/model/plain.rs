@@ -1,0 +1,222 @@
+//! The cache again, as plainly as it can be written: lists, linear scans and no tree.
+
+use std::collections::BTreeMap;
+
+use kvtide_core::{BlockHash, BlockId, Demand, Error, Result};
+
+#[derive(Clone)]
+pub struct Request {
+    pub blocks: Vec<Vec<BlockId>>,
+    pub num_published: usize,
+    num_reused: usize,
+}
+
+/// A group, and the hash at the end of the block.
+type Key = (usize, BlockHash);
+
+#[derive(Clone)]
+pub struct PlainCache {
+    num_blocks: usize,
+    block_sizes: Vec<usize>,
+    hash_size: usize,
+    pub requests: BTreeMap<String, Request>,
+    pub detached: Vec<Request>,
+    /// The next block to take is the last.
+    pub free: Vec<BlockId>,
+    /// The next block to evict is the first.
+    pub idle: Vec<BlockId>,
+    /// Oldest first.
+    published: Vec<(Key, BlockId)>,
+}
+
+impl PlainCache {
+    pub fn new(num_blocks: usize, block_sizes: &[usize], hash_size: usize) -> Self {
+        Self {
+            num_blocks,
+            block_sizes: block_sizes.to_vec(),
+            hash_size,
+            requests: BTreeMap::new(),
+            detached: Vec::new(),
+            free: (1..num_blocks as BlockId).rev().collect(),
+            idle: Vec::new(),
+            published: Vec::new(),
+        }
+    }
+
+    pub fn lookup(&self, chain: &[BlockHash], max_tokens: usize) -> (usize, Vec<Vec<BlockId>>) {
+        let find = |key: Key| Some(self.published.iter().find(|entry| entry.0 == key)?.1);
+        let hit_of = |num_tokens: usize| {
+            let groups = self.block_sizes.iter().enumerate().map(|(group, size)| {
+                let keys = (0..num_tokens / size).map(|index| self.key(chain, group, index));
+                keys.map(find).collect()
+            });
+            Some((num_tokens, groups.collect::<Option<_>>()?))
+        };
+        let lengths = 0..=max_tokens.min(chain.len() * self.hash_size);
+        let mut aligned = lengths.rev().filter(|&length| self.is_aligned(length));
+        aligned.find_map(hit_of).expect("the empty prefix is a hit")
+    }
+
+    /// Tries it on a copy, so that a refusal plainly changes nothing.
+    pub fn allocate(
+        &mut self,
+        name: &str,
+        demand: Demand,
+        chain: &[BlockHash],
+    ) -> Result<Vec<Vec<BlockId>>> {
+        let mut next = self.clone();
+        let (wanted, (cached, blocks)) = (demand.num_reused, self.lookup(chain, demand.num_reused));
+        if cached < wanted {
+            return Err(Error::PrefixNotCached { wanted, cached });
+        }
+        next.idle.retain(|block| !blocks.concat().contains(block));
+        let mut request = next.requests.remove(name).unwrap_or(Request {
+            blocks,
+            num_published: cached,
+            num_reused: cached,
+        });
+
+        let missing = |request: &Request, num_tokens: usize| -> Vec<usize> {
+            let groups = self.block_sizes.iter().zip(&request.blocks);
+            let each =
+                groups.map(|(&size, held)| num_tokens.div_ceil(size).saturating_sub(held.len()));
+            each.collect()
+        };
+        let to_fit = missing(&request, demand.num_tokens.max(demand.must_fit));
+        let revived = self.idle.len() - next.idle.len();
+        let needed = revived + to_fit.iter().sum::<usize>() + demand.headroom;
+        let available = self.free.len() + self.idle.len();
+        if available < needed {
+            return Err(Error::OutOfBlocks { needed, available });
+        }
+
+        let new_blocks: Vec<Vec<_>> = missing(&request, demand.num_tokens)
+            .into_iter()
+            .map(|count| (0..count).map(|_| next.take()).collect())
+            .collect();
+        for (blocks, new) in request.blocks.iter_mut().zip(&new_blocks) {
+            blocks.extend(new);
+        }
+        next.requests.insert(name.to_owned(), request);
+        *self = next;
+        Ok(new_blocks)
+    }
+
+    pub fn publish(&mut self, name: &str, num_tokens: usize, chain: &[BlockHash]) -> Result<()> {
+        let mut request = self.request(name)?;
+        let end = self.align_down(num_tokens.min(chain.len() * self.hash_size));
+        for (group, size) in self.block_sizes.iter().enumerate() {
+            for index in request.num_published / size..end / size {
+                let entry = (self.key(chain, group, index), request.blocks[group][index]);
+                self.published.push(entry);
+            }
+        }
+        request.num_published = request.num_published.max(end);
+        self.requests.insert(name.to_owned(), request);
+        Ok(())
+    }
+
+    pub fn withdraw(&mut self, name: &str, num_written: usize) -> Result<()> {
+        let mut request = self.request(name)?;
+        let end = request.num_published;
+        let start = self
+            .align_down(num_written)
+            .max(request.num_reused)
+            .min(end);
+        let groups = self.block_sizes.iter().zip(&request.blocks);
+        let unwritten: Vec<_> = groups
+            .flat_map(|(size, blocks)| blocks[start / size..end / size].to_vec())
+            .collect();
+        if let Some(&block) = unwritten.iter().find(|&&block| self.holders(block) > 1) {
+            return Err(Error::BlockShared(block));
+        }
+        self.published.retain(|entry| !unwritten.contains(&entry.1));
+        request.num_published = start;
+        self.requests.insert(name.to_owned(), request);
+        Ok(())
+    }
+
+    pub fn detach(&mut self, name: &str) -> Result<()> {
+        self.detached.push(self.request(name)?);
+        self.requests.remove(name);
+        Ok(())
+    }
+
+    pub fn release(&mut self, index: usize) {
+        for blocks in self.detached.remove(index).blocks {
+            for &block in blocks.iter().rev() {
+                let is_published = self.published.iter().any(|entry| entry.1 == block);
+                match (self.holders(block), is_published) {
+                    (0, true) => self.idle.push(block),
+                    (0, false) => self.free.push(block),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    pub fn evict(&mut self, ids: &[usize]) -> Result<()> {
+        let num_blocks = self.num_blocks;
+        if let Some(&id) = ids.iter().find(|&&id| id >= num_blocks) {
+            return Err(Error::BlockOutOfRange { id, num_blocks });
+        }
+        ids.iter().for_each(|&id| self.forget(id as BlockId));
+        Ok(())
+    }
+
+    pub fn reset(&mut self) -> Result<()> {
+        match self.num_blocks - 1 - self.free.len() - self.idle.len() {
+            0 => self
+                .idle
+                .clone()
+                .iter()
+                .for_each(|&block| self.forget(block)),
+            held => return Err(Error::BlocksHeld(held)),
+        }
+        Ok(())
+    }
+
+    fn take(&mut self) -> BlockId {
+        if self.free.is_empty() {
+            self.forget(self.idle[0]);
+        }
+        self.free.pop().unwrap()
+    }
+
+    fn forget(&mut self, block: BlockId) {
+        self.published.retain(|entry| entry.1 != block);
+        self.free
+            .extend(self.idle.extract_if(.., |idle| *idle == block));
+    }
+
+    fn holders(&self, block: BlockId) -> usize {
+        let requests = self.requests.values().chain(&self.detached);
+        requests
+            .filter(|request| request.blocks.concat().contains(&block))
+            .count()
+    }
+
+    fn request(&self, name: &str) -> Result<Request> {
+        let unknown = || Error::UnknownRequest(name.to_owned());
+        self.requests.get(name).cloned().ok_or_else(unknown)
+    }
+
+    fn key(&self, chain: &[BlockHash], group: usize, index: usize) -> Key {
+        (
+            group,
+            chain[(index + 1) * self.block_sizes[group] / self.hash_size - 1],
+        )
+    }
+
+    fn is_aligned(&self, num_tokens: usize) -> bool {
+        self.block_sizes
+            .iter()
+            .all(|&size| num_tokens.is_multiple_of(size))
+    }
+
+    fn align_down(&self, num_tokens: usize) -> usize {
+        (0..=num_tokens)
+            .rfind(|&length| self.is_aligned(length))
+            .unwrap()
+    }
+}
