@@ -90,6 +90,8 @@ def _steps(
 
 
 def _prompt(row: Row) -> NDArray[np.int32]:
-    noise = b"".join(hashlib.shake_128(ascii(i).encode()).digest(4 * TOKENS_PER_ID) for i in row.hash_ids)
+    noise = b"".join(
+        hashlib.shake_128(ascii(i).encode()).digest(4 * TOKENS_PER_ID) for i in row.hash_ids
+    )
     tokens = np.frombuffer(noise, np.uint32)[: row.input_length] % VOCAB_SIZE
     return tokens.astype(np.int32)

@@ -29,7 +29,7 @@ def main() -> None:
     if not rows:
         parser.error(f"{str(args.trace)!r} has no requests")
 
-    print(f"{'':<46}{'stock':>11}{'kvtide':>11}{'ratio':>8}")
+    print(f"{'':<46}{'stock, us':>12}{'kvtide, us':>12}{'ratio':>8}")
     _report_loops(rows)
     _report_calls()
 
@@ -64,7 +64,7 @@ def _report_calls() -> None:
 
 def _print_row(label: str, *seconds: float, note: str = "") -> None:
     stock, ours = (1e6 * value for value in seconds)
-    print(f"  {label:<44}{stock:>8.5g} us{ours:>8.4g} us{stock / ours:>7.2f}x  {note}".rstrip())
+    print(f"  {label:<44}{stock:>12,.2f}{ours:>12,.2f}{stock / ours:>7.2f}x  {note}".rstrip())
 
 
 if __name__ == "__main__":

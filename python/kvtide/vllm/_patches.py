@@ -30,7 +30,7 @@ def install_flag(
     # Not AsyncEngineArgs.add_cli_args: that call is already running when plugins load.
     stock_add_cli_args = EngineArgs.add_cli_args
     stock_from_cli_args = vars(EngineArgs)["from_cli_args"].__func__
-    stock_post_init = VllmConfig.__post_init__
+    stock_post_init: Callable[..., None] = VllmConfig.__post_init__
 
     @functools.wraps(stock_add_cli_args)
     def add_cli_args(*args: Any, **kwargs: Any) -> ArgumentParser:
@@ -51,6 +51,10 @@ def install_flag(
     _replace(EngineArgs, "add_cli_args", staticmethod(add_cli_args))
     _replace(EngineArgs, "from_cli_args", classmethod(from_cli_args))
     _replace(VllmConfig, "__post_init__", post_init)
+
+
+def has_installed_flag() -> bool:
+    return install_flag.cache_info().currsize > 0
 
 
 @contextmanager

@@ -29,7 +29,8 @@ class Seam:
             found = " ".join(inspect.signature(target).parameters)
             if found != self.parameters:
                 return f"{self.target} takes ({found}), not ({self.parameters})"
-        if unused := [name for name in self.uses.split() if name not in target.__code__.co_names]:
+        used = target.__code__.co_names if inspect.isfunction(target) else ()
+        if unused := [name for name in self.uses.split() if name not in used]:
             return f"{self.target} no longer uses {', '.join(unused)}"
         return None
 

@@ -95,9 +95,17 @@ impl Cache {
         Ok(&self.tables[self.tables.require(request)?].blocks)
     }
 
-    /// How many of the request's leading tokens it has reused or published.
+    /// How many tokens into `request` every group has a published block, for usage reports.
     pub fn num_published(&self, request: &str) -> Result<usize> {
-        Ok(self.tables[self.tables.require(request)?].num_published)
+        let table = &self.tables[self.tables.require(request)?];
+        let groups = self.layout.groups.iter().zip(&table.blocks);
+        let ends = groups.map(|(group, blocks)| {
+            // The last of them may have been evicted by id since.
+            let mut published = blocks[..group.blocks_for(table.num_published)].iter();
+            let last = published.rposition(|&block| self.pool.is_published(block));
+            last.map_or(0, |index| (index + 1) * group.block_size)
+        });
+        Ok(ends.min().unwrap_or(0))
     }
 
     /// Finds the longest cached prefix of at most `max_tokens` tokens. Changes nothing.

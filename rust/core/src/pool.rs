@@ -87,6 +87,10 @@ impl Pool {
         self.slots[block as usize].refs()
     }
 
+    pub fn is_published(&self, block: BlockId) -> bool {
+        self.slots[block as usize].key().is_some()
+    }
+
     /// Hands out a block with one reference. Evicts only when no block is free.
     pub fn take(&mut self) -> BlockId {
         if self.free.is_empty() {

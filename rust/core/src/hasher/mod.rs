@@ -54,7 +54,13 @@ impl BlockHasher {
 
     /// Each hash covers a block of `block_size` tokens and the `lookahead` tokens after it.
     pub fn new(algorithm: Algorithm, block_size: usize, lookahead: usize) -> Result<Self> {
-        let most = Self::MAX_TOKENS.saturating_sub(lookahead);
+        ensure!(
+            lookahead < Self::MAX_TOKENS,
+            InvalidArgument,
+            "lookahead must be below {}, got {lookahead}",
+            Self::MAX_TOKENS
+        );
+        let most = Self::MAX_TOKENS - lookahead;
         ensure!(
             (1..=most).contains(&block_size),
             InvalidArgument,

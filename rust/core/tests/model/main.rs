@@ -197,10 +197,7 @@ impl Pair {
         for name in self.chains.keys() {
             let request = plain.requests.get(name);
             assert_eq!(cache.blocks(name).ok(), request.map(|it| &it.blocks[..]));
-            assert_eq!(
-                cache.num_published(name).ok(),
-                request.map(|it| it.num_published)
-            );
+            assert_eq!(cache.num_published(name), plain.num_published(name));
         }
     }
 }

@@ -7,7 +7,7 @@ use kvtide_core::{BlockHash, BlockId, Demand, Error, Result};
 #[derive(Clone)]
 pub struct Request {
     pub blocks: Vec<Vec<BlockId>>,
-    pub num_published: usize,
+    num_published: usize,
     num_reused: usize,
 }
 
@@ -136,6 +136,15 @@ impl PlainCache {
         Ok(())
     }
 
+    pub fn num_published(&self, name: &str) -> Result<usize> {
+        let groups = self.block_sizes.iter().zip(self.request(name)?.blocks);
+        let ends = groups.map(|(size, blocks)| {
+            let last = (1..=blocks.len()).rfind(|&count| self.is_published(blocks[count - 1]));
+            last.unwrap_or(0) * size
+        });
+        Ok(ends.min().unwrap())
+    }
+
     pub fn detach(&mut self, name: &str) -> Result<()> {
         self.detached.push(self.request(name)?);
         self.requests.remove(name);
@@ -145,8 +154,7 @@ impl PlainCache {
     pub fn release(&mut self, index: usize) {
         for blocks in self.detached.remove(index).blocks {
             for &block in blocks.iter().rev() {
-                let is_published = self.published.iter().any(|entry| entry.1 == block);
-                match (self.holders(block), is_published) {
+                match (self.holders(block), self.is_published(block)) {
                     (0, true) => self.idle.push(block),
                     (0, false) => self.free.push(block),
                     _ => {}
@@ -187,6 +195,10 @@ impl PlainCache {
         self.published.retain(|entry| entry.1 != block);
         self.free
             .extend(self.idle.extract_if(.., |idle| *idle == block));
+    }
+
+    fn is_published(&self, block: BlockId) -> bool {
+        self.published.iter().any(|entry| entry.1 == block)
     }
 
     fn holders(&self, block: BlockId) -> usize {

@@ -1,0 +1,56 @@
+# Every target installs what it needs into .venv. It takes Python 3.11+, Rust and a C compiler.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+NATIVE := python/kvtide/_native.abi3.so
+RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
+
+# maturin and cargo find their Python, and uv, through these.
+export VIRTUAL_ENV := $(CURDIR)/$(VENV)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lint bench install install-check lock
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install
+	cargo test --locked --package kvtide-core
+	$(BIN)/pytest
+
+lint: install
+	cargo fmt --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# TRACE reaches the shell through the environment, so any file name is safe.
+unexport TRACE
+bench: export KVTIDE_TRACE := $(value TRACE)
+bench: install
+	$(BIN)/python benches/side_by_side.py $${KVTIDE_TRACE:+-- "$$KVTIDE_TRACE"}
+
+install-check: install
+	tests/install_check.sh
+
+lock: $(VENV)/installed
+	$(BIN)/uv pip compile pyproject.toml --extra vllm --group dev --universal \
+		--python-version 3.11 --no-header --no-annotate --quiet --output-file requirements.lock
+
+install: $(NATIVE)
+
+$(NATIVE): $(VENV)/installed pyproject.toml $(RUST_SOURCES)
+	$(BIN)/maturin develop --release --uv
+	touch $@
+
+# Without bytecode, every import of vLLM takes minutes where Python may not write its own.
+$(VENV)/installed: requirements.lock
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'kvtide needs Python 3.11 or later: run make with PYTHON=python3.11' >&2; exit 1; }
+	@cargo --version || { echo 'kvtide needs Rust: see https://rustup.rs' >&2; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint $< uv
+	$(BIN)/uv pip install --compile-bytecode --requirements $<
+	touch $@

@@ -1,0 +1,100 @@
+"""The checks behind `kvtide doctor`. vLLM may be absent or broken, so they import it late."""
+
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+
+from kvtide import __version__
+from kvtide.vllm import _cpu, _patches, _seams
+
+_REINSTALL_VLLM = f"Run `{_seams.INSTALL_VLLM} --force-reinstall`."
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    detail: str
+    remedy: str | None = None
+    """What to do, if this is a problem."""
+
+
+def diagnose() -> Iterator[Finding]:
+    yield Finding("kvtide", f"{__version__} on Python {platform.python_version()}")
+    yield (vllm := _check_vllm())
+    if vllm.remedy:
+        return
+    for subject, check in (
+        ("device", _check_device),
+        ("plugin", _check_plugin),
+        ("seams", _check_seams),
+    ):
+        try:
+            yield Finding(subject, *check())
+        except Exception as error:
+            yield Finding(subject, f"vLLM raised {error!r}", _REINSTALL_VLLM)
+
+
+def _check_vllm() -> Finding:
+    try:
+        import vllm
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "vllm":
+            return Finding("vLLM", "not installed", f"Run `{_seams.INSTALL_VLLM}`.")
+        return Finding("vLLM", f"importing it raised {error!r}", _REINSTALL_VLLM)
+    if not _seams.is_supported(vllm.__version__):
+        detail = f"{vllm.__version__}, but kvtide supports {_seams.SUPPORTED_VLLM}"
+        return Finding("vLLM", detail, f"Run `{_seams.INSTALL_VLLM}`.")
+    return Finding("vLLM", f"{vllm.__version__} with {_version('torch')} and {_version('triton')}")
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return f"no {package}"
+
+
+# Each of these returns its detail and its remedy.
+
+
+def _check_device() -> tuple[str, str | None]:
+    from vllm.platforms import current_platform as device
+
+    if type(device).__module__.startswith(_cpu.__name__):
+        return "the CPU, by KVTIDE_CPU=1: fit for trying kvtide, too slow to serve", None
+    if _cpu.is_requested():
+        remedy = _remedy_if_excluded("kvtide_cpu") or "Unset VLLM_TARGET_DEVICE."
+        return "KVTIDE_CPU is set, but vLLM did not load kvtide's CPU platform", remedy
+    if device.is_unspecified() or (device.is_cuda_alike() and not device.device_count()):
+        remedy = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or set KVTIDE_CPU=1 to try the CPU."
+        return "vLLM finds no GPU", remedy
+    if device.is_cuda_alike():
+        gibibytes = device.get_device_total_memory() / 2**30
+        return f"{device.device_count()} x {device.get_device_name()}, {gibibytes:.0f} GiB", None
+    return f"vLLM's {device.device_type} platform", None
+
+
+def _check_plugin() -> tuple[str, str | None]:
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()  # type: ignore[no-untyped-call]
+    # Building vLLM's parser to look for the flag would need a device.
+    if _patches.has_installed_flag():
+        return "loads, and adds --kv-cache-backend", None
+    remedy = _remedy_if_excluded("kvtide") or "Reinstall kvtide in the environment that has vLLM."
+    return "vLLM does not load it", remedy
+
+
+def _check_seams() -> tuple[str, str | None]:
+    if faults := _seams.seam_faults():
+        return "; ".join(faults), f"{_REINSTALL_VLLM} Or remove the plugin that changes these."
+    return f"all {len(_seams.SEAMS)} that kvtide relies on are as it expects", None
+
+
+def _remedy_if_excluded(plugin: str) -> str | None:
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is None or plugin in allowed.split(","):
+        return None
+    return f"Add {plugin} to VLLM_PLUGINS, or unset it."

@@ -1,0 +1,26 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from local_server import LOOPBACK_ONLY
+
+# vLLM reads these as it is imported. With KVTIDE_CPU the tests are the same on every machine.
+os.environ.update(LOOPBACK_ONLY, KVTIDE_CPU="1", OMP_NUM_THREADS="1")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--environment",
+        type=Path,
+        default=Path(sys.prefix),
+        help="the Python environment whose `vllm serve` the serving tests start",
+    )
+
+
+@pytest.fixture(scope="session")
+def reference():
+    from reference_model import ReferenceModel
+
+    return ReferenceModel()

@@ -1,0 +1,31 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("module", ["kvtide", "kvtide.cli", "kvtide.vllm._plugin"])
+def test_importing_brings_in_neither_torch_nor_vllm(module):
+    loaded = python("-c", f"import sys, {module}; print(*sys.modules)").split()
+    assert module in loaded
+    assert not {"torch", "vllm", "numpy"} & set(loaded)
+
+
+def test_the_stubs_match_the_extension():
+    assert "Success" in python("-m", "mypy.stubtest", "kvtide._native")
+
+
+def test_the_manuals_example_prints_what_it_says():
+    manual = (ROOT / "docs" / "library.md").read_text()
+    code, output = re.search(r"```python\n(.*?)```.*?```text\n(.*?)```", manual, re.DOTALL).groups()
+    assert python("-c", code) == output
