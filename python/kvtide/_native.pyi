@@ -4,6 +4,7 @@ from typing import Self, SupportsIndex, final
 __all__ = [
     "MAX_HASHED_TOKENS",
     "BlockPool",
+    "Bookmark",
     "DetachedBlocks",
     "Manager",
     "__version__",
@@ -47,6 +48,10 @@ class BlockPool:
     def __contains__(self, request_id: str, /) -> bool: ...
 
 @final
+class Bookmark:
+    def __new__(cls) -> Self: ...
+
+@final
 class DetachedBlocks: ...
 
 @final
@@ -59,6 +64,7 @@ class Manager:
     def lookup(
         self, hashes: Sequence[bytes], max_tokens: int
     ) -> tuple[tuple[list[int], ...], int]: ...
+    def estimate_hit(self, hashes: Sequence[bytes], max_tokens: int, last: Bookmark) -> int: ...
     def allocate(
         self,
         request_id: str,

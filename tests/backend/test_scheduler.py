@@ -43,6 +43,17 @@ def test_stock_finds_the_withdrawn_chunk():
     assert engine.admitted_at["long"] == [0, 112]
 
 
+@pytest.mark.parametrize("backend", ["default", "kvtide"])
+def test_a_waiting_requests_prefix_grows_as_another_computes_it(backend):
+    engine = CheckedEngine(backend, 32, max_num_seqs=1, max_num_batched_tokens=32)
+    engine.add("running", range(100), 9)
+    waiting, prefixes = engine.add("waiting", range(96), 1), [0]
+    for _ in range(4):
+        engine.step()
+        prefixes.append(engine.manager.extend_cached_prefix(waiting, prefixes[-1]))
+    assert prefixes == [0, 32, 64, 80, 80]
+
+
 def test_a_deferred_free_waits_for_the_step_in_flight():
     engine = CheckedEngine("kvtide", 9, async_scheduling=True, max_model_len=128)
     # vLLM sets this for connectors whose writes are not ordered with the steps.

@@ -1,6 +1,7 @@
 """vLLM's `KVCacheManager` interface, answered by the Rust core. The cache's state is all there."""
 
 from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
 from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -8,7 +9,7 @@ from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.request import Request, RequestStatus
 
 from kvtide._errors import BlocksInUseError
-from kvtide._native import DetachedBlocks, Manager
+from kvtide._native import Bookmark, DetachedBlocks, Manager
 from kvtide.vllm._support import require_supported_layers
 from kvtide.vllm._views import Blocks, CoordinatorView, NoBlocks, PoolView
 
@@ -44,6 +45,7 @@ class CacheManager:
         self._watermark_blocks = int(watermark * kv_cache_config.num_blocks)
         self._needs_zeroing = kv_cache_config.needs_kv_cache_zeroing
         self._blocks_to_zero: list[int] = []
+        self._bookmarks = WeakKeyDictionary[Request, Bookmark]()
         self.prefix_cache_stats = PrefixCacheStats() if collect_stats else None
         self.empty_kv_cache_blocks = NoBlocks(tuple([] for _ in block_sizes))
         self.block_pool = PoolView(self._core)
@@ -70,7 +72,13 @@ class CacheManager:
         return self._core.lookup(request.block_hashes, request.num_tokens - 1)[1]
 
     def extend_cached_prefix(self, request: Request, num_tokens: int) -> int:
-        return max(num_tokens, self.get_num_cached_tokens(request))
+        """Under pipeline parallelism, this is asked of waiting requests at every step."""
+        if not self.prefix_cache_lookup_enabled(request):
+            return num_tokens
+        if (last := self._bookmarks.get(request)) is None:
+            last = self._bookmarks[request] = Bookmark()
+        hit = self._core.estimate_hit(request.block_hashes, request.num_tokens - 1, last)
+        return max(num_tokens, hit)
 
     def estimate_cached_tokens(self, request: Request) -> int:
         known = request.request_id in self._core

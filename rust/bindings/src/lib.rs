@@ -13,7 +13,7 @@ mod _native {
     #[pymodule_export]
     use crate::hashing::hash_blocks;
     #[pymodule_export]
-    use crate::manager::{DetachedBlocks, Manager};
+    use crate::manager::{Bookmark, DetachedBlocks, Manager};
     #[pymodule_export]
     use crate::pool::BlockPool;
 

@@ -15,6 +15,18 @@ pub struct Manager(Cache);
 #[pyclass(module = "kvtide._native")]
 pub struct DetachedBlocks(Option<Detached>);
 
+/// What `Manager.estimate_hit` remembers of one request.
+#[pyclass(module = "kvtide._native")]
+pub struct Bookmark(kvtide_core::Bookmark);
+
+#[pymethods]
+impl Bookmark {
+    #[new]
+    fn new() -> Self {
+        Self(kvtide_core::Bookmark::default())
+    }
+}
+
 #[pymethods]
 impl Manager {
     #[new]
@@ -46,6 +58,17 @@ impl Manager {
     ) -> PyResult<(Bound<'py, PyTuple>, usize)> {
         let hit = self.0.lookup(&hashes, max_tokens.0).or_raise()?;
         Ok((PyTuple::new(py, hit.blocks)?, hit.num_tokens))
+    }
+
+    fn estimate_hit(
+        &self,
+        hashes: Hashes<'_>,
+        max_tokens: Count,
+        last: &mut Bookmark,
+    ) -> PyResult<usize> {
+        self.0
+            .estimate_hit(&hashes, max_tokens.0, &mut last.0)
+            .or_raise()
     }
 
     /// Allocates, then publishes the first `num_written` tokens.

@@ -17,7 +17,7 @@ mod ring;
 mod tables;
 mod tree;
 
-pub use cache::{Cache, Demand, Hit};
+pub use cache::{Bookmark, Cache, Demand, Hit};
 pub use chain::{BlockHash, Chain};
 pub use error::{Error, Result};
 pub use eviction::{EvictionPolicy, Lru};

@@ -67,6 +67,11 @@ impl PrefixTree {
         &self.node(node).hash
     }
 
+    /// Whether a node id that nothing has pinned still stands for this prefix.
+    pub fn is_live_with(&self, node: NodeId, hash: &BlockHash) -> bool {
+        self.hash(node) == hash && self.is_needed(node)
+    }
+
     pub fn ancestor(&self, node: NodeId, generations: usize) -> NodeId {
         (0..generations).fold(node, |node, _| self.node(node).parent)
     }

@@ -1,7 +1,10 @@
 //! A block's life in small stories. Above all: one that returns to the allocator has no hash.
 
+use std::cell::Cell;
+
 use kvtide_core::{
-    BlockHash, BlockId, Cache, Demand, Error, EvictionPolicy, Group, LayerKind, Layout,
+    BlockHash, BlockId, Bookmark, Cache, Chain, Demand, Error, EvictionPolicy, Group, LayerKind,
+    Layout,
 };
 
 const BLOCK_SIZE: usize = 4;
@@ -150,6 +153,44 @@ fn one_groups_new_blocks_never_evict_another_groups_hit() {
     let tables = cache.blocks("ab").unwrap();
     assert_eq!([&tables[0][..1], &tables[1][..1]], hit[..]);
     assert_eq!(cache.check_integrity(), Ok(()));
+}
+
+struct CountedReads(Vec<BlockHash>, Cell<usize>);
+
+impl Chain for CountedReads {
+    fn num_hashes(&self) -> usize {
+        self.0.len()
+    }
+
+    fn hash_at(&self, index: usize) -> Result<BlockHash, Error> {
+        self.1.update(|reads| reads + 1);
+        Ok(self.0[index])
+    }
+}
+
+#[test]
+fn an_estimate_follows_the_end_of_a_hit_and_is_cheap_while_that_stands_still() {
+    let (mut cache, mut last) = (cache_of(6), Bookmark::default());
+    let waiting = CountedReads(chain("abcdef"), Cell::new(0));
+    let stories = [
+        ("a", 1),
+        ("abcde", 5),
+        ("abcdx", 5),
+        ("y", 4),
+        ("zzzzzz", 0),
+        ("abcdef", 6),
+    ];
+    for (served, num_blocks) in stories {
+        serve(&mut cache, served);
+        for _ in 0..2 {
+            waiting.1.set(0);
+            let estimate = cache.estimate_hit(&waiting, usize::MAX, &mut last);
+            assert_eq!(estimate, Ok(num_blocks * BLOCK_SIZE), "after {served}");
+        }
+        assert!(waiting.1.get() <= 2);
+    }
+    cache.reset().unwrap();
+    assert_eq!(cache.estimate_hit(&waiting, usize::MAX, &mut last), Ok(0));
 }
 
 /// Evicts the newest idle block. With `forgetful`, it loses track of them instead.

@@ -1,20 +1,14 @@
 //! The operations that an engine calls. Each one checks first and changes state after.
 
+mod lookup;
+
+pub use lookup::{Bookmark, Hit};
+
 use crate::error::ensure;
 use crate::pool::Pool;
 use crate::tables::{Tables, UnusedName};
-use crate::tree::{Key, NodeId, ROOT};
+use crate::tree::{Key, ROOT};
 use crate::{BlockId, Chain, Detached, Error, EvictionPolicy, Layout, Lru, Result};
-
-/// The longest cached prefix that every group can serve.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Hit {
-    /// The prefix's length.
-    pub num_tokens: usize,
-    /// Each group's blocks for it.
-    pub blocks: Vec<Vec<BlockId>>,
-    tip: NodeId,
-}
 
 /// What a request needs for its next step.
 #[derive(Debug, Default, Clone, Copy)]
@@ -106,38 +100,6 @@ impl Cache {
             last.map_or(0, |index| (index + 1) * group.block_size)
         });
         Ok(ends.min().unwrap_or(0))
-    }
-
-    /// Finds the longest cached prefix of at most `max_tokens` tokens. Changes nothing.
-    pub fn lookup(&self, chain: &(impl Chain + ?Sized), max_tokens: usize) -> Result<Hit> {
-        let Self { layout, pool, .. } = self;
-        let mut path = vec![ROOT];
-        for depth in 0..chain.num_hashes().min(max_tokens / layout.hash_size) {
-            match pool.tree.child(path[depth], &chain.hash_at(depth)?) {
-                Some(node) => path.push(node),
-                None => break,
-            }
-        }
-        let block_at = |group: u16, index: usize| {
-            let end = (index + 1) * layout.groups[group as usize].block_size;
-            let node = path[end / layout.hash_size];
-            pool.tree.block(Key { node, group })
-        };
-
-        let mut num_tokens = (path.len() - 1) * layout.hash_size;
-        for (id, group) in layout.numbered_groups() {
-            let served = group.longest_hit(num_tokens, |index| block_at(id, index).is_some());
-            num_tokens = layout.align_down(served);
-        }
-        let blocks = layout.numbered_groups().map(|(id, group)| {
-            let indices = 0..group.blocks_for(num_tokens);
-            indices.filter_map(|index| block_at(id, index)).collect()
-        });
-        Ok(Hit {
-            num_tokens,
-            blocks: blocks.collect(),
-            tip: path[num_tokens / layout.hash_size],
-        })
     }
 
     /// Meets `demand` whole or not at all, and returns each group's newly taken blocks.
