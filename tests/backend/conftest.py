@@ -1,6 +1,23 @@
 import logging
 
 import pytest
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli.serve import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from bare_scheduler import model_path
+
+
+@pytest.fixture(scope="session")
+def configure():
+    """The config that `vllm serve` builds from these flags."""
+    parser = make_arg_parser(FlexibleArgumentParser())
+
+    def configure(*flags):
+        args = parser.parse_args(["--model", model_path(), "--skip-tokenizer-init", *flags])
+        return AsyncEngineArgs.from_cli_args(args).create_engine_config()
+
+    return configure
 
 
 @pytest.fixture

@@ -115,9 +115,10 @@ def test_a_streamed_input_replaces_the_last_token_of_each_turn(async_scheduling)
         {},
         {"async_scheduling": True},
         {"speculative_config": NGRAM},
+        {"pipeline_parallel_size": 2, "async_scheduling": True, "pp_microbatch_min_tokens": 8},
         {"enable_prefix_caching": False},
     ],
-    ids=["plain", "async", "drafts", "uncached"],
+    ids=["plain", "async", "drafts", "pipeline", "uncached"],
 )
 def test_random_traffic_in_a_small_pool(policy, settings):
     rng = random.Random(0)

@@ -28,11 +28,11 @@ def state(pool):
 def test_a_request_reuses_a_prefix_and_grows(pool):
     hit = pool.lookup(HASHES[:2] + OTHER_HASHES[2:])
     assert hit == (1, 2)
-    assert pool.allocate("new", 9, reuse=HASHES[:2]) == (6,)
+    assert pool.allocate("new", 9, reuse_hashes=HASHES[:2]) == (6,)
     assert pool.allocate("new", 12) == ()
     assert pool.allocate("new", 13) == (7,)
     assert pool.block_table("new") == (1, 2, 6, 7)
-    assert (pool.num_free_blocks, pool.num_cached_blocks) == (2, 1)
+    assert (pool.num_free_blocks, pool.num_evictable_blocks) == (2, 1)
 
 
 def test_every_block_but_the_null_block_can_be_taken(pool):
@@ -48,7 +48,7 @@ def test_a_withdrawn_block_is_not_found_until_it_is_published_again(pool):
 
 
 def test_a_block_that_another_request_counts_on_cannot_be_withdrawn(pool):
-    pool.allocate("new", 5, reuse=OTHER_HASHES[:1])
+    pool.allocate("new", 5, reuse_hashes=OTHER_HASHES[:1])
     with pytest.raises(kvtide.BlocksInUseError, match="cannot withdraw block 4"):
         pool.withdraw("running", 0)
 
@@ -58,7 +58,12 @@ def test_evict_and_reset(pool):
     assert pool.lookup(HASHES) == (1,)
     pool.free("running")
     pool.reset()
-    assert (pool.lookup(HASHES), pool.num_free_blocks, pool.num_cached_blocks) == ((), 8, 0)
+    assert (pool.lookup(HASHES), pool.num_free_blocks, pool.num_evictable_blocks) == ((), 8, 0)
+
+
+def test_the_ids_to_evict_may_come_from_a_generator_that_calls_the_pool(pool):
+    pool.evict(block for name in ["running"] for block in pool.block_table(name))
+    assert pool.lookup(OTHER_HASHES) == ()
 
 
 def test_short_hashes_and_tuples_work(pool):
@@ -89,12 +94,13 @@ def test_short_hashes_and_tuples_work(pool):
         ("allocate", ["new", 1.5], TypeError, "float"),
         ("allocate", [7, 1], TypeError, "int"),
         ("allocate", ["new", 12, OTHER_HASHES], kvtide.PrefixNotCachedError, "only 4 are cached"),
+        ("allocate", ["new", 11, HASHES], kvtide.InvalidArgumentError, "12 tokens for a .* of 11"),
         ("allocate", ["running", 12, HASHES], kvtide.InvalidArgumentError, "already allocated"),
         ("publish", ["running", OTHER_HASHES], kvtide.InvalidArgumentError, "has slots for 8"),
         ("publish", ["running", HASHES[:2]], kvtide.InvalidArgumentError, "do not continue"),
-        ("publish", ["running", [OTHER_HASHES[0], b""]], kvtide.InvalidArgumentError, "hash 1"),
+        ("publish", ["running", [OTHER_HASHES[0], b""]], kvtide.InvalidArgumentError, "item 1"),
         ("lookup", [HASHES[0]], TypeError, "not one hash"),
-        ("lookup", [[HASHES[0].hex()]], kvtide.InvalidArgumentError, "must be a bytes object"),
+        ("lookup", [[HASHES[0].hex()]], kvtide.InvalidArgumentError, "not a block hash"),
         ("reset", [], kvtide.BlocksInUseError, "hold 2 blocks"),
     ],
 )

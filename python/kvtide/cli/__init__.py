@@ -1,7 +1,7 @@
 """The `kvtide` command."""
 
 import argparse
-import os
+import logging
 
 from kvtide import __version__
 from kvtide.vllm._diagnosis import diagnose
@@ -18,8 +18,8 @@ def main() -> int:
 
 
 def _doctor() -> int:
-    # vLLM logs to stdout, where it would bury the report.
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    # What vLLM logs as it is imported would bury the report.
+    logging.disable(logging.WARNING)
     num_problems = 0
     for finding in diagnose():
         print(f"{'FAIL' if finding.remedy else 'ok':<6}{finding.subject:<9}{finding.detail}")

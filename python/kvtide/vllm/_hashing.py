@@ -30,6 +30,9 @@ def hash_in_rust(
         return stock
 
     def hasher(request: Request) -> list[bytes]:
+        if request.lora_request or request.prompt_embeds is not None:
+            # Every block has a key with a string in it.
+            return stock(request)
         tokens, known = request._all_token_ids, request.block_hashes
         start = len(known) * block_size
         if start + block_size + lookahead > len(tokens):
@@ -59,9 +62,7 @@ def hash_in_rust(
 
 
 def _end_of_string_keys(request: Request) -> int:
-    """The position from which blocks have no key with a string in it."""
-    if request.lora_request or request.prompt_embeds is not None:
-        return request.num_tokens
+    """The position from which blocks have no salt or multimodal key."""
     end = 1 if request.cache_salt else 0
     for feature in request.mm_features:
         end = max(end, feature.mm_position.offset + feature.mm_position.length)

@@ -12,6 +12,7 @@ OPTIONS_KEY = "kv_cache_backend_config"
 # "default" lets a command line turn off what a config file turned on.
 BACKENDS = ("default", "kvtide")
 
+_KEYS = (BACKEND_KEY, OPTIONS_KEY)
 _CHOICES = {"eviction": ("lru",)}
 
 
@@ -51,8 +52,8 @@ def is_selected(additional_config: object) -> bool:
     """Whether the user chose kvtide. A choice that is half made or misspelt is an error."""
     config = _as_mapping(additional_config)
     for key in config:
-        if str(key).replace("-", "_").startswith(BACKEND_KEY):
-            _require_choice("additional_config key", key, (BACKEND_KEY, OPTIONS_KEY))
+        if difflib.get_close_matches(str(key).lower(), _KEYS, cutoff=0.85):
+            _require_choice("additional_config key", key, _KEYS)
     backend = config.get(BACKEND_KEY)
     if backend is not None:
         _require_choice(BACKEND_KEY, backend, BACKENDS)

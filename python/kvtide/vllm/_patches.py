@@ -5,6 +5,7 @@ block hasher. Each patch passes through untouched for an engine that has not cho
 """
 
 import functools
+import sys
 import threading
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
@@ -52,6 +53,14 @@ def install_flag(
     _replace(EngineArgs, "from_cli_args", classmethod(from_cli_args))
     _replace(VllmConfig, "__post_init__", post_init)
 
+    def on_engine_config(engine: object, config: Any) -> Any:
+        on_config(config)
+        return config
+
+    # A config built by hand can be older than this call, which its engine may be making now.
+    if engine := getattr(sys.modules.get("vllm.v1.engine.core"), "EngineCore", None):
+        _filter_assignments(engine, "vllm_config", on_engine_config)
+
 
 def has_installed_flag() -> bool:
     return install_flag.cache_info().currsize > 0
@@ -80,12 +89,16 @@ def install_hasher(choose: Callable[[Any, Any], Any]) -> None:
     """When an engine stores its block hasher, store `choose(engine, hasher)` in its place."""
     from vllm.v1.engine.core import EngineCore
 
-    class OnAssignment:
-        # With no __get__, reads go straight to the instance.
-        def __set__(self, engine: EngineCore, hasher: Any) -> None:
-            vars(engine)["request_block_hasher"] = hasher and choose(engine, hasher)
+    _filter_assignments(EngineCore, "request_block_hasher", choose)
 
-    _replace(EngineCore, "request_block_hasher", OnAssignment())
+
+def _filter_assignments(owner: type, name: str, convert: Callable[[Any, Any], Any]) -> None:
+    class Filter:
+        # With no __get__, reads go straight to the instance.
+        def __set__(self, instance: object, value: Any) -> None:
+            vars(instance)[name] = value and convert(instance, value)
+
+    _replace(owner, name, Filter())
 
 
 def _replace(owner: object, name: str, value: object) -> None:

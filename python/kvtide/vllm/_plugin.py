@@ -45,11 +45,15 @@ def _carry_flags(args: argparse.Namespace) -> None:
 
 
 def _apply_choice(config: "VllmConfig") -> None:
-    if not is_selected(config.additional_config):
-        return
-    from kvtide.vllm._seams import require_seams
+    if is_selected(config.additional_config):
+        from kvtide.vllm._seams import require_seams
 
-    require_seams()
-    from kvtide.vllm._selection import select_kvtide
+        require_seams()
+        from kvtide.vllm._selection import select_kvtide
 
-    select_kvtide(config)
+        select_kvtide(config)
+    elif type(config.scheduler_config).__module__ == "kvtide.vllm._selection":
+        # It was copied from a config that chose kvtide.
+        from kvtide.vllm._selection import select_stock
+
+        select_stock(config)

@@ -1,5 +1,6 @@
 """From a config that chose kvtide to the scheduler class that its engine builds."""
 
+import copy
 import functools
 
 from vllm.config import SchedulerConfig, VllmConfig
@@ -26,9 +27,26 @@ class KvtideSchedulerConfig(SchedulerConfig):
 
 def select_kvtide(config: VllmConfig) -> None:
     require_supported_config(config)
-    config.scheduler_config.__class__ = KvtideSchedulerConfig
+    _retype_scheduler_config(config, KvtideSchedulerConfig)
     # Refuse a scheduler that cannot work now, not after the weights have loaded.
     config.scheduler_config.get_scheduler_cls()
+
+
+def select_stock(config: VllmConfig) -> None:
+    _retype_scheduler_config(config, SchedulerConfig)
+
+
+def _retype_scheduler_config(config: VllmConfig, wanted: type[SchedulerConfig]) -> None:
+    current = type(config.scheduler_config)
+    if current not in (SchedulerConfig, KvtideSchedulerConfig):
+        raise ValueError(
+            f"kvtide cannot run with {current.__qualname__} in place of vLLM's SchedulerConfig. "
+            "Use vLLM's, or run without `--kv-cache-backend kvtide`."
+        )
+    if current is not wanted:
+        # Another config, with another choice, may share the original.
+        config.scheduler_config = copy.copy(config.scheduler_config)
+        config.scheduler_config.__class__ = wanted
 
 
 @functools.cache

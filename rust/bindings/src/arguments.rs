@@ -92,7 +92,7 @@ impl Chain for Hashes<'_> {
                 Ok(hash)
             }
             _ => Err(Error::InvalidArgument(format!(
-                "hash {index} must be a bytes object of length 32 or 16"
+                "item {index} is not a block hash, which is a bytes object of length 32 or 16"
             ))),
         }
     }

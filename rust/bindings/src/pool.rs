@@ -41,7 +41,7 @@ impl BlockPool {
 
     /// Those of the free blocks that a lookup can still find.
     #[getter]
-    fn num_cached_blocks(&self) -> usize {
+    fn num_evictable_blocks(&self) -> usize {
         self.0.num_idle()
     }
 
@@ -53,18 +53,18 @@ impl BlockPool {
 
     /// Grow the request's table to hold `num_tokens` tokens in all, and return the new blocks.
     ///
-    /// A request's first call may `reuse` the hashes of a cached prefix. Its table then starts
+    /// A request's first call may give `reuse_hashes`, those of a cached prefix. Its table then starts
     /// with that prefix's blocks, which are not among the new ones.
-    #[pyo3(signature = (request_id, num_tokens, reuse = None))]
+    #[pyo3(signature = (request_id, num_tokens, reuse_hashes = None))]
     fn allocate<'py>(
         &mut self,
         py: Python<'py>,
         request_id: &str,
         num_tokens: Count,
-        reuse: Option<Hashes<'_>>,
+        reuse_hashes: Option<Hashes<'_>>,
     ) -> PyResult<Bound<'py, PyTuple>> {
         let mut demand = Demand::tokens(num_tokens.0);
-        let chain: &dyn Chain = match &reuse {
+        let chain: &dyn Chain = match &reuse_hashes {
             Some(hashes) => hashes,
             None => &[] as &[BlockHash; 0],
         };
@@ -96,8 +96,9 @@ impl BlockPool {
     }
 
     /// Hide these blocks from lookups. Requests keep those that they hold.
-    fn evict(&mut self, block_ids: BlockIds) -> PyResult<()> {
-        self.0.evict(&block_ids.0).or_raise()
+    fn evict(pool: &Bound<'_, Self>, block_ids: BlockIds) -> PyResult<()> {
+        // Borrowed only now, since a generator of ids may itself have called the pool.
+        pool.try_borrow_mut()?.0.evict(&block_ids.0).or_raise()
     }
 
     /// Forget every cached prefix. No request may hold a block.

@@ -148,6 +148,13 @@ impl Cache {
         demand: Demand,
         chain: &(impl Chain + ?Sized),
     ) -> Result<usize> {
+        ensure!(
+            demand.num_reused <= demand.num_tokens,
+            InvalidArgument,
+            "cannot reuse {} tokens for a request of {}",
+            demand.num_reused,
+            demand.num_tokens
+        );
         let hit = self.lookup(chain, demand.num_reused)?;
         let (wanted, cached) = (demand.num_reused, hit.num_tokens);
         if cached < wanted {

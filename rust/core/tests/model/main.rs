@@ -110,7 +110,8 @@ impl Pair {
         if !self.cache.contains(name) {
             let chain = self.random_chain();
             let hit = self.cache.lookup(&chain, num_tokens)?;
-            demand.num_reused = hit.num_tokens + usize::from(self.rng.u8(..20) == 0);
+            let too_many = usize::from(self.rng.u8(..20) == 0);
+            demand.num_reused = num_tokens.min(hit.num_tokens + too_many);
             same(
                 (hit.num_tokens, hit.blocks),
                 self.plain.lookup(&chain, num_tokens),

@@ -1,38 +1,21 @@
-"""Each way to choose the backend, and each reason that it refuses to start."""
+"""From each way of choosing the backend to the scheduler that the engine builds."""
 
 import dataclasses
 import pickle
 import re
+import subprocess
+import sys
 
 import pytest
-import torch
-import vllm
-from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.cli.serve import make_arg_parser
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.v1.core import single_type_kv_cache_manager as kinds
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.interface import SchedulerInterface
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup
 
 import kvtide.vllm
-from bare_scheduler import attention_group, build_scheduler, engine_config, model_path
+from bare_scheduler import build_scheduler, engine_config
 from kvtide.vllm._manager import CacheManager
 
 FLAG = ("--kv-cache-backend", "kvtide")
-
-
-@pytest.fixture(scope="module")
-def configure():
-    """The config that `vllm serve` builds from these flags."""
-    parser = make_arg_parser(FlexibleArgumentParser())
-
-    def configure(*flags):
-        args = parser.parse_args(["--model", model_path(), "--skip-tokenizer-init", *flags])
-        return AsyncEngineArgs.from_cli_args(args).create_engine_config()
-
-    return configure
 
 
 def chosen(config):
@@ -50,6 +33,29 @@ def test_the_choice_survives_the_trip_to_the_engine_and_copying(configure):
     config = configure(*FLAG)
     assert chosen(pickle.loads(pickle.dumps(config))) is kvtide.vllm.AsyncScheduler
     assert chosen(dataclasses.replace(config)) is kvtide.vllm.AsyncScheduler
+
+
+def test_a_copy_with_another_choice_leaves_the_original_alone(configure):
+    stock, ours = configure(), configure(*FLAG)
+    turned_on = dataclasses.replace(stock, additional_config=ours.additional_config)
+    turned_off = dataclasses.replace(ours, additional_config={"kv_cache_backend": "default"})
+    assert chosen(turned_on) is chosen(ours) is kvtide.vllm.AsyncScheduler
+    assert chosen(turned_off) is chosen(stock) is async_scheduler.AsyncScheduler
+
+
+def test_a_config_built_before_plugins_load_still_gets_kvtide():
+    script = """if True:
+        import sys
+        from vllm.config import VllmConfig
+        from vllm.v1.engine.core import EngineCore
+
+        def executor(config):
+            sys.exit(config.scheduler_config.get_scheduler_cls().__module__)
+
+        EngineCore(VllmConfig(additional_config={"kv_cache_backend": "kvtide"}), executor, False)
+    """
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stderr.endswith("kvtide.vllm._scheduler\n")
 
 
 def test_without_the_flag_nothing_changes_even_beside_an_engine_that_has_it(configure):
@@ -113,6 +119,9 @@ def test_bad_options_are_refused_by_name(configure, capsys, options, message):
     [
         ({"kv_cache_backend": "KVTide"}, "Did you mean 'kvtide'"),
         ({"kv-cache-backend": "kvtide"}, "Did you mean 'kv_cache_backend'"),
+        ({"KV_CACHE_BACKEND": "kvtide"}, "Did you mean 'kv_cache_backend'"),
+        ({"kvcache_backed": "kvtide"}, "Did you mean 'kv_cache_backend'"),
+        ({"kv_cache_backend_conf": {}}, "Did you mean 'kv_cache_backend_config'"),
         ({"kv_cache_backend_config": {}}, "no backend is chosen"),
     ],
 )
@@ -121,69 +130,9 @@ def test_a_half_made_choice_is_not_ignored(additional_config, message):
         engine_config("kvtide", additional_config=additional_config)
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        (
-            ["--kv-transfer-config", '{"kv_connector": "ExampleConnector", "kv_role": "kv_both"}'],
-            "ExampleConnector",
-        ),
-        (["--kv-offloading-size", "1"], "KV offloading"),
-        (["--kv-events-config", '{"enable_kv_cache_events": true}'], "KV events"),
-        (["--kv-cache-metrics"], "residency metrics"),
-    ],
-)
-def test_unsupported_features_are_refused_with_the_flag_to_drop(configure, flags, cause):
-    with pytest.raises(ValueError, match=f"does not support .*{cause}.* Drop {flags[0]}"):
-        configure(*FLAG, *flags)
-
-
-def test_auxiliary_output_is_refused():
-    experts = {"architectures": ["MixtralForCausalLM"], "num_local_experts": 4}
-    with pytest.raises(ValueError, match=r"auxiliary output.* Drop --enable-return-routed-experts"):
-        engine_config("kvtide", hf_overrides=experts, enable_return_routed_experts=True)
-
-
-@pytest.mark.parametrize(
-    ("kind", "params"),
-    [
-        ("SlidingWindow", {"sliding_window": 32}),
-        ("CrossAttention", {}),
-        ("RSWA", {"rswa_window": 32}),
-    ],
-)
-def test_other_layer_kinds_are_refused_by_name(kind, params):
-    spec = AttentionSpec(block_size=16, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    layer = getattr(kinds, f"{kind}Manager").layer_config(spec, **params)
-    groups = [attention_group(16), KVCacheGroup.from_layers({"layers.3": layer})]
-    with pytest.raises(ValueError, match=rf"does not support {kind} layers \(layers.3\)"):
-        build_scheduler(engine_config("kvtide"), 8, groups)
-
-
-@pytest.mark.parametrize("version", ["0.34.0", "0.35.1", "0.35.0rc1", "0.35.01", "dev"])
-def test_another_vllm_is_refused_only_with_the_flag(configure, monkeypatch, version):
-    monkeypatch.setattr(vllm, "__version__", version)
-    configure()
-    with pytest.raises(ValueError, match=f"but {version} is installed. Run `pip install"):
-        configure(*FLAG)
-
-
-def test_a_local_build_of_the_supported_vllm_is_accepted(configure, monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.35.0+cu130")
-    assert chosen(configure(*FLAG)) is kvtide.vllm.AsyncScheduler
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "message"),
-    [
-        (KVCacheManager, "cache_blocks", r"cache_blocks takes \(self\), not \(self request"),
-        (scheduler.Scheduler, "schedule", "schedule no longer uses _preempt_request"),
-    ],
-)
-def test_a_changed_seam_is_refused_by_name(configure, monkeypatch, owner, name, message):
-    monkeypatch.setattr(owner, name, lambda self: None)
-    with pytest.raises(ValueError, match=message):
-        configure(*FLAG)
+def test_the_keys_of_other_plugins_are_left_alone():
+    theirs = dict.fromkeys(["kv_cache_dtype", "cache_backend_url", "gdn_prefill_backend"], 1)
+    assert chosen(engine_config("default", additional_config=theirs)) is scheduler.Scheduler
 
 
 class CountingScheduler(scheduler.Scheduler):
@@ -205,6 +154,28 @@ def test_a_users_scheduler_is_composed_with():
     composed.schedule()
     assert composed.num_steps == 1
     assert type(composed.kv_cache_manager) is CacheManager
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("prefix_lm_scheduler.PrefixLMScheduler", "KvtidePrefixLMAsyncScheduler"),
+        ("diffusion_scheduler.DiffusionAsyncScheduler", "KvtideDiffusionAsyncScheduler"),
+    ],
+)
+def test_a_models_own_scheduler_is_composed_with(given, expected):
+    path = f"vllm.v1.core.sched.{given}"
+    composed = chosen(engine_config("kvtide", scheduler_cls=path, async_scheduling=True))
+    assert composed.__name__ == expected
+    assert issubclass(composed, kvtide.vllm.Scheduler)
+    assert issubclass(composed, async_scheduler.AsyncScheduler)
+
+
+def test_a_subclass_of_the_scheduler_config_is_refused_not_replaced():
+    config = engine_config("default")
+    config.scheduler_config.__class__ = type("Theirs", (type(config.scheduler_config),), {})
+    with pytest.raises(ValueError, match="cannot run with Theirs"):
+        dataclasses.replace(config, additional_config={"kv_cache_backend": "kvtide"})
 
 
 def test_a_scheduler_that_would_bypass_kvtide_is_refused_by_name():
