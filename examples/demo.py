@@ -30,7 +30,7 @@ in a storm it stays in the harbour. Lost property is kept for one month in the h
 The island has a bird reserve, a small museum and a sandy beach on its southern shore.
 """
 QUESTIONS = (
-    "Where are tickets sold?",
+    "What is on the island?",
     "How long is lost property kept?",
     "Where are the life jackets stored?",
 )
