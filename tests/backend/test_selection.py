@@ -122,6 +122,7 @@ def test_bad_options_are_refused_by_name(configure, capsys, options, message):
         ({"KV_CACHE_BACKEND": "kvtide"}, "Did you mean 'kv_cache_backend'"),
         ({"kvcache_backed": "kvtide"}, "Did you mean 'kv_cache_backend'"),
         ({"kv_cache_backend_conf": {}}, "Did you mean 'kv_cache_backend_config'"),
+        ({"kv_cache_backend_options": {}}, "Unknown additional_config key"),
         ({"kv_cache_backend_config": {}}, "no backend is chosen"),
     ],
 )

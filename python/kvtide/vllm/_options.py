@@ -52,7 +52,8 @@ def is_selected(additional_config: object) -> bool:
     """Whether the user chose kvtide. A choice that is half made or misspelt is an error."""
     config = _as_mapping(additional_config)
     for key in config:
-        if difflib.get_close_matches(str(key).lower(), _KEYS, cutoff=0.85):
+        name = str(key).lower().replace("-", "_")
+        if name.startswith(BACKEND_KEY) or difflib.get_close_matches(name, _KEYS, cutoff=0.85):
             _require_choice("additional_config key", key, _KEYS)
     backend = config.get(BACKEND_KEY)
     if backend is not None:
