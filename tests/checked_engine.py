@@ -50,15 +50,14 @@ class CheckedWorker:
         for name, added in zip(cached.req_ids, cached.new_block_ids, strict=True):
             self._sequences[name].blocks += added[0] if added else []
 
-        drafts, inputs = step.scheduled_spec_decode_tokens, {}
+        drafts, inputs, expected = step.scheduled_spec_decode_tokens, {}, {}
         for name, count in step.num_scheduled_tokens.items():
             sequence = self._sequences[name]
             inputs[name] = (sequence.tokens + drafts.get(name, []))[: sequence.num_computed + count]
-            written = self._contents(sequence, inputs[name])[sequence.num_computed :]
-            self._slots.update(written)
+            expected[name] = self._contents(sequence, inputs[name])
+            self._slots.update(expected[name][sequence.num_computed :])
         # A layer writes for the whole batch before it attends.
-        for name, tokens in inputs.items():
-            contents = self._contents(self._sequences[name], tokens)
+        for name, contents in expected.items():
             for position, (slot, fingerprint) in enumerate(contents):
                 if self._slots.get(slot) != fingerprint:
                     raise WrongReadError(f"{name} read a wrong slot for position {position}")

@@ -1,6 +1,5 @@
 """The checks behind `kvtide doctor`. vLLM may be absent or broken, so they import it late."""
 
-import os
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -94,7 +93,8 @@ def _check_seams() -> tuple[str, str | None]:
 
 
 def _remedy_if_excluded(plugin: str) -> str | None:
-    allowed = os.environ.get("VLLM_PLUGINS")
-    if allowed is None or plugin in allowed.split(","):
+    from vllm import envs
+
+    if envs.VLLM_PLUGINS is None or plugin in envs.VLLM_PLUGINS:
         return None
     return f"Add {plugin} to VLLM_PLUGINS, or unset it."

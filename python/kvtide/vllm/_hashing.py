@@ -39,7 +39,7 @@ def hash_in_rust(
             return []
 
         keyed: list[bytes] = []
-        if start < (keyed_end := _end_of_string_keys(request)):
+        if start < (keyed_end := _end_of_salt_and_media(request)):
             last_block_end = -(-keyed_end // block_size) * block_size
             keyed = stock(cast(Request, _Prefix(request, last_block_end + lookahead)))
             start += len(keyed) * block_size
@@ -61,7 +61,7 @@ def hash_in_rust(
     return hasher
 
 
-def _end_of_string_keys(request: Request) -> int:
+def _end_of_salt_and_media(request: Request) -> int:
     """The position from which blocks have no salt or multimodal key."""
     end = 1 if request.cache_salt else 0
     for feature in request.mm_features:

@@ -96,7 +96,7 @@ def _filter_assignments(owner: type, name: str, convert: Callable[[Any, Any], An
     class Filter:
         # With no __get__, reads go straight to the instance.
         def __set__(self, instance: object, value: Any) -> None:
-            vars(instance)[name] = value and convert(instance, value)
+            vars(instance)[name] = convert(instance, value)
 
     _replace(owner, name, Filter())
 

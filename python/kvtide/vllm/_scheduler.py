@@ -57,8 +57,8 @@ class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):
     """vLLM's asynchronous scheduler on kvtide's cache. Takes the same arguments."""
 
 
-def _choose_hasher(engine: EngineCore, stock: RequestHasher) -> RequestHasher:
-    if not isinstance(engine.scheduler, Scheduler):
+def _choose_hasher(engine: EngineCore, stock: RequestHasher | None) -> RequestHasher | None:
+    if stock is None or not isinstance(engine.scheduler, Scheduler):
         return stock
     return hash_in_rust(
         stock,

@@ -35,7 +35,6 @@ class Seam:
         return None
 
 
-_ENGINE = "vllm.v1.engine.core:EngineCore"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _MANAGER = "vllm.v1.core.kv_cache_manager:KVCacheManager"
 _HASHING = "vllm.v1.core.kv_cache_utils"
@@ -47,7 +46,11 @@ SEAMS = (
     Seam("vllm.engine.arg_utils:EngineArgs.__post_init__", uses="load_general_plugins"),
     Seam("vllm.config:VllmConfig.__post_init__", "self"),
     Seam("vllm.config:SchedulerConfig.get_scheduler_cls", "self"),
-    Seam(f"{_ENGINE}.__init__", uses="load_general_plugins vllm_config get_scheduler_cls"),
+    # The engine
+    Seam(
+        "vllm.v1.engine.core:EngineCore.__init__",
+        uses="load_general_plugins vllm_config get_scheduler_cls request_block_hasher",
+    ),
     # The scheduler
     Seam(
         f"{_SCHEDULER}.__init__",
@@ -79,7 +82,6 @@ SEAMS = (
     Seam(f"{_MANAGER}.cache_blocks", "self request num_computed_tokens"),
     Seam("vllm.v1.core.single_type_kv_cache_manager:FullAttentionManager"),
     # Hashing
-    Seam(f"{_ENGINE}.__init__", uses="request_block_hasher"),
     Seam(
         f"{_HASHING}:get_request_block_hasher",
         "hash_block_size caching_hash_fn num_hash_lookahead_tokens",

@@ -53,8 +53,8 @@ impl BlockPool {
 
     /// Grow the request's table to hold `num_tokens` tokens in all, and return the new blocks.
     ///
-    /// A request's first call may give `reuse_hashes`, those of a cached prefix. Its table then starts
-    /// with that prefix's blocks, which are not among the new ones.
+    /// A request's first call may give `reuse_hashes`, those of a cached prefix. Its table then
+    /// starts with that prefix's blocks, which are not among the new ones.
     #[pyo3(signature = (request_id, num_tokens, reuse_hashes = None))]
     fn allocate<'py>(
         &mut self,
