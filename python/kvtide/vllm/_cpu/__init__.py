@@ -1,7 +1,7 @@
 """`KVTIDE_CPU=1`: real models with no GPU, through vLLM's ordinary CUDA wheel.
 
-vLLM's own model runner and block tables run, with its Triton kernels interpreted and attention
-in plain torch. This is for trying kvtide and for testing it, not for serving.
+vLLM's own model runner and block tables run, with its Triton kernels interpreted, and attention
+and Gated DeltaNet in plain torch. This is for trying kvtide and for testing it, not for serving.
 """
 
 import os

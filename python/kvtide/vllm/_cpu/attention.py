@@ -31,6 +31,15 @@ class TorchAttentionBackend(AttentionBackend):
     def get_builder_cls() -> type["_PassThroughBuilder"]:
         return _PassThroughBuilder
 
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        # Small, so that short prompts get hits. vLLM raises it where a block must hold a state.
+        return 16
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
 
 class _PassThroughBuilder(AttentionMetadataBuilder[CommonAttentionMetadata]):
     # Abstract in the base class, though complete.
@@ -43,6 +52,8 @@ class _PassThroughBuilder(AttentionMetadataBuilder[CommonAttentionMetadata]):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> CommonAttentionMetadata:
+        if common_attn_metadata.causal is not True:
+            raise ValueError("KVTIDE_CPU=1 cannot run attention that is not causal. Use a GPU.")
         return common_attn_metadata
 
 
@@ -59,14 +70,17 @@ class _TorchAttention(AttentionImpl[Any]):
         sliding_window: int | None = None,
         kv_cache_dtype: str = "auto",
         logits_soft_cap: float | None = None,
-        *args: Any,
-        **kwargs: Any,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+        **extras: Any,
     ) -> None:
-        if alibi_slopes is not None or logits_soft_cap:
+        extras.update(alibi_slopes=alibi_slopes, logits_soft_cap=logits_soft_cap or None)
+        if unsupported := [name for name, value in extras.items() if value is not None]:
             raise ValueError(
-                "KVTIDE_CPU=1 cannot run attention with ALiBi or soft-capped logits. Use a GPU."
+                f"KVTIDE_CPU=1 cannot run attention with {' or '.join(unsupported)}. Use a GPU."
             )
         self.scale = scale
+        self._window = sliding_window
 
     def do_kv_cache_update(
         self,
@@ -107,14 +121,18 @@ class _TorchAttention(AttentionImpl[Any]):
         self, query: torch.Tensor, kv_cache: torch.Tensor, table: torch.Tensor, length: int
     ) -> torch.Tensor:
         """One request, whose queries are the last of its `length` tokens."""
-        positions, block_size = torch.arange(length), kv_cache.shape[2]
+        window = self._window or length
+        # A block behind the first query's window may be another request's by now.
+        oldest = max(0, length - len(query) - window + 1)
+        positions, block_size = torch.arange(oldest, length), kv_cache.shape[2]
+        distances = positions[-len(query) :, None] - positions
         entries = kv_cache[table[positions // block_size].long(), :, positions % block_size]
         keys, values = entries.transpose(0, 1).unsqueeze(0).chunk(2, dim=-1)
         attended = scaled_dot_product_attention(
             query.transpose(0, 1).unsqueeze(0),
             keys,
             values,
-            attn_mask=positions <= positions[-len(query) :, None],
+            attn_mask=(distances >= 0) & (distances < window),
             scale=self.scale,
             enable_gqa=True,
         )

@@ -11,8 +11,6 @@ if TYPE_CHECKING:
 
 # vLLM imports this module while it is still importing itself, so other imports must wait.
 
-_GPU_BLOCK_SIZE = 16
-
 
 class TorchCpuPlatform(CpuPlatform):
     @property
@@ -45,7 +43,7 @@ class TorchCpuPlatform(CpuPlatform):
         ):
             raise ValueError(
                 f"KVTIDE_CPU=1 cannot run this model's attention: {'; '.join(reasons)}. "
-                "Use a GPU, or a decoder with plain full attention."
+                "Use a GPU, or a decoder with full or sliding-window attention."
             )
         return ".".join(TorchAttentionBackend.full_cls_name())
 
@@ -69,9 +67,3 @@ class TorchCpuPlatform(CpuPlatform):
         as_on_gpu = scheduler.async_scheduling, parallel.distributed_executor_backend
         super().check_and_update_config(vllm_config)
         scheduler.async_scheduling, parallel.distributed_executor_backend = as_on_gpu
-
-    @classmethod
-    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        super().update_block_size_for_backend(vllm_config)
-        if not vllm_config.cache_config.user_specified_block_size:
-            vllm_config.cache_config.block_size = _GPU_BLOCK_SIZE

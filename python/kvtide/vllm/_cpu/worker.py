@@ -1,11 +1,15 @@
-"""vLLM's CPU worker, with a modest default pool and sampling that suits the interpreter."""
+"""vLLM's CPU worker, with a modest default pool and stand-ins that suit the interpreter."""
 
 # First, because importing it patches torch for the other worker modules.
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip
 
 import torch
+from vllm.model_executor.custom_op import op_registry_oot
 from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu.sample import sampler
+
+from kvtide.vllm._cpu.gdn import TorchGatedDeltaNet
 
 _DEFAULT_KV_BYTES = 1 << 30
 
@@ -15,6 +19,9 @@ class TorchCpuWorker(CPUWorker):
         vars(sampler)["gumbel_sample"] = _sample
         # The interpreter cannot run the top-k kernel. This selects vLLM's torch version.
         vars(topk_topp_sampler)["HAS_TRITON"] = False
+        # The interpreter runs a state copy's tiles one after another, so one is quickest.
+        vars(mamba_utils)["_TEMPORAL_TILES"] = 1
+        op_registry_oot["QwenGatedDeltaNetAttention"] = TorchGatedDeltaNet
         super().init_device()  # type: ignore[no-untyped-call]
 
     def determine_available_memory(self) -> int:

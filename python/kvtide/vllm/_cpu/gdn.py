@@ -1,0 +1,151 @@
+"""Gated DeltaNet in plain torch, over the state blocks that the GPU kernels would read and write.
+
+A block holds a request's state in two parts: the last inputs of a short causal convolution, and
+for each head a matrix that the delta rule updates at every token.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import conv1d, silu, softplus
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
+
+# vLLM rounds the block size up to this. The GPU kernels' 64 would rule out small blocks.
+_CHECKPOINT_ALIGNMENT = 16
+
+
+class _Run(NamedTuple):
+    """One request's share of a step."""
+
+    rows: torch.Tensor
+    """Where its tokens are in the batch."""
+    read_inputs: tuple[int, int] | None
+    """The block and the offset in it of the convolution's history. None at a prompt's start."""
+    read_matrix: int | None
+    write_inputs: dict[int, slice]
+    """For each block, what it keeps of the history followed by the run's own inputs."""
+    write_matrix: dict[int, int]
+    """For each count of tokens, the block that keeps the matrix as it is after them."""
+
+
+class TorchGatedDeltaNet(QwenGatedDeltaNetAttention):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.use_replayssm:
+            raise ValueError("KVTIDE_CPU=1 cannot run ReplaySSM. Use a GPU, or turn it off.")
+        # Around the core, CUDA's path is plain torch, and the CPU's needs compiled kernels.
+        self._forward_method = self.forward_cuda
+
+    def get_cache_checkpoint_alignment(self) -> int | None:
+        return _CHECKPOINT_ALIGNMENT if self.cache_config.enable_prefix_caching else None
+
+    def _forward_core(
+        self, mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, core_attn_out: torch.Tensor
+    ) -> None:
+        core_attn_out.zero_()
+        layers = get_forward_context().attn_metadata
+        if not isinstance(layers, dict) or self.prefix not in layers:
+            return  # A profiling run, before there is a cache.
+        batch = layers[self.prefix]
+        assert isinstance(batch, GDNAttentionMetadata)
+        decay = torch.exp(-self.A_log.exp() * softplus(a + self.dt_bias))
+        strength = b.sigmoid()
+        history = self.conv_kernel_size - 1
+        for run in (*_speculative_runs(batch, history), *_plain_runs(batch, history)):
+            mixed = self._convolve(run, mixed_qkv[run.rows])
+            core_attn_out[run.rows] = self._recur(run, mixed, decay[run.rows], strength[run.rows])
+
+    def _convolve(self, run: _Run, inputs: torch.Tensor) -> torch.Tensor:
+        blocks = self.kv_cache[0].mT if is_conv_state_dim_first() else self.kv_cache[0]
+        history = inputs.new_zeros(self.conv_kernel_size - 1, inputs.shape[1])
+        if run.read_inputs is not None:
+            block, offset = run.read_inputs
+            history.copy_(blocks[block, offset : offset + len(history)])
+        inputs = torch.cat((history, inputs))
+        for block, span in run.write_inputs.items():
+            kept = inputs[span]
+            blocks[block, : len(kept)] = kept
+        taps = self.conv1d.get_parameter("weight")
+        return silu(conv1d(inputs.T, taps, groups=len(taps))).T
+
+    def _recur(
+        self, run: _Run, mixed: torch.Tensor, decay: torch.Tensor, strength: torch.Tensor
+    ) -> torch.Tensor:
+        blocks = self.kv_cache[1]  # [block, head, value, key]
+        (queries,), (keys,), (values,) = self.rearrange_mixed_qkv(mixed)  # type: ignore[no-untyped-call]
+        heads_per_key = self.num_v_heads // self.num_k_heads
+        queries = _unit(queries).repeat_interleave(heads_per_key, dim=1) * self.head_k_dim**-0.5
+        keys = _unit(keys).repeat_interleave(heads_per_key, dim=1)
+
+        matrix = mixed.new_zeros(blocks.shape[1:])
+        if run.read_matrix is not None:
+            matrix.copy_(blocks[run.read_matrix])
+        outputs = torch.empty_like(values)
+        for token, (query, key, value) in enumerate(zip(queries, keys, values, strict=True)):
+            matrix *= decay[token, :, None, None]
+            correction = strength[token, :, None] * (value - _apply(matrix, key))
+            matrix += correction[:, :, None] * key[:, None, :]
+            outputs[token] = _apply(matrix, query)
+            if token + 1 in run.write_matrix:
+                blocks[run.write_matrix[token + 1]] = matrix
+        return outputs
+
+
+def _unit(vectors: torch.Tensor) -> torch.Tensor:
+    return vectors / (vectors.square().sum(dim=-1, keepdim=True) + 1e-6).sqrt()
+
+
+def _apply(matrices: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
+    return (matrices * vectors[:, None, :]).sum(dim=-1)
+
+
+def _speculative_runs(batch: GDNAttentionMetadata, history: int) -> Iterator[_Run]:
+    """Any draft may be rejected, so these keep the state after every token.
+
+    The next step rolls back by where it starts to read: at the last token that was accepted.
+    """
+    for request, rows in _requests(batch.spec_query_start_loc, batch.spec_token_indx):
+        assert batch.spec_state_indices_tensor is not None
+        assert batch.num_accepted_tokens is not None
+        blocks = batch.spec_state_indices_tensor[request].tolist()
+        last_accepted = int(batch.num_accepted_tokens[request]) - 1
+        yield _Run(
+            rows,
+            read_inputs=(blocks[0], last_accepted),
+            read_matrix=blocks[last_accepted],
+            write_inputs={blocks[0]: slice(1, history + len(rows))},
+            write_matrix=dict(enumerate(blocks, start=1)),
+        )
+
+
+def _plain_runs(batch: GDNAttentionMetadata, history: int) -> Iterator[_Run]:
+    """These keep the state at their end, and a prefill may keep one on its way for the cache."""
+    for request, rows in _requests(batch.non_spec_query_start_loc, batch.non_spec_token_indx):
+        assert batch.non_spec_state_indices_tensor is not None
+        block = int(batch.non_spec_state_indices_tensor[request])
+        resumes = batch.has_initial_state is None or batch.has_initial_state[request]
+        stops = {len(rows): block}
+        if batch.checkpoint and (count := int(batch.checkpoint.checkpoint_offsets[request])):
+            stops[count] = int(batch.checkpoint.state_indices[request])
+        yield _Run(
+            rows,
+            read_inputs=(block, 0) if resumes else None,
+            read_matrix=block if resumes else None,
+            write_inputs={into: slice(count, count + history) for count, into in stops.items()},
+            write_matrix=stops,
+        )
+
+
+def _requests(
+    starts: torch.Tensor | None, rows: torch.Tensor | None
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each request of one kind with its rows, which vLLM lists only if the kinds may be mixed."""
+    if starts is not None:
+        for request, (start, stop) in enumerate(pairwise(starts.tolist())):
+            if start < stop:
+                yield request, torch.arange(start, stop) if rows is None else rows[start:stop]
