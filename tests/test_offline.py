@@ -6,6 +6,7 @@ from vllm import LLM, SamplingParams
 import kvtide.vllm
 from demo import MODEL
 from kvtide.vllm import _hashing
+from reference_model import greedy_params
 
 
 @pytest.fixture(scope="module")
@@ -36,17 +37,6 @@ def engine(llm):
     return llm.llm_engine.engine_core.engine_core
 
 
-def greedy(num_tokens):
-    return SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True, logprobs=0)
-
-
-def assert_right(output, reference):
-    (answer,) = output.outputs
-    tokens = list(answer.token_ids)
-    logprobs = [step[token].logprob for step, token in zip(answer.logprobs, tokens, strict=True)]
-    reference.assert_agrees(output.prompt_token_ids, tokens, logprobs)
-
-
 def test_the_engine_schedules_and_hashes_through_kvtide(engine):
     assert type(engine.scheduler) is kvtide.vllm.Scheduler
     assert engine.request_block_hasher.__module__ == _hashing.__name__
@@ -56,8 +46,8 @@ def test_the_engine_schedules_and_hashes_through_kvtide(engine):
 def test_a_salt_and_a_reset_each_prevent_a_hit(llm, engine, reference):
     def cached_tokens(**salt):
         prompt = {"prompt_token_ids": reference.prompt(0, 40), **salt}
-        (output,) = llm.generate(prompt, greedy(3), use_tqdm=False)
-        assert_right(output, reference)
+        (output,) = llm.generate(prompt, greedy_params(3), use_tqdm=False)
+        reference.assert_output_agrees(output)
         return output.num_cached_tokens
 
     assert [cached_tokens(), cached_tokens()] == [0, 32]
@@ -68,15 +58,16 @@ def test_a_salt_and_a_reset_each_prevent_a_hit(llm, engine, reference):
 
 def test_requests_in_one_step_share_blocks_that_the_step_writes(llm, engine, reference):
     prompts = [reference.prompt(0, 16) + reference.prompt(start, 4) for start in (50, 60)]
-    outputs = llm.generate(prompts, greedy(3), use_tqdm=False)
+    outputs = llm.generate(prompts, greedy_params(3), use_tqdm=False)
     assert [output.num_cached_tokens for output in outputs] == [0, 16]
     for output in outputs:
-        assert_right(output, reference)
+        reference.assert_output_agrees(output)
 
 
 def test_tokens_are_right_after_a_chunk_is_withdrawn(llm, engine, reference):
     def add(name, prompt, priority):
-        llm.llm_engine.add_request(name, {"prompt_token_ids": prompt}, greedy(4), priority=priority)
+        params = greedy_params(4)
+        llm.llm_engine.add_request(name, {"prompt_token_ids": prompt}, params, priority=priority)
 
     add("long", reference.prompt(0, 160), priority=9)
     (long,) = engine.scheduler.requests.values()
@@ -91,7 +82,7 @@ def test_tokens_are_right_after_a_chunk_is_withdrawn(llm, engine, reference):
     finished = [output for output in outputs if output.finished]
     assert len(finished) == 3
     for output in finished:
-        assert_right(output, reference)
+        reference.assert_output_agrees(output)
     engine.scheduler.kv_cache_manager.check_integrity()
 
 
