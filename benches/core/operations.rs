@@ -44,7 +44,7 @@ impl Traffic {
         );
         self.next_request += 1;
 
-        let (look_up, hit) = timed(|| cache.lookup(&old, usize::MAX).unwrap());
+        let (look_up, hit) = timed(|| cache.lookup(&old, usize::MAX, usize::MAX).unwrap());
         assert_eq!(hit.blocks[0].len(), REQUEST_BLOCKS);
         let (evict, ()) = timed(|| allocate(cache, "request", REQUEST_BLOCKS));
         cache.free("request").unwrap();

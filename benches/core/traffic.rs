@@ -14,8 +14,8 @@ pub fn chain(request: u64, num_blocks: usize) -> Vec<BlockHash> {
 }
 
 pub fn allocate(cache: &mut Cache, name: &str, num_blocks: usize) {
-    let demand = Demand::tokens(num_blocks * BLOCK_SIZE);
-    drop(cache.allocate(name, demand, &[]).unwrap());
+    let demand = Demand::tokens(0, num_blocks * BLOCK_SIZE);
+    cache.allocate(name, &demand, &[]).unwrap();
 }
 
 pub fn serve(cache: &mut Cache, chain: &[BlockHash]) {

@@ -13,7 +13,7 @@ from kvtide._errors import (
     PrefixNotCachedError,
     UnknownRequestError,
 )
-from kvtide._native import BlockPool, __version__, hash_blocks
+from kvtide._native import BlockPool, __version__, aligned_split, hash_blocks
 
 __all__ = [
     "BlockPool",
@@ -26,5 +26,6 @@ __all__ = [
     "PrefixNotCachedError",
     "UnknownRequestError",
     "__version__",
+    "aligned_split",
     "hash_blocks",
 ]

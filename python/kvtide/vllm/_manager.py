@@ -3,53 +3,52 @@
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
+from vllm.config import VllmConfig
 from vllm.logger import init_logger
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.request import Request, RequestStatus
 
 from kvtide._errors import BlocksInUseError
 from kvtide._native import Bookmark, DetachedBlocks, Manager
-from kvtide.vllm._support import require_supported_layers
-from kvtide.vllm._views import Blocks, CoordinatorView, NoBlocks, PoolView
+from kvtide.vllm._layout import describe
+from kvtide.vllm._views import BlockIds, Blocks, CoordinatorView, NoBlocks, PoolView
 
 logger = init_logger("vllm.kvtide")
 
+_RUNNING = RequestStatus.RUNNING
 _AWAITING_ADMISSION = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
+_COMPLETE = (
+    RequestStatus.FINISHED_STOPPED,
+    RequestStatus.FINISHED_LENGTH_CAPPED,
+    RequestStatus.FINISHED_REPETITION,
+)
+_UNCLIPPED = ("state", "fixed", "cross attention")
 
 
 class CacheManager:
     def __init__(
         self,
+        config: VllmConfig,
         kv_cache_config: KVCacheConfig,
-        max_model_len: int,
         hash_block_size: int,
-        enable_caching: bool = True,
         collect_stats: bool = False,
-        dcp_world_size: int = 1,
-        watermark: float = 0.0,
-        **_for_other_layer_kinds_and_refused_features: object,
+        **_also_in_the_config: object,
     ) -> None:
-        require_supported_layers(kv_cache_config)
-        # Under context parallelism, one block id stands for a block on each rank.
-        block_sizes = [
-            group.block_size * (dcp_world_size if group.dcp_sharded else 1)
-            for group in kv_cache_config.kv_cache_groups
-        ]
         self.kv_cache_config = kv_cache_config
-        self.max_model_len = max_model_len
-        self.enable_caching = enable_caching and bool(block_sizes)
-        self._core = Manager(
-            kv_cache_config.num_blocks, block_sizes, hash_block_size if self.enable_caching else 1
-        )
-        self._watermark_blocks = int(watermark * kv_cache_config.num_blocks)
-        self._needs_zeroing = kv_cache_config.needs_kv_cache_zeroing
-        self._blocks_to_zero: list[int] = []
+        self.layout = layout = describe(config, kv_cache_config, hash_block_size)
+        self.max_model_len = config.model_config.max_model_len
+        self.enable_caching = any(group.is_cached for group in layout.groups)
+        self.mamba_shared_prefix_checkpoint = layout.junctions_inside_blocks
+        self._core = Manager(layout)
+        self._watermark_blocks = int(config.scheduler_config.watermark * layout.num_blocks)
         self._bookmarks = WeakKeyDictionary[Request, Bookmark]()
         self.prefix_cache_stats = PrefixCacheStats() if collect_stats else None
-        self.empty_kv_cache_blocks = NoBlocks(tuple([] for _ in block_sizes))
+        self.empty_kv_cache_blocks = NoBlocks(self._core, tuple([] for _ in layout.groups))
         self.block_pool = PoolView(self._core)
-        self.coordinator = CoordinatorView(self._core, block_sizes)
+        self.coordinator = CoordinatorView(self._core, kv_cache_config, layout)
 
     # Lookups
 
@@ -59,17 +58,19 @@ class CacheManager:
     def get_computed_blocks(
         self, request: Request, max_cache_hit_length: int | None = None
     ) -> tuple[Blocks, int, int]:
-        """The hit's blocks, its length, and a checkpoint position that full attention lacks."""
+        """The hit's blocks, its length, and the end of a longer prefix that is worth keeping."""
         if not self.prefix_cache_lookup_enabled(request):
             return self.empty_kv_cache_blocks, 0, 0
         limit = request.get_max_cache_hit_length(max_cache_hit_length)
-        block_ids, num_tokens = self._core.lookup(request.block_hashes, limit)
-        return Blocks(block_ids), num_tokens, 0
+        ids, num_hit, junction = self._core.lookup(request.block_hashes, limit, request.num_tokens)
+        return Blocks(self._core, ids), num_hit, junction
 
     def get_num_cached_tokens(self, request: Request) -> int:
         if not self.prefix_cache_lookup_enabled(request):
             return 0
-        return self._core.lookup(request.block_hashes, request.num_tokens - 1)[1]
+        return self._core.lookup(request.block_hashes, request.num_tokens - 1, request.num_tokens)[
+            1
+        ]
 
     def extend_cached_prefix(self, request: Request, num_tokens: int) -> int:
         """Under pipeline parallelism, this is asked of waiting requests at every step."""
@@ -85,11 +86,12 @@ class CacheManager:
         return self._core.num_published(request.request_id) if known else 0
 
     def get_blocks(self, request_id: str) -> Blocks:
-        known = request_id in self._core
-        return Blocks(self._core.blocks(request_id)) if known else self.empty_kv_cache_blocks
+        return Blocks(self._core, self.get_block_ids(request_id))
 
-    def get_block_ids(self, request_id: str) -> tuple[list[int], ...] | None:
-        return self.get_blocks(request_id).get_block_ids()
+    def get_block_ids(self, request_id: str) -> BlockIds:
+        if request_id in self._core:
+            return self._core.blocks(request_id)
+        return tuple([] for _ in self.layout.groups)
 
     # A request's life
 
@@ -110,50 +112,114 @@ class CacheManager:
     ) -> Blocks | None:
         """Called for every running request at every step, so it makes one call and few objects.
 
-        The core finds the hit again from its length, so `new_computed_blocks` goes unread.
+        The core finds the hit again from its length, so `new_computed_blocks` goes unread. Drafts
+        may be rejected, but they have no hashes, so they are never published.
         """
-        if num_external_computed_tokens or delay_cache_blocks or reserved_blocks:
-            raise NotImplementedError("kvtide does not support KV connectors yet")
-        end = request.num_computed_tokens + num_new_computed_tokens + num_new_tokens
+        start = request.num_computed_tokens + num_new_computed_tokens + num_external_computed_tokens
+        end, settled = start + num_new_tokens, start - request.num_in_flight_tokens
         num_slots, longest = end + num_lookahead_tokens, self.max_model_len
-        keeps_watermark = (
-            self._watermark_blocks and has_scheduled_reqs and request.status in _AWAITING_ADMISSION
-        )
-        new_blocks = self._core.allocate(
-            request.request_id,
-            request.block_hashes,
-            # Drafts may be rejected, but they have no hashes, so they are never published.
-            end if self.enable_caching else 0,
+        step = (
+            start,
+            end,
             num_slots if num_slots < longest else longest,
-            num_new_computed_tokens,
-            min(request.num_tokens, longest) if full_sequence_must_fit else 0,
-            self._watermark_blocks if keeps_watermark else 0,
+            settled if settled > 0 else 0,
+            request.num_tokens,
         )
+        if request.status is _RUNNING:
+            new_blocks = self._core.advance(request.request_id, request.block_hashes, step)
+        else:
+            keeps_watermark = has_scheduled_reqs and request.status in _AWAITING_ADMISSION
+            new_blocks = self._core.allocate(
+                request.request_id,
+                request.block_hashes,
+                step,
+                (request.num_prompt_tokens, request.shared_prefix_boundary, num_encoder_tokens),
+                num_new_computed_tokens,
+                full_sequence_must_fit,
+                self._watermark_blocks if keeps_watermark else 0,
+                reserved_blocks,
+                skip_zeroing_group_ids,
+            )
+            if new_blocks is not None and not delay_cache_blocks:
+                self.cache_blocks(request, end)
         if not new_blocks:
             return None if new_blocks is None else self.empty_kv_cache_blocks
-        if self._needs_zeroing:
-            for block_ids in new_blocks:
-                self._blocks_to_zero += block_ids
-        return Blocks(new_blocks)
+        return Blocks(self._core, new_blocks)
+
+    def split(self, request: Request, start: int, num_offered: int, best_budget: int) -> int:
+        """How many of the offered tokens to compute, so that states end where they can be kept."""
+        end, settled = start + num_offered, max(start - request.num_in_flight_tokens, 0)
+        prompt = (request.num_prompt_tokens, request.shared_prefix_boundary, 0)
+        return self._core.split((start, end, end, settled, request.num_tokens), prompt, best_budget)
 
     def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:
         if self.enable_caching:
             self._core.publish(request.request_id, request.block_hashes, num_computed_tokens)
 
-    def withdraw_undispatched(self, request: Request) -> None:
-        """Unpublish the chunk that the step being built has given to `request`, if any."""
-        # The scheduler counts a chunk as computed only once its step is complete.
+    def withdraw_unwritten(self, request: Request) -> None:
+        """Unpublish what lies past the request's computed tokens.
+
+        That is a failed load, or a chunk of the step being built: the scheduler counts a chunk as
+        computed only once it has built the whole step.
+        """
         if request.request_id in self._core:
-            self._core.withdraw(request.request_id, request.num_computed_tokens)
+            self._core.retract(request.request_id, request.num_computed_tokens)
 
     def free(self, request: Request) -> None:
-        # vLLM also frees requests that it aborts while they wait.
-        if request.request_id in self._core:
-            self._core.free(request.request_id)
+        self.block_pool.free_blocks(self.pop_blocks_for_free(request))
 
     def pop_blocks_for_free(self, request: Request) -> list[DetachedBlocks]:
-        """Begin a deferred free, which `block_pool.free_blocks` ends."""
-        return [self._core.detach(request.request_id)] if request.request_id in self._core else []
+        """Begin a free, which `block_pool.free_blocks` ends."""
+        # vLLM also frees requests that it aborts while they wait.
+        if request.request_id not in self._core:
+            return []
+        settled = max(request.num_computed_tokens - request.num_in_flight_tokens, 0)
+        return [self._core.detach(request.request_id, settled, request.status in _COMPLETE)]
+
+    # A step
+
+    def new_step_starts(self) -> None:
+        self._core.begin_step()
+
+    def take_new_block_ids(self) -> list[int]:
+        return self._core.take_blocks_to_zero()
+
+    def take_kv_cache_block_copies(self) -> tuple[list[KVCacheBlockCopy], list[DetachedBlocks]]:
+        if (copies := self._core.take_copies()) is None:
+            return [], []
+        pairs, hold = copies
+        return [KVCacheBlockCopy(*pair) for pair in pairs], [hold]
+
+    # Connectors
+
+    def get_computed_blocks_for_connector(
+        self, request: Request, max_cache_hit_length: int | None = None
+    ) -> tuple[Blocks, int, int, bool]:
+        """The hit never counts on the connector for a state, so it never has to be taken back."""
+        return *self.get_computed_blocks(request, max_cache_hit_length), False
+
+    def truncate_computed_blocks(self, blocks: Blocks, num_computed_tokens: int) -> Blocks:
+        """The result goes only to `allocate_slots`, which does not read it."""
+        return blocks
+
+    def remove_skipped_blocks(
+        self, request_id: str, processed_computed_tokens: int, num_prompt_tokens: int | None = None
+    ) -> None:
+        if request_id in self._core:
+            self._core.trim(request_id, processed_computed_tokens)
+
+    def get_block_ids_for_computed_tokens(
+        self, request_id: str, num_computed_tokens: int
+    ) -> BlockIds:
+        """Without the blocks that only a drafter has written to."""
+        rows = zip(self.get_block_ids(request_id), self.layout.groups, strict=True)
+        return tuple(
+            row if group.kind in _UNCLIPPED else row[: cdiv(num_computed_tokens, group.block_size)]
+            for row, group in rows
+        )
+
+    def record_blocks_for_zeroing(self, request_id: str, start_token: int) -> None:
+        self._core.zero_from(request_id, start_token)
 
     # The whole cache
 
@@ -189,20 +255,13 @@ class CacheManager:
             self.prefix_cache_stats = PrefixCacheStats()
         return stats
 
-    def take_new_block_ids(self) -> list[int]:
-        block_ids, self._blocks_to_zero = self._blocks_to_zero, []
-        return block_ids
-
-    # The scheduler asks at every step. Only other layer kinds and KV events have an answer.
-
-    def new_step_starts(self) -> None:
-        pass
+    # The scheduler asks, but only features that are refused at start-up use the answers.
 
     def take_events(self) -> list[object]:
         return []
 
-    def take_kv_cache_block_copies(self) -> tuple[list[object], list[object]]:
-        return [], []
-
     def take_boundary_state_offloads(self) -> dict[str, object]:
         return {}
+
+    def finalize_partial_tail_offloads(self, request: Request) -> list[object]:
+        return []

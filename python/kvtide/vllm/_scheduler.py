@@ -1,5 +1,6 @@
 """vLLM's schedulers, with the cache manager in Rust."""
 
+from functools import partial
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -13,6 +14,7 @@ from kvtide.vllm import _patches
 from kvtide.vllm._hashing import RequestHasher, hash_in_rust
 from kvtide.vllm._manager import CacheManager
 from kvtide.vllm._options import Options
+from kvtide.vllm._progress import require_progress, safe_step_budget
 from kvtide.vllm._seams import require_seams
 from kvtide.vllm._support import require_supported_config
 
@@ -28,13 +30,19 @@ class Scheduler(scheduler.Scheduler):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         require_seams()
         require_supported_config(vllm_config)
-        with _patches.building_manager_with(CacheManager):
+        with _patches.building_manager_with(partial(CacheManager, vllm_config)):
             super().__init__(vllm_config, *args, **kwargs)
         if not isinstance(self.kv_cache_manager, CacheManager):
             raise ValueError(
                 f"kvtide cannot run under {type(self).__name__}, which builds a cache manager of "
                 "its own. Drop --scheduler-cls or --kv-cache-backend."
             )
+        layout = self.kv_cache_manager.layout
+        budget = min(self.max_num_scheduled_tokens, safe_step_budget(vllm_config, layout))
+        require_progress(vllm_config, layout, budget)
+        self.max_num_scheduled_tokens = budget
+        self.need_mamba_block_aligned_split |= self.has_mamba_layers and self.num_spec_tokens > 0
+        self._prefill_tokens_in_step = (0, 0)
         _patches.install_hasher(_choose_hasher)
         logger.info(
             "kvtide %s is the KV cache backend: %d blocks of %d tokens, prefix caching %s, "
@@ -47,10 +55,44 @@ class Scheduler(scheduler.Scheduler):
             Options.of(vllm_config.additional_config),
         )
 
+    def _mamba_block_aligned_split(
+        self,
+        request: Request,
+        num_new_tokens: int,
+        num_new_local_computed_tokens: int = 0,
+        num_external_computed_tokens: int = 0,
+    ) -> int:
+        settled = request.num_computed_tokens - request.num_in_flight_tokens
+        if num_new_tokens <= 0 or settled >= max(request.num_prompt_tokens, request.num_tokens - 1):
+            return num_new_tokens
+        step, taken = self._prefill_tokens_in_step
+        if step != self.current_step:
+            taken = 0
+        # Prefills end, so waiting for those ahead gets their tokens. Decodes keep theirs.
+        best_budget = taken + num_new_tokens
+        if threshold := self.scheduler_config.long_prefill_token_threshold:
+            best_budget = min(best_budget, threshold)
+        hit = num_new_local_computed_tokens + num_external_computed_tokens
+        start = request.num_computed_tokens + hit
+        if start == 0:
+            # vLLM pads a one-token prompt with drafts, which a first state cannot take back.
+            num_new_tokens = min(num_new_tokens, request.num_tokens)
+        chunk = self.kv_cache_manager.split(request, start, num_new_tokens, best_budget)
+        if start < request.num_tokens - 1:
+            self._prefill_tokens_in_step = (self.current_step, taken + chunk)
+        return chunk
+
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         # The victim may already have a chunk in the step being built, which now will never run.
-        self.kv_cache_manager.withdraw_undispatched(request)
+        self.kv_cache_manager.withdraw_unwritten(request)
         super()._preempt_request(request, *args, **kwargs)
+
+    def _handle_invalid_blocks(self, *args: Any, **kwargs: Any) -> set[str]:
+        rewound = super()._handle_invalid_blocks(*args, **kwargs)
+        # vLLM leaves a failed load findable until its request has computed it again.
+        for request_id in rewound:
+            self.kv_cache_manager.withdraw_unwritten(self.requests[request_id])
+        return rewound
 
 
 class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):

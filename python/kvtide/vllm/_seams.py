@@ -37,6 +37,7 @@ class Seam:
 
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _MANAGER = "vllm.v1.core.kv_cache_manager:KVCacheManager"
+_KINDS = "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager"
 _HASHING = "vllm.v1.core.kv_cache_utils"
 
 SEAMS = (
@@ -58,7 +59,18 @@ SEAMS = (
         "mm_registry include_finished_set collect_stats",
         uses="KVCacheManager",
     ),
-    Seam(f"{_SCHEDULER}.schedule", uses="_preempt_request _update_after_schedule"),
+    Seam(
+        f"{_SCHEDULER}.schedule",
+        uses="_preempt_request _update_after_schedule current_step new_step_starts "
+        "need_mamba_block_aligned_split max_num_scheduled_tokens take_kv_cache_block_copies",
+    ),
+    Seam(
+        f"{_SCHEDULER}._mamba_block_aligned_split",
+        "self request num_new_tokens num_new_local_computed_tokens num_external_computed_tokens",
+    ),
+    Seam(f"{_SCHEDULER}._handle_invalid_blocks", "self invalid_block_ids num_scheduled_tokens"),
+    Seam(f"{_SCHEDULER}._request_remaining_blocks", uses="get_num_blocks_to_allocate"),
+    Seam(f"{_SCHEDULER}._free_cow_retained_blocks", uses="free_blocks deferred_frees"),
     Seam(f"{_SCHEDULER}._preempt_request", "self request timestamp drop_stale_output"),
     Seam(f"{_SCHEDULER}._free_request_blocks", uses="free pop_blocks_for_free"),
     Seam(f"{_SCHEDULER}._drain_deferred_frees", uses="block_pool free_blocks"),
@@ -80,7 +92,26 @@ SEAMS = (
     ),
     Seam(f"{_MANAGER}.get_computed_blocks", "self request max_cache_hit_length"),
     Seam(f"{_MANAGER}.cache_blocks", "self request num_computed_tokens"),
-    Seam("vllm.v1.core.single_type_kv_cache_manager:FullAttentionManager"),
+    # Layer kinds
+    Seam(
+        f"{_KINDS}.max_admission_blocks",
+        "config block_size max_in_flight_tokens max_model_len",
+    ),
+    Seam(f"{_KINDS}.max_allocated_blocks_per_request", "config block_size dcp_sharded vllm_config"),
+    Seam(
+        f"{_HASHING}:partial_hash_hits_enabled",
+        "kv_cache_groups hash_block_size dcp_world_size manager_classes",
+    ),
+    # The worker's rule for checkpoints, which the core repeats
+    Seam(
+        "vllm.v1.kv_cache_interface:get_reusable_prefix_length",
+        "num_tokens num_hash_lookahead_tokens alignment_tokens",
+    ),
+    Seam(
+        "vllm.v1.kv_cache_interface:is_mamba_prefill_checkpoint_valid",
+        "query_start query_end checkpoint_position hash_block_size mamba_block_size "
+        "checkpoint_alignment",
+    ),
     # Hashing
     Seam(
         f"{_HASHING}:get_request_block_hasher",

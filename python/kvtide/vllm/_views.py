@@ -1,23 +1,42 @@
 """The shapes in which vLLM reads the manager. They are views: the state stays in the core."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
 
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvtide._native import DetachedBlocks, Manager
+from kvtide.vllm._layout import Layout
+
+BlockIds = tuple[list[int], ...]
 
 
 class Blocks:
     """Stands for `KVCacheBlocks`, with plain ids for each group."""
 
-    __slots__ = ("_ids",)
+    __slots__ = ("_core", "_ids")
 
-    def __init__(self, ids: tuple[list[int], ...]) -> None:
+    def __init__(self, core: Manager, ids: BlockIds) -> None:
+        self._core = core
         self._ids = ids
 
-    def get_block_ids(self, allow_none: bool = False) -> tuple[list[int], ...] | None:
-        return None if allow_none and not any(self._ids) else self._ids
+    def get_block_ids(
+        self, allow_none: bool = False, *, group_ids: Sequence[int] | None = None
+    ) -> BlockIds | None:
+        ids = self._ids if group_ids is None else tuple(self._ids[group] for group in group_ids)
+        return None if allow_none and not any(ids) else ids
+
+    def get_unhashed_block_ids_all_groups(self) -> list[list[int]]:
+        """Where a connector loads to."""
+        is_published = self._core.is_published
+        return [[block for block in row if block and not is_published(block)] for row in self._ids]
+
+    def get_unhashed_block_ids(self) -> list[int]:
+        (only_group,) = self.get_unhashed_block_ids_all_groups()
+        return only_group
 
 
 class NoBlocks(Blocks):
@@ -25,8 +44,15 @@ class NoBlocks(Blocks):
 
     __slots__ = ()
 
-    def get_block_ids(self, allow_none: bool = False) -> tuple[list[int], ...] | None:
-        return None if allow_none else tuple([] for _ in self._ids)
+    blocks = ()
+    """The scheduler only hands this back, to say that there is no hit."""
+
+    def get_block_ids(
+        self, allow_none: bool = False, *, group_ids: Sequence[int] | None = None
+    ) -> BlockIds | None:
+        if allow_none:
+            return None
+        return tuple([] for _ in (self._ids if group_ids is None else group_ids))
 
 
 class PoolView:
@@ -46,10 +72,26 @@ class PoolView:
 class CoordinatorView:
     """Stands for `KVCacheCoordinator`."""
 
-    def __init__(self, core: Manager, block_sizes: Sequence[int]) -> None:
+    def __init__(self, core: Manager, config: KVCacheConfig, layout: Layout) -> None:
+        self._core = core
+        self.enable_partial_hash_hits = layout.hits_inside_blocks
+        groups = enumerate(zip(config.kv_cache_groups, layout.groups, strict=True))
         self.single_type_managers = tuple(
-            _GroupView(size, _GroupTables(core, group)) for group, size in enumerate(block_sizes)
+            _view_of(stock.manager_cls)(group.block_size, _GroupTables(core, index))
+            for index, (stock, group) in groups
         )
+
+    def get_num_blocks_to_allocate(
+        self,
+        request_id: str,
+        num_tokens: int,
+        total_computed_tokens: int,
+        num_tokens_main_model: int,
+        **_fixed_by_the_only_caller: object,
+    ) -> int:
+        """What a prefill under way still needs, which an asynchronous load must leave it."""
+        start, end = total_computed_tokens, num_tokens_main_model
+        return self._core.blocks_to_finish(request_id, (start, end, num_tokens, start, end))
 
 
 class _GroupTables:
@@ -59,15 +101,22 @@ class _GroupTables:
         self._core = core
         self._group = group
 
-    def get(self, request_id: str) -> list[KVCacheBlock] | None:
+    def get(
+        self, request_id: str, default: Sequence[KVCacheBlock] | None = None
+    ) -> Sequence[KVCacheBlock] | None:
         if request_id not in self._core:
-            return None
-        return [KVCacheBlock(block) for block in self._core.blocks(request_id)[self._group]]
+            return default
+        row = self._core.blocks(request_id)[self._group]
+        return [KVCacheBlock(block, is_null=not block) for block in row]
 
 
-# The engine tells a group's kind by isinstance.
-@FullAttentionManager.register
+@dataclass
 class _GroupView:
-    def __init__(self, block_size: int, req_to_blocks: _GroupTables) -> None:
-        self.block_size = block_size
-        self.req_to_blocks = req_to_blocks
+    block_size: int
+    req_to_blocks: _GroupTables
+
+
+@cache
+def _view_of(manager: type[SingleTypeKVCacheManager]) -> type[_GroupView]:
+    """The engine tells a group's kind by isinstance."""
+    return manager.register(type(f"{manager.__name__}View", (_GroupView,), {}))

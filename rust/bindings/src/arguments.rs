@@ -76,6 +76,12 @@ impl<'py> FromPyObject<'_, 'py> for Hashes<'py> {
     }
 }
 
+impl<'py> Hashes<'py> {
+    pub fn py(&self) -> Python<'py> {
+        self.0.py()
+    }
+}
+
 impl Chain for Hashes<'_> {
     fn num_hashes(&self) -> usize {
         self.0.len()

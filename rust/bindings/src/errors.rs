@@ -19,7 +19,9 @@ pub fn exception(error: Error) -> PyErr {
         Error::UnknownRequest(_) => UnknownRequestError::new_err(message),
         Error::BlockOutOfRange { .. } => InvalidBlockError::new_err(message),
         Error::OutOfBlocks { .. } => OutOfBlocksError::new_err(message),
-        Error::PrefixNotCached { .. } => PrefixNotCachedError::new_err(message),
+        Error::PrefixNotCached { .. } | Error::NotYetWritten => {
+            PrefixNotCachedError::new_err(message)
+        }
         Error::BlocksHeld(_) | Error::BlockShared(_) => BlocksInUseError::new_err(message),
         Error::Corrupt(_) => IntegrityError::new_err(message),
     }

@@ -5,8 +5,10 @@
 mod arguments;
 mod errors;
 mod hashing;
+mod layout;
 mod manager;
 mod pool;
+mod split;
 
 #[pyo3::pymodule]
 mod _native {
@@ -16,6 +18,8 @@ mod _native {
     use crate::manager::{Bookmark, DetachedBlocks, Manager};
     #[pymodule_export]
     use crate::pool::BlockPool;
+    #[pymodule_export]
+    use crate::split::aligned_split;
 
     #[pymodule_export]
     const MAX_HASHED_TOKENS: usize = kvtide_core::BlockHasher::MAX_TOKENS;

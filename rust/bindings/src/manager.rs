@@ -1,17 +1,18 @@
 //! The cache as vLLM's scheduler drives it: several groups, and one crossing for a request's step.
 
-use kvtide_core::{BlockId, Cache, Demand, Detached, Error, Group, LayerKind, Layout};
+use kvtide_core::{BlockId, Cache, Demand, Detached, Error, NewBlocks, Prompt, Step};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
 use crate::arguments::{BlockIds, Count, Hashes};
 use crate::errors::{InvalidArgumentError, OrRaise, exception};
+use crate::layout::LayoutArgument;
 
 /// Private to `kvtide.vllm`. Each method is the core's of the same name.
 #[pyclass(module = "kvtide._native")]
 pub struct Manager(Cache);
 
-/// A request's blocks between `Manager.detach` and `Manager.release`.
+/// Blocks that stay held until `Manager.release`.
 #[pyclass(module = "kvtide._native")]
 pub struct DetachedBlocks(Option<Detached>);
 
@@ -27,16 +28,51 @@ impl Bookmark {
     }
 }
 
+/// The fields of a [`Step`], in order. A tuple crosses faster than an object.
+type StepArgument = (Count, Count, Count, Count, Count);
+
+fn step((start, end, num_slots, num_settled, length): StepArgument) -> Step {
+    Step {
+        start: start.0,
+        end: end.0,
+        num_slots: num_slots.0,
+        num_settled: num_settled.0,
+        length: length.0,
+    }
+}
+
+/// The fields of a [`Prompt`], in order.
+type PromptArgument = (Count, Count, Count);
+
+fn prompt((num_tokens, junction, num_encoder_tokens): PromptArgument) -> Prompt {
+    Prompt {
+        num_tokens: num_tokens.0,
+        junction: junction.0,
+        num_encoder_tokens: num_encoder_tokens.0,
+    }
+}
+
+/// Each group's new blocks, `()` if there are none, or `None` if the request must wait.
+fn grant<'py>(
+    py: Python<'py>,
+    result: Result<NewBlocks<'_>, Error>,
+) -> PyResult<Option<Bound<'py, PyTuple>>> {
+    match result {
+        Ok(blocks) if blocks.is_empty() => Ok(Some(PyTuple::empty(py))),
+        Ok(blocks) => {
+            let lists: PyResult<Vec<_>> = blocks.iter().map(|ids| PyList::new(py, ids)).collect();
+            PyTuple::new(py, lists?).map(Some)
+        }
+        Err(Error::OutOfBlocks { .. } | Error::NotYetWritten) => Ok(None),
+        Err(error) => Err(exception(error)),
+    }
+}
+
 #[pymethods]
 impl Manager {
     #[new]
-    fn new(num_blocks: Count, block_sizes: Vec<Count>, hash_size: Count) -> PyResult<Self> {
-        let kind = LayerKind::FullAttention;
-        let groups = block_sizes
-            .iter()
-            .map(|&Count(block_size)| Group { kind, block_size });
-        let layout = Layout::new(num_blocks.0, groups.collect(), hash_size.0).or_raise()?;
-        Ok(Self(Cache::new(layout)))
+    fn new(layout: LayoutArgument) -> PyResult<Self> {
+        Ok(Self(Cache::new(layout.build()?)))
     }
 
     #[getter]
@@ -49,15 +85,16 @@ impl Manager {
         self.0.num_held()
     }
 
-    /// The hit's blocks and its length in tokens.
+    /// The hit's blocks, its length in tokens, and its junction.
     fn lookup<'py>(
         &self,
         py: Python<'py>,
         hashes: Hashes<'_>,
         max_tokens: Count,
-    ) -> PyResult<(Bound<'py, PyTuple>, usize)> {
-        let hit = self.0.lookup(&hashes, max_tokens.0).or_raise()?;
-        Ok((PyTuple::new(py, hit.blocks)?, hit.num_tokens))
+        length: Count,
+    ) -> PyResult<(Bound<'py, PyTuple>, usize, usize)> {
+        let hit = self.0.lookup(&hashes, max_tokens.0, length.0).or_raise()?;
+        Ok((PyTuple::new(py, hit.blocks)?, hit.num_tokens, hit.junction))
     }
 
     fn estimate_hit(
@@ -71,39 +108,61 @@ impl Manager {
             .or_raise()
     }
 
-    /// Allocates, then publishes the first `num_written` tokens.
-    ///
-    /// Returns each group's new blocks, `()` if none was needed, or `None` if they do not fit.
-    #[allow(clippy::too_many_arguments, reason = "positional ones cross fastest")]
+    fn split(&self, offer: StepArgument, prompt: PromptArgument, best_budget: Count) -> usize {
+        let layout = self.0.layout();
+        layout.split(&step(offer), &self::prompt(prompt), best_budget.0)
+    }
+
+    fn begin_step(&mut self) {
+        self.0.begin_step();
+    }
+
+    #[allow(clippy::too_many_arguments, reason = "the fields of a demand")]
     fn allocate<'py>(
         &mut self,
-        py: Python<'py>,
         request_id: &str,
-        hashes: Hashes<'_>,
-        num_written: Count,
-        num_tokens: Count,
+        hashes: Hashes<'py>,
+        step: StepArgument,
+        prompt: PromptArgument,
         num_reused: Count,
-        must_fit: Count,
+        must_fit: bool,
         headroom: Count,
+        reserved: Count,
+        unzeroed_groups: Vec<usize>,
     ) -> PyResult<Option<Bound<'py, PyTuple>>> {
         let demand = Demand {
-            num_tokens: num_tokens.0,
+            step: self::step(step),
+            prompt: self::prompt(prompt),
             num_reused: num_reused.0,
-            must_fit: must_fit.0,
+            must_fit,
             headroom: headroom.0,
+            reserved: reserved.0,
+            unzeroed_groups: &unzeroed_groups,
         };
-        let new_blocks = match self.0.allocate(request_id, demand, &hashes) {
-            Ok(groups) if groups.clone().all(<[_]>::is_empty) => PyTuple::empty(py),
-            Ok(groups) => {
-                let lists: PyResult<Vec<_>> =
-                    groups.map(|blocks| PyList::new(py, blocks)).collect();
-                PyTuple::new(py, lists?)?
-            }
-            Err(Error::OutOfBlocks { .. }) => return Ok(None),
-            Err(error) => return Err(exception(error)),
-        };
-        self.publish(request_id, hashes, num_written)?;
-        Ok(Some(new_blocks))
+        grant(hashes.py(), self.0.allocate(request_id, &demand, &hashes))
+    }
+
+    /// Advances, and then publishes as far as the step goes.
+    fn advance<'py>(
+        &mut self,
+        request_id: &str,
+        hashes: Hashes<'py>,
+        step: StepArgument,
+    ) -> PyResult<Option<Bound<'py, PyTuple>>> {
+        let step = self::step(step);
+        let granted = grant(hashes.py(), self.0.advance(request_id, &step))?;
+        if granted.is_some() {
+            self.publish(request_id, hashes, Count(step.end))?;
+        }
+        Ok(granted)
+    }
+
+    fn blocks_to_finish(&self, request_id: &str, step: StepArgument) -> usize {
+        self.0.blocks_to_finish(request_id, &self::step(step))
+    }
+
+    fn trim(&mut self, request_id: &str, num_settled: Count) -> PyResult<()> {
+        self.0.trim(request_id, num_settled.0).or_raise()
     }
 
     fn publish(
@@ -117,24 +176,43 @@ impl Manager {
             .or_raise()
     }
 
-    fn withdraw(&mut self, request_id: &str, num_written: Count) -> PyResult<()> {
-        self.0.withdraw(request_id, num_written.0).or_raise()
+    fn retract(&mut self, request_id: &str, num_written: Count) -> PyResult<()> {
+        self.0.retract(request_id, num_written.0).or_raise()
     }
 
     fn blocks<'py>(&self, py: Python<'py>, request_id: &str) -> PyResult<Bound<'py, PyTuple>> {
-        let groups: &[Vec<BlockId>] = self.0.blocks(request_id).or_raise()?;
-        PyTuple::new(py, groups)
+        PyTuple::new(py, self.0.blocks(request_id).or_raise()?)
     }
 
     fn num_published(&self, request_id: &str) -> PyResult<usize> {
         self.0.num_published(request_id).or_raise()
     }
 
-    fn free(&mut self, request_id: &str) -> PyResult<()> {
-        self.0.free(request_id).or_raise()
+    fn is_published(&self, block_id: Count) -> PyResult<bool> {
+        self.0.is_published(block_id.0).or_raise()
     }
 
-    fn detach(&mut self, request_id: &str) -> PyResult<DetachedBlocks> {
+    fn take_blocks_to_zero(&mut self) -> Vec<BlockId> {
+        self.0.take_blocks_to_zero()
+    }
+
+    fn zero_from(&mut self, request_id: &str, position: Count) -> PyResult<()> {
+        self.0.zero_from(request_id, position.0).or_raise()
+    }
+
+    fn take_copies(&mut self) -> Option<(Vec<(BlockId, BlockId)>, DetachedBlocks)> {
+        let copies = self.0.take_copies()?;
+        Some((copies.pairs, DetachedBlocks(Some(copies.hold))))
+    }
+
+    /// Concludes, and then detaches.
+    fn detach(
+        &mut self,
+        request_id: &str,
+        num_settled: Count,
+        is_complete: bool,
+    ) -> PyResult<DetachedBlocks> {
+        (self.0.conclude(request_id, num_settled.0, is_complete)).or_raise()?;
         Ok(DetachedBlocks(Some(self.0.detach(request_id).or_raise()?)))
     }
 

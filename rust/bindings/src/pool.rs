@@ -47,7 +47,7 @@ impl BlockPool {
 
     /// The blocks of the longest cached prefix of `hashes`. Changes nothing.
     fn lookup<'py>(&self, py: Python<'py>, hashes: Hashes<'_>) -> PyResult<Bound<'py, PyTuple>> {
-        let hit = self.0.lookup(&hashes, usize::MAX).or_raise()?;
+        let hit = self.0.lookup(&hashes, usize::MAX, usize::MAX).or_raise()?;
         PyTuple::new(py, &hit.blocks[0])
     }
 
@@ -63,19 +63,19 @@ impl BlockPool {
         num_tokens: Count,
         reuse_hashes: Option<Hashes<'_>>,
     ) -> PyResult<Bound<'py, PyTuple>> {
-        let mut demand = Demand::tokens(num_tokens.0);
         let chain: &dyn Chain = match &reuse_hashes {
             Some(hashes) => hashes,
             None => &[] as &[BlockHash; 0],
         };
-        demand.num_reused = chain.num_hashes().saturating_mul(self.block_size());
-        let mut new_blocks = self.0.allocate(request_id, demand, chain).or_raise()?;
-        PyTuple::new(py, new_blocks.next().unwrap_or_default())
+        let num_reused = chain.num_hashes().saturating_mul(self.block_size());
+        let demand = Demand::tokens(num_reused, num_tokens.0);
+        let new_blocks = self.0.allocate(request_id, &demand, chain).or_raise()?;
+        PyTuple::new(py, new_blocks.iter().next().unwrap_or_default())
     }
 
     /// The request's blocks, in token order.
     fn block_table<'py>(&self, py: Python<'py>, request_id: &str) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, &self.0.blocks(request_id).or_raise()?[0])
+        PyTuple::new(py, self.0.blocks(request_id).or_raise()?[0])
     }
 
     /// Let lookups find the request's leading blocks, one for each of `hashes`.

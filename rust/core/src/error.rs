@@ -22,6 +22,9 @@ pub enum Error {
     #[error("cannot reuse {wanted} tokens: only {cached} are cached now, so look them up again")]
     PrefixNotCached { wanted: usize, cached: usize },
 
+    #[error("the hit is written by the step being built, so it must wait for the next")]
+    NotYetWritten,
+
     #[error("cannot reset the cache while requests hold {0} blocks: free them first")]
     BlocksHeld(usize),
 

@@ -13,6 +13,9 @@ pub trait EvictionPolicy: Send + Sync {
     /// `block` is idle no longer: it was hit or evicted.
     fn remove(&mut self, block: BlockId);
 
+    /// `block`, which is idle, is unlikely to be hit again.
+    fn demote(&mut self, block: BlockId);
+
     /// The idle block to evict next.
     fn victim(&mut self) -> Option<BlockId>;
 
@@ -43,6 +46,11 @@ impl EvictionPolicy for Lru {
 
     fn remove(&mut self, block: BlockId) {
         self.links.remove(&mut self.idle, block);
+    }
+
+    fn demote(&mut self, block: BlockId) {
+        self.remove(block);
+        self.links.push_oldest(&mut self.idle, block);
     }
 
     fn victim(&mut self) -> Option<BlockId> {

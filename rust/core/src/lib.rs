@@ -2,7 +2,9 @@
 //!
 //! [`Cache`] is the entry point. It keeps a block table for each request, on top of a pool of
 //! reference-counted blocks, a prefix tree that finds them and an [`EvictionPolicy`] that gives
-//! them up. [`BlockHasher`] computes the chained hashes that name prefixes.
+//! them up. Each [`LayerKind`] is a rule for which blocks a table needs, and [`Layout::split`] ends
+//! prefill chunks where a recurrent state can be kept. [`BlockHasher`] computes the chained hashes
+//! that name prefixes.
 
 #![warn(missing_docs)]
 
@@ -11,18 +13,28 @@ mod chain;
 mod error;
 mod eviction;
 mod hasher;
+mod kinds;
 mod layout;
 mod pool;
+mod retention;
 mod ring;
+mod split;
+mod states;
+mod step;
 mod tables;
 mod tree;
+mod turns;
 
-pub use cache::{Bookmark, Cache, Demand, Hit};
+pub use cache::{Bookmark, Cache, Copies, Demand, Hit, NewBlocks};
 pub use chain::{BlockHash, Chain};
 pub use error::{Error, Result};
 pub use eviction::{EvictionPolicy, Lru};
 pub use hasher::{Algorithm, BlockHasher};
-pub use layout::{Group, LayerKind, Layout};
+pub use kinds::{Group, LayerKind, Window};
+pub use layout::{Layout, Settings};
+pub use retention::Retention;
+pub use split::aligned_split;
+pub use step::{Prompt, Step};
 pub use tables::Detached;
 
 /// The index of a block in the engine's KV tensors.

@@ -8,13 +8,13 @@
 //!  └──── release ──┴──────────────────────────────────┘
 //! ```
 //!
-//! A block's key is part of its state, and [`Pool::release`] is the only way back to `Free`.
+//! A block's keys are part of its state, and [`Pool::release`] is the only way back to `Free`.
 //! So a block that returns to the allocator has no hash.
 
 use std::mem;
 
 use crate::error::ensure;
-use crate::tree::{Key, NodeId, PrefixTree};
+use crate::tree::{Key, Keys, NodeId, PrefixTree};
 use crate::{BlockId, EvictionPolicy, Layout, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,11 +28,11 @@ enum Slot {
     /// Held by requests, and in the tree.
     Published {
         refs: u32,
-        key: Key,
+        keys: Keys,
     },
     /// In the tree until it is hit or evicted.
     Idle {
-        key: Key,
+        keys: Keys,
     },
 }
 
@@ -44,9 +44,9 @@ impl Slot {
         }
     }
 
-    fn key(self) -> Option<Key> {
+    fn keys(self) -> Option<Keys> {
         match self {
-            Self::Published { key, .. } | Self::Idle { key } => Some(key),
+            Self::Published { keys, .. } | Self::Idle { keys } => Some(keys),
             Self::Null | Self::Free | Self::Private { .. } => None,
         }
     }
@@ -70,7 +70,7 @@ impl Pool {
             free: (1..layout.num_blocks as BlockId).rev().collect(),
             num_idle: 0,
             policy,
-            tree: PrefixTree::new(layout.num_blocks, layout.groups.len()),
+            tree: PrefixTree::new(layout),
         }
     }
 
@@ -88,7 +88,7 @@ impl Pool {
     }
 
     pub fn is_published(&self, block: BlockId) -> bool {
-        self.slots[block as usize].key().is_some()
+        self.slots[block as usize].keys().is_some()
     }
 
     /// Hands out a block with one reference. Evicts only when no block is free.
@@ -101,17 +101,17 @@ impl Pool {
         block
     }
 
-    /// Adds a reference to a block that a lookup found.
+    /// Adds a reference to a block that is held or cached.
     pub fn retain(&mut self, block: BlockId) {
         let slot = &mut self.slots[block as usize];
         match *slot {
-            Slot::Published { ref mut refs, .. } => *refs += 1,
-            Slot::Idle { key } => {
-                *slot = Slot::Published { refs: 1, key };
+            Slot::Private { ref mut refs } | Slot::Published { ref mut refs, .. } => *refs += 1,
+            Slot::Idle { keys } => {
+                *slot = Slot::Published { refs: 1, keys };
                 self.policy.remove(block);
                 self.num_idle -= 1;
             }
-            other => unreachable!("block {block} is in the tree, yet {other:?}"),
+            other => unreachable!("block {block} is to be shared, yet {other:?}"),
         }
     }
 
@@ -120,32 +120,50 @@ impl Pool {
         let slot = &mut self.slots[block as usize];
         match *slot {
             Slot::Private { refs: 1 } => self.release(block),
-            Slot::Published { refs: 1, key } => {
-                *slot = Slot::Idle { key };
+            Slot::Published { refs: 1, keys } => {
+                *slot = Slot::Idle { keys };
                 self.policy.insert(block);
                 self.num_idle += 1;
             }
             Slot::Private { ref mut refs } | Slot::Published { ref mut refs, .. } => *refs -= 1,
+            Slot::Null => {}
             other => unreachable!("block {block} is in a table, yet {other:?}"),
         }
     }
 
-    pub fn publish(&mut self, block: BlockId, key: Key) {
+    /// Adds keys to a block that is held.
+    #[inline]
+    pub fn publish(&mut self, block: BlockId, added: Keys) {
         let slot = &mut self.slots[block as usize];
-        let Slot::Private { refs } = *slot else {
-            unreachable!("block {block} is to be published, yet {slot:?}");
-        };
-        *slot = Slot::Published { refs, key };
-        self.tree.insert(key, block);
+        let (refs, old) = (slot.refs(), slot.keys());
+        assert!(refs > 0, "block {block} is to be published, yet {slot:?}");
+        let keys = old.map_or(added, |old| old.and(added));
+        *slot = Slot::Published { refs, keys };
+        self.tree.rekey(block, old, Some(keys));
+    }
+
+    /// Lets `to` be found in place of `from`. Both are held.
+    pub fn move_keys(&mut self, from: BlockId, to: BlockId) {
+        if let Some(keys) = self.slots[from as usize].keys() {
+            self.publish(to, keys);
+            self.unpublish(from);
+        }
+    }
+
+    /// Tells the policy that the block with this key, if it is idle, will hardly be hit again.
+    pub fn demote(&mut self, key: Key) {
+        if let Some(block) = self.tree.block(key).filter(|&block| self.refs(block) == 0) {
+            self.policy.demote(block);
+        }
     }
 
     /// Hides a block from lookups. Requests that hold it keep it.
     pub fn unpublish(&mut self, block: BlockId) {
         let slot = &mut self.slots[block as usize];
         match *slot {
-            Slot::Published { refs, key } => {
+            Slot::Published { refs, keys } => {
                 *slot = Slot::Private { refs };
-                self.tree.remove(key, block);
+                self.tree.rekey(block, Some(keys), None);
             }
             Slot::Idle { .. } => self.release(block),
             Slot::Null | Slot::Free | Slot::Private { .. } => {}
@@ -168,8 +186,8 @@ impl Pool {
     fn release(&mut self, block: BlockId) {
         match mem::replace(&mut self.slots[block as usize], Slot::Free) {
             Slot::Private { refs: 1 } => {}
-            Slot::Idle { key } => {
-                self.tree.remove(key, block);
+            Slot::Idle { keys } => {
+                self.tree.rekey(block, Some(keys), None);
                 self.policy.remove(block);
                 self.num_idle -= 1;
             }
@@ -187,18 +205,20 @@ impl Pool {
         let mut refs = vec![0; self.slots.len()];
         held.for_each(|block| refs[block as usize] += 1);
         let mut keys = vec![None; self.slots.len()];
-        for (block, key) in self.tree.check_integrity(pins)? {
-            let previous = keys[block as usize].replace(key);
+        for (block, found) in self.tree.check_integrity(pins)? {
+            let known: &mut Option<Keys> = &mut keys[block as usize];
+            let both = known.map_or(found, |known| known.and(found));
             ensure!(
-                previous.is_none(),
+                known.is_none_or(|known| found.and(known) == both),
                 Corrupt,
                 "block {block} is in the tree twice"
             );
+            *known = Some(both);
         }
         for (block, slot) in self.slots.iter().enumerate() {
             let (refs, key) = (refs[block], keys[block]);
             ensure!(
-                (slot.refs(), slot.key()) == (refs, key),
+                (slot.refs(), slot.keys()) == (refs, key),
                 Corrupt,
                 "block {block} is {slot:?}, but {refs} tables hold it and the tree has {key:?}"
             );
@@ -236,7 +256,7 @@ mod tests {
         let mut pool = Pool::new(&Layout::dense(4, 1).unwrap(), Box::new(Lru::new(4)));
         let (idle, held) = (pool.take(), pool.take());
         let node = pool.tree.descend(ROOT, &[1; 32]);
-        pool.publish(idle, Key { node, group: 0 });
+        pool.publish(idle, Keys::one(Key { node, group: 0 }, false));
         pool.put(idle);
         assert_eq!(pool.check_integrity([held].into_iter(), &[]), Ok(()));
         damage(&mut pool);

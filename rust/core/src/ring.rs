@@ -43,6 +43,11 @@ impl Links {
         self.0[next as usize].prev = block;
     }
 
+    pub fn push_oldest(&mut self, ring: &mut Ring, block: BlockId) {
+        self.push(ring, block);
+        *ring = Ring(block);
+    }
+
     pub fn remove(&mut self, ring: &mut Ring, block: BlockId) {
         let Link { prev, next } = self.0[block as usize];
         self.0[prev as usize].next = next;

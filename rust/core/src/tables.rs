@@ -4,23 +4,64 @@ use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
+use crate::states::States;
 use crate::tree::{NodeId, ROOT};
-use crate::{BlockId, Error, Result};
+use crate::{BlockId, Error, Group, NULL_BLOCK, Prompt, Result, Step};
 
 /// What one request holds.
 pub struct Table {
     name: String,
-    /// Each group's blocks, in token order.
-    pub blocks: Vec<Vec<BlockId>>,
+    /// One for each group.
+    pub rows: Vec<Row>,
+    pub prompt: Prompt,
+    /// What [`Layout::is_cramped`](crate::Layout::is_cramped) said at its latest step.
+    pub is_cramped: bool,
     /// Leading tokens that came from the cache.
     pub num_reused: usize,
     /// Leading tokens that are in the tree, the reused ones included.
     pub num_published: usize,
     /// The pinned node of the published prefix.
     pub tip: NodeId,
+    /// The position of the furthest state that it has published, or 0.
+    pub last_state: usize,
 }
 
-/// The blocks of a request that has ended, held back while a step may still touch them.
+/// One request's blocks in one group.
+#[derive(Default)]
+pub struct Row {
+    /// By column.
+    pub blocks: Vec<BlockId>,
+    /// The row's length before the latest allocation.
+    pub num_announced: usize,
+    /// What was outgrown before this column has been let go.
+    pub num_trimmed: usize,
+    /// Trailing columns that hold only the states after drafts.
+    pub num_scratch: usize,
+    pub states: States,
+}
+
+impl Row {
+    pub fn held(&self) -> impl Iterator<Item = BlockId> {
+        let blocks = self.blocks.iter().copied();
+        blocks.filter(|&block| block != NULL_BLOCK)
+    }
+
+    /// The state block that `step` starts inside of, if any.
+    #[inline]
+    pub fn state_to_overwrite(&self, group: &Group, step: &Step) -> Option<BlockId> {
+        let writes_state = group.is_state() && step.start < step.end;
+        writes_state.then(|| self.blocks.get(group.column(step.start)).copied())?
+    }
+
+    #[inline]
+    fn clear(&mut self) {
+        self.blocks.clear();
+        (self.num_trimmed, self.num_scratch) = (0, 0);
+        self.states.withdraw(0);
+    }
+}
+
+/// Blocks that no running request needs, held back while a step may still touch them.
 ///
 /// [`Cache::release`](crate::Cache::release) consumes it, so it cannot be released twice.
 #[must_use = "the blocks stay held until this is released"]
@@ -76,14 +117,24 @@ impl Tables {
         place
     }
 
+    /// Takes over a reference to each of `blocks`, in a table with no name.
+    pub fn hold(&mut self, blocks: impl Iterator<Item = BlockId>) -> Detached {
+        let place = self.closed.pop().unwrap_or_else(|| self.grow());
+        self.tables[place].rows[0].blocks.extend(blocks);
+        Detached(place)
+    }
+
     #[cold]
     fn grow(&mut self) -> usize {
         self.tables.push(Table {
             name: String::new(),
-            blocks: vec![Vec::new(); self.num_groups],
+            rows: (0..self.num_groups).map(|_| Row::default()).collect(),
+            prompt: Prompt::default(),
+            is_cramped: false,
             num_reused: 0,
             num_published: 0,
             tip: ROOT,
+            last_state: 0,
         });
         self.tables.len() - 1
     }
@@ -106,8 +157,9 @@ impl Tables {
     pub fn close(&mut self, Detached(place): Detached, give_back: impl FnOnce(&Table)) {
         let table = &mut self.tables[place];
         give_back(table);
-        table.blocks.iter_mut().for_each(Vec::clear);
-        (table.num_reused, table.num_published, table.tip) = (0, 0, ROOT);
+        table.rows.iter_mut().for_each(Row::clear);
+        (table.num_reused, table.num_published, table.last_state) = (0, 0, 0);
+        table.tip = ROOT;
         self.closed.push(place);
     }
 

@@ -12,7 +12,7 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 
 use crate::error::ensure;
 use crate::ring::{Links, Ring};
-use crate::{BlockHash, BlockId, Result};
+use crate::{BlockHash, BlockId, Layout, Result};
 
 pub type NodeId = u32;
 
@@ -24,6 +24,37 @@ pub const ROOT: NodeId = 0;
 pub struct Key {
     pub node: NodeId,
     pub group: u16,
+}
+
+/// The keys of one block. [`ROOT`] stands for none.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Keys {
+    pub group: u16,
+    /// The prefix that ends with the block.
+    pub end: NodeId,
+    /// A prefix that ends inside it.
+    pub inside: NodeId,
+}
+
+impl Keys {
+    pub fn one(Key { node, group }: Key, is_inside: bool) -> Self {
+        let (end, inside) = if is_inside {
+            (ROOT, node)
+        } else {
+            (node, ROOT)
+        };
+        Self { group, end, inside }
+    }
+
+    /// Both sets of keys. Where both have one, it is `newer`'s.
+    pub fn and(self, newer: Self) -> Self {
+        let pick = |old, new| if new == ROOT { old } else { new };
+        Self {
+            end: pick(self.end, newer.end),
+            inside: pick(self.inside, newer.inside),
+            ..newer
+        }
+    }
 }
 
 #[derive(Default)]
@@ -46,19 +77,24 @@ pub struct PrefixTree {
     /// For each node and group, the blocks with those contents. Requests that compute the same
     /// prefix side by side each publish a copy.
     copies: Vec<Ring>,
+    /// A block's second key is linked as the block `num_blocks` further on.
     links: Links,
+    num_blocks: BlockId,
     num_groups: usize,
 }
 
 impl PrefixTree {
-    pub fn new(num_blocks: usize, num_groups: usize) -> Self {
+    pub fn new(layout: &Layout) -> Self {
+        let (num_blocks, num_groups) = (layout.num_blocks, layout.groups.len());
+        let keys_per_block = 1 + usize::from(layout.settings.hits_inside_blocks);
         Self {
             nodes: vec![Node::default()],
             vacant: Vec::new(),
             forks: HashTable::new(),
             fork_hasher: DefaultHashBuilder::default(),
             copies: vec![Ring::EMPTY; num_groups],
-            links: Links::new(num_blocks),
+            links: Links::new(num_blocks * keys_per_block),
+            num_blocks: num_blocks as BlockId,
             num_groups,
         }
     }
@@ -123,18 +159,36 @@ impl PrefixTree {
 
     /// The oldest block with these contents.
     pub fn block(&self, key: Key) -> Option<BlockId> {
-        self.copies[self.ring_index(key)].oldest()
+        let link = self.copies[self.ring_index(key)].oldest()?;
+        Some(link.checked_sub(self.num_blocks).unwrap_or(link))
     }
 
-    pub fn insert(&mut self, key: Key, block: BlockId) {
-        let ring = self.ring_index(key);
-        self.links.push(&mut self.copies[ring], block);
+    /// Changes the keys under which `block` is found.
+    #[inline]
+    pub fn rekey(&mut self, block: BlockId, old: Option<Keys>, new: Option<Keys>) {
+        let Some(Keys { group, .. }) = old.or(new) else {
+            return;
+        };
+        let nodes = |keys: Option<Keys>| keys.map_or([ROOT; 2], |keys| [keys.end, keys.inside]);
+        let (old, new) = (nodes(old), nodes(new));
+        self.relink(block, group, old[0], new[0]);
+        self.relink(block + self.num_blocks, group, old[1], new[1]);
     }
 
-    pub fn remove(&mut self, key: Key, block: BlockId) {
-        let ring = self.ring_index(key);
-        self.links.remove(&mut self.copies[ring], block);
-        self.prune(key.node);
+    #[inline]
+    fn relink(&mut self, link: BlockId, group: u16, from: NodeId, to: NodeId) {
+        if from == to {
+            return;
+        }
+        if from != ROOT {
+            let ring = self.ring_index(Key { node: from, group });
+            self.links.remove(&mut self.copies[ring], link);
+        }
+        if to != ROOT {
+            let ring = self.ring_index(Key { node: to, group });
+            self.links.push(&mut self.copies[ring], link);
+        }
+        self.prune(from);
     }
 
     /// Removes `node`, then each ancestor, for as long as nothing keeps them alive.
@@ -189,7 +243,7 @@ impl PrefixTree {
     }
 
     /// Checks the tree's shape against the requests' `pins`, and lists every block in it.
-    pub fn check_integrity(&self, pins: &[NodeId]) -> Result<Vec<(BlockId, Key)>> {
+    pub fn check_integrity(&self, pins: &[NodeId]) -> Result<Vec<(BlockId, Keys)>> {
         let mut is_live = vec![true; self.nodes.len()];
         for &id in &self.vacant {
             ensure!(is_live[id as usize], Corrupt, "node {id} is vacant twice");
@@ -227,7 +281,10 @@ impl PrefixTree {
             );
             for key in self.keys(id) {
                 let copies = self.links.iter(self.copies[self.ring_index(key)]);
-                blocks.extend(copies.map(|block| (block, key)));
+                blocks.extend(copies.map(|link| {
+                    let keys = Keys::one(key, link >= self.num_blocks);
+                    (link % self.num_blocks, keys)
+                }));
             }
         }
         let num_forks: usize = live().map(|id| self.node(id).forks as usize).sum();

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use kvtide_core::{
     BlockHash, BlockId, Bookmark, Cache, Chain, Demand, Error, EvictionPolicy, Group, LayerKind,
-    Layout,
+    Layout, Settings,
 };
 
 const BLOCK_SIZE: usize = 4;
@@ -26,13 +26,10 @@ fn chain(text: &str) -> Vec<BlockHash> {
 /// Admits `text` under its own name, reusing what is cached, and publishes it.
 fn start(cache: &mut Cache, text: &str) -> Vec<BlockId> {
     let num_tokens = text.len() * BLOCK_SIZE;
-    let demand = Demand {
-        num_reused: cache.lookup(&chain(text), num_tokens).unwrap().num_tokens,
-        ..Demand::tokens(num_tokens)
-    };
-    drop(cache.allocate(text, demand, &chain(text)).unwrap());
+    let demand = Demand::tokens(found(cache, text).len() * BLOCK_SIZE, num_tokens);
+    cache.allocate(text, &demand, &chain(text)).unwrap();
     cache.publish(text, num_tokens, &chain(text)).unwrap();
-    cache.blocks(text).unwrap()[0].clone()
+    cache.blocks(text).unwrap()[0].to_vec()
 }
 
 fn serve(cache: &mut Cache, text: &str) -> Vec<BlockId> {
@@ -42,7 +39,7 @@ fn serve(cache: &mut Cache, text: &str) -> Vec<BlockId> {
 }
 
 fn found(cache: &Cache, text: &str) -> Vec<BlockId> {
-    cache.lookup(&chain(text), usize::MAX).unwrap().blocks[0].clone()
+    cache.lookup(&chain(text), usize::MAX, 0).unwrap().blocks[0].clone()
 }
 
 /// Writes other text over the whole pool. A block that kept its hash would be found under both.
@@ -59,11 +56,8 @@ fn assert_forgotten(mut cache: Cache, text: &str) {
 fn a_block_evicted_under_pressure_has_no_hash() {
     let mut cache = cache_of(2);
     serve(&mut cache, "ab");
-    drop(
-        cache
-            .allocate("other", Demand::tokens(2 * BLOCK_SIZE), &[])
-            .unwrap(),
-    );
+    let demand = Demand::tokens(0, 2 * BLOCK_SIZE);
+    cache.allocate("other", &demand, &[]).unwrap();
     cache.free("other").unwrap();
     assert_forgotten(cache, "ab");
 }
@@ -132,7 +126,7 @@ fn detached_blocks_stay_out_of_reach_until_they_are_released() {
     start(&mut cache, "ab");
     let detached = cache.detach("ab").unwrap();
     let (needed, available) = (1, 0);
-    let refusal = cache.allocate("next", Demand::tokens(1), &[]).err();
+    let refusal = cache.allocate("next", &Demand::tokens(0, 1), &[]).err();
     assert_eq!(refusal, Some(Error::OutOfBlocks { needed, available }));
     assert_eq!(cache.reset(), Err(Error::BlocksHeld(2)));
     cache.release(detached);
@@ -141,14 +135,11 @@ fn detached_blocks_stay_out_of_reach_until_they_are_released() {
 
 #[test]
 fn one_groups_new_blocks_never_evict_another_groups_hit() {
-    let group = Group {
-        kind: LayerKind::FullAttention,
-        block_size: BLOCK_SIZE,
-    };
-    let mut cache = Cache::new(Layout::new(5, vec![group; 2], BLOCK_SIZE).unwrap());
+    let group = Group::new(LayerKind::FullAttention, BLOCK_SIZE);
+    let mut cache = Cache::new(Layout::new(5, vec![group; 2], Settings::new(BLOCK_SIZE)).unwrap());
     serve(&mut cache, "a");
     serve(&mut cache, "x");
-    let hit = cache.lookup(&chain("a"), usize::MAX).unwrap().blocks;
+    let hit = cache.lookup(&chain("a"), usize::MAX, 0).unwrap().blocks;
     start(&mut cache, "ab");
     let tables = cache.blocks("ab").unwrap();
     assert_eq!([&tables[0][..1], &tables[1][..1]], hit[..]);
@@ -207,6 +198,8 @@ impl EvictionPolicy for Stack {
     fn remove(&mut self, block: BlockId) {
         self.idle.retain(|&idle| idle != block);
     }
+
+    fn demote(&mut self, _: BlockId) {}
 
     fn victim(&mut self) -> Option<BlockId> {
         self.idle.last().copied()

@@ -5,7 +5,9 @@ mod plain;
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use kvtide_core::{BlockHash, Cache, Demand, Detached, Error, Group, LayerKind, Layout, Result};
+use kvtide_core::{
+    BlockHash, Cache, Demand, Detached, Error, Group, LayerKind, Layout, Result, Settings,
+};
 use plain::PlainCache;
 
 const SEEDS: u64 = 60;
@@ -72,9 +74,11 @@ impl Pair {
         let kind = LayerKind::FullAttention;
         let groups = block_sizes
             .iter()
-            .map(|&block_size| Group { kind, block_size });
+            .map(|&block_size| Group::new(kind, block_size));
         Self {
-            cache: Cache::new(Layout::new(num_blocks, groups.collect(), hash_size).unwrap()),
+            cache: Cache::new(
+                Layout::new(num_blocks, groups.collect(), Settings::new(hash_size)).unwrap(),
+            ),
             plain: PlainCache::new(num_blocks, block_sizes, hash_size),
             rng,
             hash_size,
@@ -106,12 +110,12 @@ impl Pair {
     }
 
     fn allocate(&mut self, name: &str, num_tokens: usize) -> Result<&'static str> {
-        let mut demand = Demand::tokens(num_tokens);
+        let mut demand = Demand::tokens(0, num_tokens);
         if !self.cache.contains(name) {
             let chain = self.random_chain();
-            let hit = self.cache.lookup(&chain, num_tokens)?;
+            let hit = self.cache.lookup(&chain, num_tokens, num_tokens)?;
             let too_many = usize::from(self.rng.u8(..20) == 0);
-            demand.num_reused = num_tokens.min(hit.num_tokens + too_many);
+            demand = Demand::tokens(num_tokens.min(hit.num_tokens + too_many), num_tokens);
             same(
                 (hit.num_tokens, hit.blocks),
                 self.plain.lookup(&chain, num_tokens),
@@ -119,12 +123,13 @@ impl Pair {
             self.chains.insert(name.to_owned(), chain);
         }
         if self.rng.u8(..4) == 0 {
-            demand.must_fit = self.rng.usize(..2 * num_tokens + 1);
+            demand.step.length += self.rng.usize(..=num_tokens);
+            demand.must_fit = self.rng.bool();
             demand.headroom = self.rng.usize(..4);
         }
         let chain = &self.chains[name];
-        let new_blocks = self.cache.allocate(name, demand, chain);
-        let new_blocks = new_blocks.map(|groups| groups.map(<[_]>::to_vec).collect());
+        let new_blocks = self.cache.allocate(name, &demand, chain);
+        let new_blocks = new_blocks.map(|groups| groups.iter().map(<[_]>::to_vec).collect());
         same(new_blocks, self.plain.allocate(name, demand, chain))?;
         Ok(if demand.num_reused > 0 {
             "hit"
@@ -197,7 +202,8 @@ impl Pair {
         assert_eq!(cache.num_available(), plain.idle.len() + plain.free.len());
         for name in self.chains.keys() {
             let request = plain.requests.get(name);
-            assert_eq!(cache.blocks(name).ok(), request.map(|it| &it.blocks[..]));
+            let blocks = request.map(|it| it.blocks.iter().map(Vec::as_slice).collect());
+            assert_eq!(cache.blocks(name).ok(), blocks);
             assert_eq!(cache.num_published(name), plain.num_published(name));
         }
     }

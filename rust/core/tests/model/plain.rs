@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use kvtide_core::{BlockHash, BlockId, Demand, Error, Result};
+use kvtide_core::{BlockHash, BlockId, Demand, Error, Result, Step};
 
 #[derive(Clone)]
 pub struct Request {
@@ -82,7 +82,8 @@ impl PlainCache {
                 groups.map(|(&size, held)| num_tokens.div_ceil(size).saturating_sub(held.len()));
             each.collect()
         };
-        let to_fit = missing(&request, demand.num_tokens.max(demand.must_fit));
+        let Step { end, length, .. } = demand.step;
+        let to_fit = missing(&request, if demand.must_fit { length } else { end });
         let revived = self.idle.len() - next.idle.len();
         let needed = revived + to_fit.iter().sum::<usize>() + demand.headroom;
         let available = self.free.len() + self.idle.len();
@@ -90,7 +91,7 @@ impl PlainCache {
             return Err(Error::OutOfBlocks { needed, available });
         }
 
-        let new_blocks: Vec<Vec<_>> = missing(&request, demand.num_tokens)
+        let new_blocks: Vec<Vec<_>> = missing(&request, end)
             .into_iter()
             .map(|count| (0..count).map(|_| next.take()).collect())
             .collect();

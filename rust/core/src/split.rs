@@ -1,0 +1,111 @@
+//! The aligned split: where a prefill chunk of a model with recurrent states ends.
+//!
+//! A state exists only where a chunk has ended. So chunks end where a hit can start: on a block
+//! boundary, at the end of the prompt, at a junction. One that cannot get so far leaves a private
+//! state, and the next chunk stops at the boundary.
+
+use crate::error::ensure;
+use crate::step::prefill_end;
+use crate::{Group, LayerKind, Layout, Prompt, Result, Settings, Step};
+
+impl Layout {
+    /// How many of the tokens from `offer.start` to `offer.end` to compute now.
+    ///
+    /// `best_budget` is the most that the request could get by waiting for the prefills ahead of
+    /// it. The answer is 0 only if that reaches a boundary and this offer does not, or if the
+    /// request must let its previous chunk finish.
+    pub fn split(&self, offer: &Step, prompt: &Prompt, best_budget: usize) -> usize {
+        let &Step { start, length, .. } = offer;
+        let prefill_end = prefill_end(prompt.num_tokens, length);
+        let Some(block_size) = self.state_size else {
+            return offer.end - start;
+        };
+        let is_cramped = self.is_cramped(length);
+        if is_cramped && offer.num_settled < start.min(prefill_end) {
+            return 0;
+        }
+        if start >= prefill_end {
+            return offer.end - start;
+        }
+
+        let is_last = offer.end >= prefill_end;
+        let aligned_end = offer.end - offer.end % block_size;
+        let reaches_boundary = aligned_end > start;
+        let mut end = match is_last || !reaches_boundary {
+            true => offer.end,
+            false => aligned_end,
+        };
+        let mut is_useful = is_last || reaches_boundary;
+        for stop in self.stops(offer, prompt, block_size) {
+            let leaves_enough = stop + self.settings.min_last_chunk <= length;
+            if start < stop && stop <= end && leaves_enough {
+                (end, is_useful) = (stop, true);
+            }
+        }
+        if is_useful || best_budget < block_size {
+            end - start
+        } else {
+            0
+        }
+    }
+
+    /// The positions that a chunk must not run past. 0 stands for none.
+    fn stops(&self, offer: &Step, prompt: &Prompt, block_size: usize) -> [usize; 4] {
+        let may_copy = self.settings.hits_inside_blocks && !self.is_cramped(offer.length);
+        let junction = (self.exact_junction(prompt).filter(|_| may_copy))
+            .unwrap_or_else(|| self.last_boundary(prompt.junction, block_size));
+        let is_last = offer.end >= prefill_end(prompt.num_tokens, offer.length);
+        if is_last && junction <= offer.start && self.every_state_is_saved_inside(offer) {
+            return [0; 4];
+        }
+        let next_boundary = offer.start.next_multiple_of(block_size);
+        let last_boundary = self.last_boundary(self.longest_reusable(offer.length), block_size);
+        let prompt_end = Some(self.longest_reusable(prompt.num_tokens))
+            .filter(|&position| may_copy && position > last_boundary);
+        [
+            junction,
+            next_boundary,
+            last_boundary,
+            prompt_end.unwrap_or(0),
+        ]
+    }
+
+    fn every_state_is_saved_inside(&self, chunk: &Step) -> bool {
+        let mut states = self.groups.iter().filter(|group| group.is_state());
+        states.all(|group| self.checkpoint(group, chunk).is_some())
+    }
+}
+
+/// [`Layout::split`] for an engine that caches one state for each block and has no more to say.
+///
+/// The request has `length` tokens, `num_prompt_tokens` of them its prompt, and a state after
+/// `start`. The answer is at most `budget`, and 0 only if there is no budget or no token left.
+pub fn aligned_split(
+    start: usize,
+    budget: usize,
+    block_size: usize,
+    num_prompt_tokens: usize,
+    length: usize,
+) -> Result<usize> {
+    ensure!(
+        start <= length && num_prompt_tokens <= length,
+        InvalidArgument,
+        "a request of {length} tokens cannot have {start} computed and {num_prompt_tokens} in \
+         its prompt"
+    );
+    let kind = LayerKind::State {
+        num_scratch: 0,
+        checkpoint_stride: None,
+    };
+    let groups = vec![Group::new(kind, block_size)];
+    let layout = Layout::new(1, groups, Settings::new(block_size))?;
+    let offer = Step {
+        end: length.min(start.saturating_add(budget)),
+        ..Step::prefill(start, length)
+    };
+    let prompt = Prompt {
+        num_tokens: num_prompt_tokens,
+        ..Prompt::default()
+    };
+    Ok(layout.split(&offer, &prompt, 0))
+}

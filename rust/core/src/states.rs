@@ -1,0 +1,96 @@
+//! Which position each of a request's recurrent states really holds.
+//!
+//! A column's place in its row says nothing of that. The worker leaves a state wherever a chunk
+//! ends, and may put a checkpoint one column earlier. So each step is recorded here as the worker
+//! will run it, and a state can be published only by asking for the column that holds a position.
+
+use std::ops::Range;
+
+use crate::{Group, LayerKind, Layout, Step};
+
+/// A column that holds the state after exactly `position` tokens.
+#[derive(Debug, Clone, Copy)]
+pub struct Snapshot {
+    pub column: usize,
+    pub position: usize,
+}
+
+#[derive(Default)]
+pub struct States {
+    /// What prefill chunks have left behind.
+    snapshots: Vec<Snapshot>,
+    /// The tokens decoded since. Decoding leaves the state of each boundary in its own column.
+    decoded: Range<usize>,
+}
+
+impl States {
+    /// Records a step of a row whose columns before `first_held` are gone.
+    pub fn record(&mut self, layout: &Layout, group: &Group, step: &Step, first_held: usize) {
+        let untouched = first_held..group.column(step.start);
+        self.snapshots.retain(|it| untouched.contains(&it.column));
+        if step.is_decode() && step.start < step.end {
+            if self.decoded.is_empty() {
+                self.decoded.start = step.start;
+            }
+            self.decoded.end = step.end;
+            return;
+        }
+        self.decoded = 0..0;
+        self.snapshots.extend(layout.checkpoint(group, step));
+        self.record_arrival(group, step.end);
+    }
+
+    /// Records the state that a hit, a load or a chunk ends with.
+    pub fn record_arrival(&mut self, group: &Group, position: usize) {
+        let column = group.last_column(position);
+        self.snapshots.retain(|it| it.column != column);
+        self.snapshots.push(Snapshot { column, position });
+    }
+
+    /// Forgets what steps past `num_written` would have left.
+    pub fn withdraw(&mut self, num_written: usize) {
+        self.snapshots.retain(|it| it.position <= num_written);
+        self.decoded.end = self.decoded.end.min(num_written);
+    }
+
+    /// The column that was given the state after exactly `position` tokens. It may be gone since.
+    pub fn column_holding(&self, group: &Group, position: usize) -> Option<usize> {
+        let was_decoded = self.decoded.start < position && position <= self.decoded.end;
+        if was_decoded && group.is_boundary(position) {
+            return Some(group.last_column(position));
+        }
+        let snapshot = self.snapshots.iter().find(|it| it.position == position);
+        snapshot.map(|it| it.column)
+    }
+
+    /// The position of a column that has been published.
+    pub fn position_in(&self, group: &Group, column: usize) -> usize {
+        let snapshot = self.snapshots.iter().find(|it| it.column == column);
+        snapshot.map_or((column + 1) * group.block_size, |it| it.position)
+    }
+}
+
+impl Layout {
+    /// The state that the worker saves from inside this chunk, whenever that column has a block.
+    ///
+    /// The worker decides this by itself, from the chunk alone, so the rule here must be its rule.
+    pub(crate) fn checkpoint(&self, group: &Group, step: &Step) -> Option<Snapshot> {
+        let LayerKind::State {
+            checkpoint_stride: Some(stride),
+            ..
+        } = group.kind
+        else {
+            return None;
+        };
+        if step.is_decode() {
+            return None;
+        }
+        let position = self.longest_reusable(step.end);
+        let column = group.last_column(step.end).checked_sub(1)?;
+        let is_saved = step.start.is_multiple_of(self.settings.hash_size)
+            && column >= group.column(step.start)
+            && position > step.start
+            && (position - step.start).is_multiple_of(stride);
+        is_saved.then_some(Snapshot { column, position })
+    }
+}
