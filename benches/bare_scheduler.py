@@ -14,8 +14,12 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
+from vllm.v1.core.single_type_kv_cache_manager import (
+    FullAttentionManager,
+    MambaManager,
+    SingleTypeKVCacheManager,
+)
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -54,9 +58,30 @@ def engine_config(backend: str, **engine_args: Any) -> VllmConfig:
     return EngineArgs(**defaults | engine_args).create_engine_config()
 
 
-def attention_group(block_size: int, dtype: torch.dtype = torch.float32) -> KVCacheGroup:
+def attention_group(
+    block_size: int,
+    dtype: torch.dtype = torch.float32,
+    manager: type[SingleTypeKVCacheManager] = FullAttentionManager,
+    **params: Any,
+) -> KVCacheGroup:
     spec = AttentionSpec(block_size=block_size, num_kv_heads=1, head_size=1, dtype=dtype)
-    return KVCacheGroup.from_layers({"attention": FullAttentionManager.layer_config(spec)})
+    return KVCacheGroup.from_layers({"attention": manager.layer_config(spec, **params)})
+
+
+def state_group(
+    block_size: int,
+    num_drafts: int = 0,
+    checkpoint_alignment: int | None = None,
+    is_cached: bool = True,
+) -> KVCacheGroup:
+    layer = MambaManager.layer_config(
+        MambaSpec(block_size=block_size, shapes=((1,),), dtypes=(torch.float32,)),
+        enable_prefix_caching=is_cached,
+        num_speculative_blocks=num_drafts,
+        num_prefill_checkpoint_blocks=int(checkpoint_alignment is not None),
+        prefill_checkpoint_alignment=checkpoint_alignment,
+    )
+    return KVCacheGroup.from_layers({"state": layer})
 
 
 def build_scheduler(
@@ -66,6 +91,7 @@ def build_scheduler(
         groups = [attention_group(config.cache_config.block_size)]
     config.cache_config.num_gpu_blocks = num_blocks
     cache = KVCacheConfig(num_blocks, kv_cache_tensors=[], kv_cache_groups=list(groups))
+    cache.prefix_cache_retention_interval = config.cache_config.prefix_cache_retention_interval
     block_size, hash_block_size = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
     scheduler = config.scheduler_config.get_scheduler_cls()(
         vllm_config=config,

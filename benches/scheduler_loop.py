@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
-from bare_scheduler import VOCAB_SIZE, build_scheduler, engine_config, new_request, stock_hasher
+from bare_scheduler import (
+    VOCAB_SIZE,
+    attention_group,
+    build_scheduler,
+    engine_config,
+    new_request,
+    state_group,
+    stock_hasher,
+)
 from kvtide.vllm._hashing import RequestHasher, hash_in_rust
 from workloads import TOKENS_PER_ID, Row
 
@@ -31,7 +39,9 @@ class Tally:
     hit_tokens: int = 0
 
 
-def compare(rows: Sequence[Row], block_size: int, max_running: int) -> tuple[Tally, Tally]:
+def compare(
+    rows: Sequence[Row], block_size: int, max_running: int, num_state_groups: int
+) -> tuple[Tally, Tally]:
     """Stock's tally and kvtide's. The two take turns, so that noise cancels in their ratio."""
     prompts = [_prompt(row) for row in rows]
     stock = stock_hasher(block_size)
@@ -41,7 +51,8 @@ def compare(rows: Sequence[Row], block_size: int, max_running: int) -> tuple[Tal
         config = engine_config(
             backend, block_size=block_size, max_num_seqs=max_running, max_num_batched_tokens=8192
         )
-        scheduler = build_scheduler(config, POOL_TOKENS // block_size)
+        groups = [attention_group(block_size), *[state_group(block_size)] * num_state_groups]
+        scheduler = build_scheduler(config, len(groups) * POOL_TOKENS // block_size, groups)
         runs.append(_steps(scheduler, hasher, rows, prompts, tally))
     # As the engine does after start-up.
     gc.collect()

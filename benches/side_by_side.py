@@ -38,14 +38,16 @@ def _report_loops(rows: Sequence[Row]) -> None:
     from scheduler_loop import compare
 
     print("Scheduler loop, mean step")
-    for label, workload, block_size, max_running in (
-        ("trace, blocks of 16, 128 running", rows, 16, 128),
-        ("trace, blocks of 64, 128 running", rows, 64, 128),
-        ("short prompts, 128 running", workloads.short_prompts(3000, 16), 16, 128),
-        ("short prompts, 1 running", workloads.short_prompts(100, 100), 16, 1),
-        ("short prompts, 1 running, 1 token out", workloads.short_prompts(3000, 1), 16, 1),
+    for label, workload, block_size, max_running, num_state_groups in (
+        ("trace, blocks of 16, 128 running", rows, 16, 128, 0),
+        ("trace, blocks of 64, 128 running", rows, 64, 128, 0),
+        ("trace, hybrid, blocks of 512, 128 running", rows, 512, 128, 3),
+        ("short prompts, 128 running", workloads.short_prompts(3000, 16), 16, 128, 0),
+        ("short prompts, 1 running", workloads.short_prompts(100, 100), 16, 1, 0),
+        ("short prompts, 1 running, 1 token out", workloads.short_prompts(3000, 1), 16, 1, 0),
+        ("short prompts, hybrid, 1 running", workloads.short_prompts(300, 30), 512, 1, 3),
     ):
-        tallies = compare(workload, block_size, max_running)
+        tallies = compare(workload, block_size, max_running, num_state_groups)
         hit_rates = " and ".join(f"{t.hit_tokens / t.prompt_tokens:.1%}" for t in tallies)
         _print_row(label, *(t.seconds / t.steps for t in tallies), note=f"hits {hit_rates}")
 

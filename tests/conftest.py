@@ -17,6 +17,12 @@ def pytest_addoption(parser):
         default=Path(sys.prefix),
         help="the Python environment whose `vllm serve` the serving tests start",
     )
+    parser.addoption(
+        "--oracle-seeds",
+        type=int,
+        default=16,
+        help="how many random engines of each model the oracle runs, for 500 steps each",
+    )
 
 
 @pytest.fixture(scope="session")

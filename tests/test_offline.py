@@ -56,6 +56,20 @@ def test_a_salt_and_a_reset_each_prevent_a_hit(llm, engine, reference):
     assert cached_tokens() == 0
 
 
+def test_no_hash_outlives_sleep(llm, engine, reference):
+    def cached_tokens():
+        (output,) = llm.generate([reference.prompt(7, 50)], greedy_params(3), use_tqdm=False)
+        reference.assert_output_agrees(output)
+        return output.num_cached_tokens
+
+    assert [cached_tokens(), cached_tokens()] == [0, 48]
+    llm.sleep()
+    # A GPU gives the cache's memory up. vLLM's CPU worker does not.
+    llm.collective_rpc(lambda worker: [it.zero_().numel() for it in worker.model_runner.kv_caches])
+    llm.wake_up()
+    assert [cached_tokens(), cached_tokens()] == [0, 48]
+
+
 def test_requests_in_one_step_share_blocks_that_the_step_writes(llm, engine, reference):
     prompts = [reference.prompt(0, 16) + reference.prompt(start, 4) for start in (50, 60)]
     outputs = llm.generate(prompts, greedy_params(3), use_tqdm=False)

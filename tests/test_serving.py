@@ -23,8 +23,10 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(log, pytestconfig):
-    with serve(SMALLEST_POOL, log, pytestconfig) as client:
-        yield client
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_SERVER_DEV_MODE", "1")  # For /sleep.
+        with serve(SMALLEST_POOL, log, pytestconfig) as client:
+            yield client
 
 
 @pytest.fixture
@@ -64,6 +66,14 @@ def test_tokens_are_right_cold_and_after_a_hit(server, complete, reference):
     assert complete(prompt, num_tokens=12) == 48
     assert complete(prompt[:40] + reference.prompt(100, 10), num_tokens=12) == 32
     assert [metric(server, name) for name in counters] == [before[0] + 150, before[1] + 80]
+
+
+def test_no_hash_outlives_sleep(server, complete, reference):
+    prompt = reference.prompt(9, 50)
+    assert [complete(prompt, num_tokens=2) for _ in range(2)] == [0, 48]
+    server.post("/sleep").raise_for_status()
+    server.post("/wake_up").raise_for_status()
+    assert [complete(prompt, num_tokens=2) for _ in range(2)] == [0, 48]
 
 
 def test_the_next_turn_hits_the_last_ones_answer(complete, reference):

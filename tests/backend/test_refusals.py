@@ -1,26 +1,32 @@
 """What stops start-up because kvtide cannot serve it."""
 
+import json
+
 import pytest
-import torch
 import vllm
 from vllm.v1.core import single_type_kv_cache_manager as kinds
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched import scheduler
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup
 
 import kvtide.vllm
-from bare_scheduler import attention_group, build_scheduler, engine_config
+from bare_scheduler import attention_group, build_scheduler, engine_config, state_group
+from kvtide.vllm import _layout
+from oracle.connector import transfer_config
+from oracle.engine import checked_config
+from oracle.models import hybrid, window_group
 
 FLAG = ("--kv-cache-backend", "kvtide")
+
+
+def connector_flags(name):
+    return ["--kv-transfer-config", json.dumps({"kv_connector": name, "kv_role": "kv_both"})]
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (
-            ["--kv-transfer-config", '{"kv_connector": "ExampleConnector", "kv_role": "kv_both"}'],
-            "ExampleConnector",
-        ),
+        (connector_flags("SimpleCPUOffloadConnector"), "SimpleCPUOffloadConnector"),
+        (connector_flags("OffloadingConnector"), "OffloadingConnector"),
         (["--kv-offloading-size", "1"], "KV offloading"),
         (["--kv-events-config", '{"enable_kv_cache_events": true}'], "KV events"),
         (["--kv-cache-metrics"], "residency metrics"),
@@ -31,6 +37,11 @@ def test_unsupported_features_are_refused_with_the_flag_to_drop(configure, flags
         configure(*FLAG, *flags)
 
 
+def test_a_connector_that_uses_only_block_ids_is_accepted(configure):
+    config = configure(*FLAG, *connector_flags("ExampleConnector"))
+    assert config.scheduler_config.get_scheduler_cls() is kvtide.vllm.AsyncScheduler
+
+
 def test_auxiliary_output_is_refused():
     experts = {"architectures": ["MixtralForCausalLM"], "num_local_experts": 4}
     with pytest.raises(ValueError, match=r"auxiliary output.* Drop --enable-return-routed-experts"):
@@ -39,18 +50,43 @@ def test_auxiliary_output_is_refused():
 
 @pytest.mark.parametrize(
     ("kind", "params"),
+    [("HiSparseSource", {}), ("HiSparseResident", {}), ("HiSparseHot", {"blocks_per_request": 2})],
+)
+def test_hisparse_layers_are_refused_by_name(kind, params):
+    group = attention_group(16, manager=getattr(kinds, f"{kind}Manager"), **params)
+    with pytest.raises(ValueError, match=rf"does not support {kind} layers \(attention\)"):
+        build_scheduler(engine_config("kvtide"), 8, [attention_group(16), group])
+
+
+def test_every_other_kind_in_vllm_has_a_rule():
+    managers = [it for it in vars(kinds).values() if isinstance(it, type)]
+    concrete = {it for it in managers if kinds.SingleTypeKVCacheManager in it.__mro__[1:]}
+    assert {it for it in concrete if "HiSparse" not in it.__name__} == _layout._RULES.keys()
+
+
+@pytest.mark.parametrize(
+    ("groups", "settings", "message"),
     [
-        ("SlidingWindow", {"sliding_window": 32}),
-        ("CrossAttention", {}),
-        ("RSWA", {"rswa_window": 32}),
+        (
+            None,
+            {"drafts": 5, "max_num_batched_tokens": 5, "max_num_seqs": 1},
+            "can take 5 tokens, but with 5 speculative tokens a request can need 6",
+        ),
+        (
+            None,
+            {"drafts": 3, "reads_ahead": 3, "long_prefill_token_threshold": 2},
+            "can take 2 tokens a step, but this drafter needs its last 3",
+        ),
+        (hybrid(4, 4), {"drafts": 4}, "4 speculative tokens can cross two .* blocks of 4"),
+        (None, {"prefix_cache_retention_interval": 32}, "retention-interval has no effect"),
+        (hybrid(16), {"prefix_cache_retention_interval": 24}, "multiple of the 16 tokens.* got 24"),
+        ([window_group(16, 32)], {"kv_transfer_config": transfer_config()}, 'policy" to "fail"'),
+        ([state_group(16), state_group(32)], {}, "states must have the same block size"),
     ],
 )
-def test_other_layer_kinds_are_refused_by_name(kind, params):
-    spec = AttentionSpec(block_size=16, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    layer = getattr(kinds, f"{kind}Manager").layer_config(spec, **params)
-    groups = [attention_group(16), KVCacheGroup.from_layers({"layers.3": layer})]
-    with pytest.raises(ValueError, match=rf"does not support {kind} layers \(layers.3\)"):
-        build_scheduler(engine_config("kvtide"), 8, groups)
+def test_settings_that_cannot_work_are_refused_with_the_numbers(groups, settings, message):
+    with pytest.raises(ValueError, match=message):
+        build_scheduler(checked_config("kvtide", **settings), 64, groups)
 
 
 @pytest.mark.parametrize("version", ["0.34.0", "0.35.1", "0.35.0rc1", "0.35.01", "dev"])

@@ -1,131 +1,150 @@
-"""vLLM's real scheduler over a stand-in for the GPU, which checks every slot that a step reads.
+"""The engine's loop around the scheduler and the checked worker."""
 
-A slot holds a fingerprint of the prefix whose last token it stands for. The worker knows only
-what the scheduler's outputs tell it, as a real one does.
-"""
-
+import random
 from collections import deque
 from dataclasses import dataclass
-from itertools import accumulate
 
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
 from bare_scheduler import build_scheduler, engine_config, new_request, stock_hasher
+from oracle.worker import CheckedWorker
 
 
-class WrongReadError(AssertionError):
+class StallError(AssertionError):
     pass
 
 
-def fingerprints(tokens):
-    return list(accumulate(tokens, lambda prefix, token: hash((prefix, token)), initial=0))[1:]
-
-
-def continuation(prompt, num_tokens):
-    """What the model answers. It has few tokens, so that answers and prompts often coincide."""
-    tokens = list(prompt)
-    for _ in range(num_tokens):
-        tokens.append(fingerprints(tokens)[-1] % 3)
-    return tokens[len(prompt) :]
+def checked_config(backend, drafts=0, reads_ahead=0, **engine_args):
+    """With `reads_ahead`, the drafter has layers of its own, as EAGLE (1) and MTP (more) do."""
+    if drafts:
+        ngram = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 2}
+        engine_args["speculative_config"] = ngram
+    config = engine_config(backend, **engine_args)
+    if reads_ahead:
+        traits = {"num_lookahead_tokens": drafts, "num_prefill_lookahead_tokens": reads_ahead}
+        config.__class__ = type("ConfigWithDrafter", (type(config),), traits)
+        config.num_hash_lookahead_tokens = reads_ahead
+    return config
 
 
 @dataclass
-class _Sequence:
-    tokens: list[int]
-    blocks: list[int]
-    num_computed: int
-
-
-class CheckedWorker:
-    def __init__(self, block_size):
-        self._block_size = block_size
-        self._slots = {}
-        self._sequences = {}
-
-    def run(self, step):
-        for new in step.scheduled_new_reqs:
-            tokens, (blocks,) = list(new.prefill_token_ids), new.block_ids
-            self._sequences[new.req_id] = _Sequence(tokens, list(blocks), new.num_computed_tokens)
-        cached = step.scheduled_cached_reqs
-        for name, added in zip(cached.req_ids, cached.new_block_ids, strict=True):
-            self._sequences[name].blocks += added[0] if added else []
-
-        drafts, inputs, expected = step.scheduled_spec_decode_tokens, {}, {}
-        for name, count in step.num_scheduled_tokens.items():
-            sequence = self._sequences[name]
-            inputs[name] = (sequence.tokens + drafts.get(name, []))[: sequence.num_computed + count]
-            expected[name] = self._contents(sequence, inputs[name])
-            self._slots.update(expected[name][sequence.num_computed :])
-        # A layer writes for the whole batch before it attends.
-        for name, contents in expected.items():
-            for position, (slot, fingerprint) in enumerate(contents):
-                if self._slots.get(slot) != fingerprint:
-                    raise WrongReadError(f"{name} read a wrong slot for position {position}")
-        sampled = [self._sample(self._sequences[name], tokens) for name, tokens in inputs.items()]
-        return ModelRunnerOutput(req_ids=list(inputs), sampled_token_ids=sampled)
-
-    def _contents(self, sequence, tokens):
-        places = (divmod(position, self._block_size) for position in range(len(tokens)))
-        slots = [(sequence.blocks[index], offset) for index, offset in places]
-        return list(zip(slots, fingerprints(tokens), strict=True))
-
-    @staticmethod
-    def _sample(sequence, inputs):
-        if len(inputs) < len(sequence.tokens):
-            sequence.num_computed = len(inputs)
-            return []
-        sampled = []
-        for draft in [*inputs[len(sequence.tokens) :], None]:
-            sampled += continuation(sequence.tokens + sampled, 1)
-            if sampled[-1] != draft:
-                break
-        sequence.tokens += sampled
-        sequence.num_computed = len(sequence.tokens) - 1
-        return sampled
+class _InFlight:
+    step: SchedulerOutput
+    result: ModelRunnerOutput
+    touched: dict[str, set[int]]
 
 
 class CheckedEngine:
-    def __init__(self, backend, num_blocks, **engine_args):
-        config = engine_config(backend, **engine_args)
-        self.scheduler = build_scheduler(config, num_blocks)
-        self.manager = self.scheduler.kv_cache_manager
+    def __init__(self, backend, num_blocks, groups=None, seed=0, **settings):
+        self.config = config = checked_config(backend, **settings)
+        self.scheduler = scheduler = build_scheduler(config, num_blocks, groups)
+        self.manager = scheduler.kv_cache_manager
+        self.rng = random.Random(seed)
+        self.worker = CheckedWorker(scheduler, self.rng)
         self.answers = {}
         self.admitted_at = {}
         """For each request, where each of its admissions started."""
-        self._hasher = stock_hasher(self.scheduler.block_size)
-        self._worker = CheckedWorker(self.scheduler.block_size)
+        self.failing_loads = set()
+        self._hasher = stock_hasher(
+            scheduler.hash_block_size, lookahead=config.num_hash_lookahead_tokens
+        )
         self._in_flight = deque()
-        self._max_in_flight = config.max_concurrent_batches
 
     def add(self, name, prompt, max_tokens, **fields):
         request = new_request(name, list(prompt), max_tokens, self._hasher, **fields)
         self.scheduler.add_request(request)
         return request
 
+    def serve(self, prompt, max_tokens=1):
+        """Runs one request to its end, and returns the length of its hit."""
+        self.add(name := f"served {len(self.admitted_at)}", prompt, max_tokens)
+        self.drain()
+        return self.admitted_at[name][0]
+
     def step(self):
+        step = self.dispatch()
+        if len(self._in_flight) >= self.config.max_concurrent_batches:
+            self.settle()
+        return step
+
+    def dispatch(self):
         step = self.scheduler.schedule()
         for new in step.scheduled_new_reqs:
             self.admitted_at.setdefault(new.req_id, []).append(new.num_computed_tokens)
-        self._in_flight.append((step, self._worker.run(step)))
-        if len(self._in_flight) == self._max_in_flight:
-            self._settle()
+        held = {name: self.held_by(name) for name in self.scheduler.requests}
+        self._check_steps_in_flight(step, held)
+        arrived = self._load(is_async=True)
+        self.worker.apply_orders(step)
+        self._load(is_async=False)
+        unheld = self.worker.memory.blocks.keys() - set().union(*held.values())
+        result, touched = self.worker.run(step, [it for it in unheld if not self.is_cached(it)])
+        if arrived:
+            failed = arrived & self.failing_loads
+            self.failing_loads -= failed
+            transfers = KVConnectorOutput(finished_recving=arrived, failed_recving=failed)
+            result.kv_connector_output = transfers
+        self._in_flight.append(_InFlight(step, result, touched))
+        return step
+
+    def settle(self):
+        oldest = self._in_flight.popleft()
+        for batch in self.scheduler.update_from_output(oldest.step, oldest.result).values():
+            for output in batch.outputs:
+                self.answers.setdefault(output.request_id, []).extend(output.new_token_ids)
+        most = self.scheduler.num_spec_tokens
+        if most and not self.config.scheduler_config.async_scheduling:
+            idle = (it for it in self.scheduler.running if not it.num_in_flight_tokens)
+            names = [it.request_id for it in idle if it.request_id in oldest.result.req_ids]
+            drafts = [[0] * self.rng.choice([most, self.rng.randint(0, most)]) for _ in names]
+            self.scheduler.update_draft_token_ids(DraftTokenIds(names, drafts))
 
     def drain(self):
         """Run until there is no work."""
-        for _ in range(10_000):
+        for _ in range(3000):
             if not self.scheduler.get_num_unfinished_requests():
                 break
             self.step()
         else:
-            raise AssertionError("the scheduler has stalled")
+            raise StallError("the scheduler has stalled")
         while self._in_flight:
-            self._settle()
+            self.settle()
 
-    def _settle(self):
-        step, result = self._in_flight.popleft()
-        for batch in self.scheduler.update_from_output(step, result).values():
-            for output in batch.outputs:
-                self.answers.setdefault(output.request_id, []).extend(output.new_token_ids)
-        if num_drafts := self.scheduler.num_spec_tokens:
-            drafts = [[0] * num_drafts for _ in result.req_ids]
-            self.scheduler.update_draft_token_ids(DraftTokenIds(result.req_ids, drafts))
+    def full_drafts(self):
+        names = [request.request_id for request in self.scheduler.running]
+        return DraftTokenIds(names, [[0] * self.scheduler.num_spec_tokens for _ in names])
+
+    def held_by(self, name):
+        return set().union(*self.manager.get_block_ids(name)) - {0}
+
+    def is_cached(self, block):
+        if isinstance(self.manager, KVCacheManager):
+            return self.manager.block_pool.blocks[block].block_hash is not None
+        return self.manager._core.is_published(block)
+
+    def _check_steps_in_flight(self, step, held):
+        """Steps run in order, so an ended request's blocks may go. A running one's may not."""
+        ended = step.finished_req_ids | step.preempted_req_ids
+        for earlier in self._in_flight:
+            for name in earlier.touched.keys() & held.keys():
+                if name in ended:
+                    earlier.touched[f"ended {name}"] = earlier.touched.pop(name)
+                elif lost := earlier.touched[name] - held[name]:
+                    raise AssertionError(f"{name} let go of {lost} under a step in flight")
+
+    def _load(self, is_async):
+        """An asynchronous load is ordered with nothing, so it comes before the step's zeroing."""
+        names = set()
+        for load in list(getattr(self.scheduler.connector, "loads", ())):
+            request, rows, start, end, load_is_async = load
+            if load_is_async != is_async:
+                continue
+            self.scheduler.connector.loads.remove(load)
+            names.add(request.request_id)
+            if is_async and request.request_id in self.failing_loads:
+                continue
+            written = self.worker.load(request, rows, start, end)
+            in_use = [blocks for it in self._in_flight for blocks in it.touched.values()]
+            assert not (is_async and written & set().union(*in_use)), "a load raced with a step"
+        return names

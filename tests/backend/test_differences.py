@@ -1,0 +1,197 @@
+"""Where kvtide differs from vLLM on purpose. Each test shows both, and so why."""
+
+from contextlib import nullcontext
+
+import pytest
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import RequestStatus
+
+from bare_scheduler import attention_group, state_group
+from oracle.connector import transfer_config
+from oracle.engine import CheckedEngine, StallError
+from oracle.memory import WrongReadError, continuation
+from oracle.models import hybrid, window_group
+
+pytestmark = pytest.mark.parametrize("backend", ["default", "kvtide"])
+
+
+def only_stock_raises(backend, error, match):
+    return pytest.raises(error, match=match) if backend == "default" else nullcontext()
+
+
+def engine_for(backend, groups, num_blocks=64, budget=64, **settings):
+    settings = {"max_num_batched_tokens": budget, "max_num_seqs": 4} | settings
+    block_size = min(group.block_size for group in groups)
+    return CheckedEngine(backend, num_blocks, groups, block_size=block_size, **settings)
+
+
+# Wrong reads
+
+
+def test_a_chunk_that_is_withdrawn_is_unpublished(backend):
+    """The fourth chunk of `long` is scheduled, then loses its blocks to an urgent request."""
+    engine = engine_for(
+        backend,
+        [attention_group(16)],
+        num_blocks=12,
+        budget=256,
+        max_model_len=176,
+        long_prefill_token_threshold=32,
+        scheduling_policy="priority",
+    )
+    engine.add("long", range(160), 4, priority=9)
+    for name, start in (("first", 1000), ("second", 2000)):
+        engine.add(name, range(start, start + 15), 4, priority=0)
+        engine.step()
+    with only_stock_raises(backend, WrongReadError, "long read a wrong slot for position 96"):
+        engine.drain()
+        assert engine.admitted_at["long"] == [0, 96]
+        assert engine.answers["long"] == continuation(range(160), 4)
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_a_prompt_of_one_token_is_not_padded_with_drafts(backend, is_cached):
+    groups = [attention_group(16), state_group(16 if is_cached else 64, 3, is_cached=is_cached)]
+    engine = engine_for(
+        backend, groups, drafts=3, max_model_len=64, enable_prefix_caching=is_cached
+    )
+    engine.add("decoding", range(8), 20)
+    engine.step()
+    engine.add("short", [7], 4)
+    with only_stock_raises(backend, WrongReadError, "short read a wrong state for position 1"):
+        engine.drain()
+
+
+def test_a_scratch_block_stays_where_the_worker_will_put_a_checkpoint(backend):
+    """The worker still knows a moved block by its old column, and there it is the running state."""
+    engine = engine_for(backend, hybrid(16, 1, checkpoint_alignment=16), budget=32, drafts=1)
+    with only_stock_raises(backend, WrongReadError, "wrong state for position 64"):
+        engine.serve(range(100))
+
+
+def test_a_state_is_published_only_under_the_position_that_it_holds(backend):
+    engine = engine_for(backend, hybrid(16))
+    # As when an encoder's budget cuts short a chunk that counted on a checkpoint.
+    chunks = iter([24, 12, 4])
+    split = engine.scheduler._mamba_block_aligned_split
+    engine.scheduler._mamba_block_aligned_split = lambda *args: next(chunks, None) or split(*args)
+    for layer in engine.worker.layers:
+        layer.checks_chunks = False
+    engine.serve(range(40))
+    with only_stock_raises(backend, WrongReadError, "wrong state for position 32"):
+        assert engine.serve(range(40)) == 0
+
+
+def test_a_block_is_not_copied_before_the_step_that_writes_it(backend):
+    engine = engine_for(backend, hybrid(16, checkpoint_alignment=4), prefix_match_unit=4)
+    engine.add("first", range(9), 1)
+    engine.step()
+    (attention,), _ = engine.manager.get_block_ids("first")
+    engine.drain()
+    engine.manager.evict_blocks({attention})
+    # The state for 8 tokens is still there, and `writer` computes their keys again.
+    engine.add("writer", range(21), 1).prefix_cache_hit_limit = 0
+    engine.add("copier", [*range(16), 99], 1)
+    with only_stock_raises(backend, WrongReadError, "copier read a wrong slot for position 0"):
+        engine.drain()
+        assert engine.admitted_at["copier"] == [8]
+
+
+def test_a_load_that_failed_cannot_be_hit_until_it_is_computed(backend):
+    settings = {"kv_transfer_config": transfer_config(), "long_prefill_token_threshold": 16}
+    engine = engine_for(backend, [attention_group(16)], **settings)
+    engine.scheduler.connector.offers["loaded"] = (64, False)
+    request = engine.add("loaded", range(70), 2)
+    step = engine.scheduler.schedule()
+    third_block = step.scheduled_new_reqs[0].block_ids[0][2]
+    result = ModelRunnerOutput(req_ids=["loaded"], sampled_token_ids=[[0]])
+    result.kv_connector_output = KVConnectorOutput(invalid_block_ids={third_block})
+    engine.scheduler.update_from_output(step, result)
+    assert request.num_computed_tokens == 32
+    assert engine.manager.get_num_cached_tokens(request) == (64 if backend == "default" else 32)
+
+
+def test_a_block_evicted_by_id_stays_evicted(backend):
+    """An engine evicts what a failed step may have spoiled."""
+    engine = engine_for(backend, hybrid(16))
+    request = engine.add("request", range(40), 5)
+    engine.step()
+    state = engine.manager.get_block_ids("request")[1][1]
+    engine.manager.evict_blocks({state})
+    engine.manager.allocate_slots(request, 8)
+    assert engine.is_cached(state) == (backend == "default")
+
+
+# No progress
+
+
+def test_a_lone_request_in_the_smallest_pool_waits_for_its_own_chunk(backend):
+    engine = engine_for(backend, [state_group(16)], 3, budget=16, async_scheduling=True)
+    request = engine.add("request", range(100), 40)
+    with only_stock_raises(backend, StallError, None):
+        engine.drain()
+    assert (request.num_preemptions > 100) if backend == "default" else not request.num_preemptions
+
+
+def test_a_lone_request_takes_a_shorter_hit_if_a_copy_would_not_fit(backend):
+    engine = engine_for(backend, hybrid(16), 5, max_model_len=32, prefix_match_unit=4)
+    with only_stock_raises(backend, StallError, None):
+        assert [engine.serve(range(30)), engine.serve(range(30))] == [0, 16]
+
+
+def test_a_window_in_the_smallest_pool_leaves_room_for_the_drafters_slots(backend):
+    settings = {"drafts": 3, "reads_ahead": 1, "max_model_len": 128}
+    engine = engine_for(backend, [window_group(4, 4)], 6, budget=13, **settings)
+    with only_stock_raises(backend, StallError, None):
+        engine.serve(range(100))
+
+
+def test_a_boundary_among_the_tokens_that_a_drafter_reads_ahead_is_passed(backend):
+    engine = engine_for(backend, hybrid(16, 3), budget=15, drafts=3, reads_ahead=3)
+    with only_stock_raises(backend, StallError, None):
+        engine.serve(range(33))
+
+
+def test_a_prefill_is_admitted_only_if_its_next_state_fits_too(backend):
+    engine = engine_for(backend, hybrid(16), 19, budget=17, max_model_len=192)
+    engine.add("decoding", range(1000, 1129), 14)
+    while not engine.answers:
+        engine.step()
+    request = engine.add("prefill", range(100), 1)
+    engine.drain()
+    assert bool(request.num_preemptions) == (backend == "default")
+
+
+def test_the_block_that_a_state_is_loaded_into_is_counted(backend):
+    settings = {"max_model_len": 96, "kv_transfer_config": transfer_config()}
+    engine = engine_for(backend, hybrid(16), 9, **settings)
+    engine.add("decoding", range(1000, 1002), 10)
+    engine.step()
+    engine.scheduler.connector.offers["loaded"] = (64, False)
+    engine.add("loaded", range(70), 1)
+    with only_stock_raises(backend, ValueError, "Cannot get 1 free blocks"):
+        engine.drain()
+
+
+# Lost hits
+
+
+def test_chunks_end_on_the_states_boundaries_and_not_the_smallest_blocks(backend):
+    settings = {"budget": 100, "prefix_cache_retention_interval": None}
+    engine = engine_for(backend, [attention_group(16), state_group(64)], **settings)
+    for layer in engine.worker.layers:
+        layer.checks_chunks = backend == "kvtide"
+    engine.serve(range(200))
+    assert engine.serve([*range(130), *range(10)]) == (0 if backend == "default" else 128)
+
+
+def test_a_block_that_was_evicted_by_id_is_reused_before_a_cached_one(backend):
+    engine = engine_for(backend, [attention_group(16)], 4, max_model_len=48)
+    engine.serve(range(16))
+    engine.add("spoiled", range(100, 132), 2)
+    engine.step()
+    (spoiled,) = engine.manager.get_block_ids("spoiled")
+    engine.scheduler.finish_requests("spoiled", RequestStatus.FINISHED_ABORTED)
+    engine.manager.evict_blocks(set(spoiled))
+    engine.serve(range(200, 215))
+    assert engine.serve(range(17)) == (0 if backend == "default" else 16)

@@ -1,0 +1,116 @@
+"""Layers that keep one state, moved between columns as vLLM's worker moves it."""
+
+from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
+
+from oracle.memory import BadChunkError, WrongReadError
+
+
+class FixedState:
+    """A state with no prefix caching. It stays in column 0, with one more for each draft."""
+
+    def __init__(self, memory, group, block_size):
+        self.memory, self.group, self.block_size = memory, group, block_size
+
+    def column(self, num_tokens):
+        return 0
+
+    def prepare(self, chunk):
+        """Before any layer of the step runs, so no hit can count on what the step writes."""
+        sequence = chunk.sequence
+        if chunk.start:
+            previous = sequence.state_column.get(self.group, self.column(chunk.start))
+            found = self._get(sequence, previous + sequence.num_accepted - 1)
+            if found != [sequence.prefixes[chunk.start]]:
+                raise WrongReadError(
+                    f"{sequence.name} read a wrong state for position {chunk.start} "
+                    f"in group {self.group}"
+                )
+        sequence.state_column[self.group] = self.column(chunk.end)
+
+    def write(self, chunk):
+        ends = range(chunk.start + 1, chunk.end + 1) if chunk.is_decode else [chunk.end]
+        for offset, end in enumerate(ends):
+            self._put(chunk.sequence, self.column(chunk.end) + offset, end)
+
+    def read(self, chunk):
+        pass
+
+    def commit(self, chunk):
+        pass
+
+    def load(self, sequence, start, end):
+        self._put(sequence, self.column(end), end)
+
+    def _get(self, sequence, column):
+        sequence.touched.add(block := sequence.rows[self.group][column])
+        return self.memory.read(block, self)
+
+    def _put(self, sequence, column, position):
+        sequence.touched.add(block := sequence.rows[self.group][column])
+        self.memory.replace(block, self, [sequence.prefixes[position]])
+
+
+class CircularBuffer(FixedState):
+    """Scratch that is rebuilt at each admission, and must be left alone in between."""
+
+    def prepare(self, chunk):
+        sequence = chunk.sequence
+        is_first = chunk.start == sequence.first_computed
+        if not is_first and self._get(sequence, 0) != [sequence.name]:
+            raise WrongReadError(f"{sequence.name} lost its buffer in group {self.group}")
+
+    def write(self, chunk):
+        self.memory.replace(chunk.sequence.rows[self.group][0], self, [chunk.sequence.name])
+
+    def load(self, sequence, start, end):
+        pass
+
+
+class CachedState(FixedState):
+    def __init__(self, *args, hash_size, hit_alignment, reads_ahead, checkpoint_alignment):
+        super().__init__(*args)
+        self.checks_chunks = True
+        self._hit_alignment, self._reads_ahead = hit_alignment, reads_ahead
+        self._rule = (hash_size, self.block_size, checkpoint_alignment, hit_alignment, reads_ahead)
+
+    def column(self, num_tokens):
+        return (num_tokens - 1) // self.block_size
+
+    def write(self, chunk):
+        super().write(chunk)
+        if chunk.is_decode:
+            return
+        num_tokens = chunk.end - chunk.start
+        (offset,), (column,) = compute_mamba_prefill_checkpoints(
+            [chunk.end], [num_tokens], *self._rule
+        )
+        if offset and chunk.sequence.rows[self.group][column]:
+            self._put(chunk.sequence, column, chunk.start + offset)
+        if self.checks_chunks:
+            self._check_shape(chunk, has_checkpoint=bool(offset))
+
+    def commit(self, chunk):
+        sequence = chunk.sequence
+        boundary = sequence.num_computed - sequence.num_computed % self.block_size
+        if chunk.is_decode and boundary > chunk.start:
+            running = self.column(chunk.end)
+            state = self._get(sequence, running + boundary - chunk.start - 1)
+            sequence.touched.add(block := sequence.rows[self.group][self.column(boundary)])
+            self.memory.replace(block, self, state[:])
+            if self.column(boundary) == running:
+                sequence.state_column[self.group] = running + 1 - sequence.num_accepted
+
+    def _check_shape(self, chunk, has_checkpoint):
+        """A chunk that runs past a boundary starts on one, and ends where a hit can."""
+        size, is_last = self.block_size, chunk.end >= chunk.length - 1
+        crossed = (chunk.start // size + 1) * size
+        # No chunk can end among the last tokens, which a drafter reads ahead.
+        last_allowed = chunk.length - max(self._reads_ahead, 1)
+        if chunk.end <= crossed or crossed > last_allowed or (is_last and has_checkpoint):
+            return
+        ends_well = is_last or chunk.end == last_allowed
+        ends_well |= chunk.end % min(size, self._hit_alignment) == 0
+        if chunk.start % size or not ends_well:
+            raise BadChunkError(
+                f"{chunk.sequence.name}'s chunk [{chunk.start}, {chunk.end}) runs past {crossed}"
+            )

@@ -1,0 +1,172 @@
+"""Seeded random traffic on seeded random engines."""
+
+import random
+from collections import Counter
+
+from vllm.v1.request import RequestStatus
+
+from bare_scheduler import attention_group, state_group
+from oracle import models
+from oracle.connector import transfer_config
+from oracle.engine import CheckedEngine, checked_config
+from oracle.memory import continuation
+
+MAX_LENGTH = 96
+
+# Each gives the groups, and any engine arguments, for a number of drafts and a source of chance.
+MODELS = {
+    "dense": lambda drafts, rng: ([attention_group(4)], {}),
+    "dense, uncached": lambda drafts, rng: ([attention_group(4)], {"enable_prefix_caching": False}),
+    "hybrid": lambda drafts, rng: (
+        models.hybrid(rng.choice([4, 8]), drafts, rng.choice([None, 2, 4]), rng.choice([1, 2])),
+        {},
+    ),
+    "hybrid, hits inside blocks": lambda drafts, rng: (
+        models.hybrid(8, drafts, rng.choice([None, 2, 4])),
+        {"prefix_match_unit": 2, "enable_mamba_shared_prefix_checkpoint": rng.random() < 0.5},
+    ),
+    "hybrid, unequal blocks": lambda drafts, rng: (
+        [attention_group(rng.choice([4, 16])), state_group(8, drafts, rng.choice([None, 4]))],
+        {},
+    ),
+    "hybrid, uncached": lambda drafts, rng: (
+        [attention_group(4), state_group(MAX_LENGTH, drafts, is_cached=False)],
+        {"enable_prefix_caching": False},
+    ),
+    "states alone": lambda drafts, rng: ([state_group(4, drafts, rng.choice([None, 2]))], {}),
+    "states and a window": lambda drafts, rng: (
+        [*models.hybrid(4, drafts), models.window_group(4, 9), models.circular_group(4)],
+        {},
+    ),
+    "window": lambda drafts, rng: (
+        [attention_group(rng.choice([4, 8])), models.window_group(4, rng.randint(2, 14))],
+        {},
+    ),
+    "window alone": lambda drafts, rng: (
+        [models.window_group(4, rng.randint(2, 14), extra_retained_tokens=rng.choice([0, 2]))],
+        {},
+    ),
+    "replayed window": lambda drafts, rng: (
+        [attention_group(4), models.window_group(4, 8, bounded_replay=True)],
+        {},
+    ),
+    "draft window": lambda drafts, rng: (
+        [attention_group(4), models.draft_window_group(4, rng.randint(4, 14), drafts, 3)],
+        {},
+    ),
+    "chunked": lambda drafts, rng: ([models.sink_group(4), models.chunked_group(4, 12)], {}),
+    "prompt and window": lambda drafts, rng: ([models.prompt_and_window_group(4, 6)], {}),
+}
+
+
+def random_engine(model, seed, backend="kvtide", **fixed):
+    rng = random.Random(f"{model} {seed}")
+    drafts = fixed.get("drafts", rng.choice([0, 0, 1, 3]))
+    groups, settings = MODELS[model](drafts, rng)
+    is_sparse = any(word in model for word in ("hybrid", "states", "window"))
+    settings |= {
+        "drafts": drafts,
+        "reads_ahead": rng.choice([0, 1, drafts]) if drafts else 0,
+        "block_size": min(group.block_size for group in groups),
+        "max_model_len": MAX_LENGTH,
+        "max_num_seqs": 6,
+        "max_num_batched_tokens": rng.choice([7, 13, 24, 64]),
+        "long_prefill_token_threshold": rng.choice([0, 0, 5, 9]),
+        "scheduling_policy": rng.choice(["fcfs", "priority"]),
+        "async_scheduling": rng.random() < 0.5,
+        "scheduler_reserve_full_isl": rng.random() < 0.8,
+        "prefix_cache_retention_interval": rng.choice([0, 0, None, 16]) if is_sparse else 0,
+    }
+    if model in ("hybrid, uncached", "prompt and window"):
+        settings["prefix_cache_retention_interval"] = 0
+    if rng.random() < 0.15:
+        settings |= {"pipeline_parallel_size": 2, "pp_microbatch_min_tokens": 8}
+    # A load leaves out what these compute for themselves.
+    if rng.random() < 0.3 and model not in ("replayed window", "draft window"):
+        settings["kv_transfer_config"] = transfer_config(
+            "fail" if "alone" in model else "recompute"
+        )
+    settings |= fixed
+    smallest = smallest_pool(checked_config(backend, **settings), groups)
+    num_blocks = smallest + rng.choice([0, 2, smallest // 2, 2 * smallest])
+    return CheckedEngine(backend, num_blocks, groups, seed, **settings)
+
+
+def smallest_pool(config, groups):
+    """The fewest blocks that vLLM starts with."""
+    return 1 + sum(
+        group.manager_cls.max_allocated_blocks_per_request(
+            group.manager_config, group.block_size, group.dcp_sharded, config
+        )
+        for group in groups
+    )
+
+
+class Traffic:
+    def __init__(self, engine):
+        self.engine, self.rng, self.scheduler = engine, engine.rng, engine.scheduler
+        self.seen = Counter()
+        self._requests, self._aborted = {}, set()
+        self._num_idle_steps = 0
+
+    def run(self, num_steps):
+        for _ in range(num_steps):
+            self._disturb()
+            self._step()
+        self.engine.drain()
+        self.engine.step()
+        self.engine.drain()
+        assert self.engine.manager.usage == 0
+        for name, request in self._requests.items():
+            answer = self.engine.answers.get(name, [])
+            length = len(answer) if name in self._aborted else request.max_tokens
+            assert answer == continuation(request.prompt_token_ids, length), name
+            self.seen["preemptions"] += request.num_preemptions
+            self.seen["hits"] += any(self.engine.admitted_at.get(name, []))
+        return self.seen
+
+    def _step(self):
+        step = self.engine.step()
+        self.seen["copies"] += len(step.kv_cache_block_copies or ())
+        if hasattr(self.engine.manager, "check_integrity"):
+            self.engine.manager.check_integrity()
+        is_idle = self.scheduler.get_num_unfinished_requests() and not step.num_scheduled_tokens
+        self._num_idle_steps = self._num_idle_steps + 1 if is_idle else 0
+        assert self._num_idle_steps < 30, "the scheduler idles with work waiting"
+
+    def _disturb(self):
+        rng, scheduler = self.rng, self.scheduler
+        if len(scheduler.requests) < 6 and rng.random() < 0.3:
+            self._add()
+        if scheduler.requests and rng.random() < 0.02:
+            self._aborted.add(name := rng.choice(list(scheduler.requests)))
+            scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+        # vLLM cannot reset under a load, or while it defers frees for one.
+        if rng.random() < 0.005 and scheduler.connector is None:
+            scheduler.reset_prefix_cache(reset_running_requests=True)
+        if rng.random() < 0.02:
+            self.engine.manager.evict_blocks({rng.randrange(scheduler.kv_cache_config.num_blocks)})
+
+    def _add(self):
+        rng, name = self.rng, str(len(self._requests))
+        earlier = self._requests.get(str(int(name) - rng.randint(1, 4)))
+        tokens = list(earlier.all_token_ids) if earlier else []
+        # A repeat, the next turn, a sibling or a stranger.
+        num_shared, num_added = rng.choice(
+            [
+                (earlier.num_prompt_tokens if earlier else 0, 0),
+                (len(tokens), rng.randint(1, 12)),
+                (rng.randint(0, len(tokens)), rng.randint(1, 20)),
+                (0, rng.choice([1, 2, rng.randint(1, MAX_LENGTH)])),
+            ]
+        )
+        prompt = (tokens[:num_shared] + rng.choices(range(3), k=num_added))[: MAX_LENGTH - 1] or [0]
+        max_tokens = min(rng.randint(1, 20), MAX_LENGTH - len(prompt))
+        if self.scheduler.connector and rng.random() < 0.5:
+            reusable = max(len(prompt) - max(self.scheduler.num_hash_lookahead_tokens, 1), 0)
+            end = rng.randint(0, reusable) // self.scheduler.block_size * self.scheduler.block_size
+            self.scheduler.connector.offers[name] = (end, rng.random() < 0.6)
+            if self.scheduler.recompute_kv_load_failures and rng.random() < 0.2:
+                self.engine.failing_loads.add(name)
+            self.seen["loads offered"] += end > 0
+        self._requests[name] = self.engine.add(name, prompt, max_tokens, priority=rng.randrange(4))
