@@ -25,7 +25,9 @@ def test_the_stubs_match_the_extension():
     assert "Success" in python("-m", "mypy.stubtest", "kvtide._native")
 
 
-def test_the_manuals_example_prints_what_it_says():
+def test_the_manuals_examples_print_what_they_say():
     manual = (ROOT / "docs" / "library.md").read_text()
-    code, output = re.search(r"```python\n(.*?)```.*?```text\n(.*?)```", manual, re.DOTALL).groups()
-    assert python("-c", code) == output
+    examples = re.findall(r"```python\n(.*?)```.*?```text\n(.*?)```", manual, re.DOTALL)
+    assert len(examples) == manual.count("```python") > 0
+    for code, output in examples:
+        assert python("-c", code).rstrip() == output.rstrip()

@@ -87,7 +87,7 @@ impl Group {
     }
 
     /// The columns that `step` needs blocks in, unless it has outgrown them.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn needed_by_step(&self, step: &Step, prompt: &Prompt) -> Range<usize> {
         match self.kind {
             LayerKind::FullAttention

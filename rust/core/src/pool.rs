@@ -92,6 +92,7 @@ impl Pool {
     }
 
     /// Hands out a block with one reference. Evicts only when no block is free.
+    #[inline(always)]
     pub fn take(&mut self) -> BlockId {
         if self.free.is_empty() {
             self.evict_victim();
@@ -116,6 +117,7 @@ impl Pool {
     }
 
     /// Drops a reference. After the last one a published block stays cached.
+    #[inline(always)]
     pub fn put(&mut self, block: BlockId) {
         let slot = &mut self.slots[block as usize];
         match *slot {
@@ -176,6 +178,7 @@ impl Pool {
         }
     }
 
+    #[inline(never)]
     fn evict_victim(&mut self) {
         let victim = self.policy.victim().expect("a block is idle");
         assert_eq!(self.refs(victim), 0, "the policy chose a block in use");
@@ -183,6 +186,7 @@ impl Pool {
     }
 
     /// The one way back to the allocator.
+    #[inline(always)]
     fn release(&mut self, block: BlockId) {
         match mem::replace(&mut self.slots[block as usize], Slot::Free) {
             Slot::Private { refs: 1 } => {}

@@ -25,6 +25,7 @@ pub struct States {
 
 impl States {
     /// Records a step of a row whose columns before `first_held` are gone.
+    #[inline(never)]
     pub fn record(&mut self, layout: &Layout, group: &Group, step: &Step, first_held: usize) {
         let untouched = first_held..group.column(step.start);
         self.snapshots.retain(|it| untouched.contains(&it.column));
@@ -45,6 +46,12 @@ impl States {
         let column = group.last_column(position);
         self.snapshots.retain(|it| it.column != column);
         self.snapshots.push(Snapshot { column, position });
+    }
+
+    #[inline]
+    pub fn clear(&mut self) {
+        self.snapshots.clear();
+        self.decoded = 0..0;
     }
 
     /// Forgets what steps past `num_written` would have left.

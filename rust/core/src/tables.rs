@@ -57,7 +57,7 @@ impl Row {
     fn clear(&mut self) {
         self.blocks.clear();
         (self.num_trimmed, self.num_scratch) = (0, 0);
-        self.states.withdraw(0);
+        self.states.clear();
     }
 }
 

@@ -164,7 +164,7 @@ impl PrefixTree {
     }
 
     /// Changes the keys under which `block` is found.
-    #[inline]
+    #[inline(never)]
     pub fn rekey(&mut self, block: BlockId, old: Option<Keys>, new: Option<Keys>) {
         let Some(Keys { group, .. }) = old.or(new) else {
             return;

@@ -60,7 +60,7 @@ impl Cache {
     ///
     /// The first call opens the request's table. It finds the reused prefix afresh from `chain`,
     /// so a lookup that has gone stale is an error and never a wrong block.
-    #[inline]
+    #[inline(always)]
     pub fn allocate(
         &mut self,
         request: &str,
@@ -101,6 +101,7 @@ impl Cache {
         each.sum()
     }
 
+    #[inline(never)]
     fn resume(&mut self, place: usize, demand: &Demand<'_>) -> Result<()> {
         self.trim_table(place, demand.step.num_settled);
         let rows = &self.tables[place].rows;
@@ -207,7 +208,7 @@ impl Cache {
     }
 
     /// Whether `demand` fits for rows of these shapes, and `num_extra` blocks besides.
-    #[inline]
+    #[inline(always)]
     fn check_room(
         &self,
         demand: &Demand<'_>,

@@ -40,7 +40,7 @@ pub(super) struct Growth {
 
 impl Growth {
     /// For a row of `length` columns, the last `num_scratch` of them scratch.
-    #[inline]
+    #[inline(always)]
     pub fn plan(
         layout: &Layout,
         group: &Group,
@@ -50,16 +50,12 @@ impl Growth {
         prompt: &Prompt,
     ) -> Self {
         let mut needed = group.needed_by_step(step, prompt);
-        if let Some(checkpoint) = layout.checkpoint(group, step) {
-            let is_wanted = layout.settings.retention != Retention::Landmarks
-                || step.end >= prefill_end(prompt.num_tokens, step.length);
-            // Wanted or not, the worker writes it to any block that it knows in that column.
-            if is_wanted || checkpoint.column < length {
-                needed.start = checkpoint.column;
-            }
+        let mut num_moved = 0;
+        if group.is_state() {
+            needed.start =
+                checkpoint_column(layout, group, length, step, prompt).unwrap_or(needed.start);
+            num_moved = ((needed.start + num_scratch).saturating_sub(length)).min(num_scratch);
         }
-        let num_moved = (needed.start + num_scratch).saturating_sub(length);
-        let num_moved = num_moved.min(num_scratch);
         let first_new = needed.start.max(length);
         Self {
             first_new,
@@ -67,6 +63,22 @@ impl Growth {
             num_taken: needed.end.saturating_sub(first_new + num_moved),
         }
     }
+}
+
+/// The column that must have a block for the step's checkpoint, in a row of `length` columns.
+#[inline(never)]
+fn checkpoint_column(
+    layout: &Layout,
+    group: &Group,
+    length: usize,
+    step: &Step,
+    prompt: &Prompt,
+) -> Option<usize> {
+    let column = layout.checkpoint(group, step)?.column;
+    let is_wanted = layout.settings.retention != Retention::Landmarks
+        || step.end >= prefill_end(prompt.num_tokens, step.length);
+    // Wanted or not, the worker writes it to any block that it knows in that column.
+    (is_wanted || column < length).then_some(column)
 }
 
 impl Cache {
@@ -137,31 +149,20 @@ impl Cache {
     }
 
     /// Takes the blocks that `step` needs. The caller has checked that they are available.
-    #[inline]
+    #[inline(always)]
     pub(super) fn grow(&mut self, place: usize, step: &Step, unzeroed: &[usize]) -> NewBlocks<'_> {
+        if self.layout.state_size.is_some() {
+            self.save_states(place, step);
+        }
         let (layout, pool, table) = (&self.layout, &mut self.pool, &mut self.tables[place]);
         for (id, (group, row)) in layout.groups.iter().zip(&mut table.rows).enumerate() {
-            // The request cannot move to another block, so the published state does.
-            let doomed = row.state_to_overwrite(group, step);
-            if let Some(source) = doomed.filter(|&block| pool.is_published(block)) {
-                let copy = pool.take();
-                pool.move_keys(source, copy);
-                pool.retain(source);
-                self.orders.copies.push((source, copy));
-                self.fresh.insert(copy);
-            }
-
             let (length, num_scratch) = (row.blocks.len(), row.num_scratch);
             let growth = Growth::plan(layout, group, length, num_scratch, step, &table.prompt);
             row.num_announced = length;
-            row.blocks.resize(growth.first_new, NULL_BLOCK);
-            for column in (length - num_scratch..).take(growth.num_moved) {
-                let block = mem::replace(&mut row.blocks[column], NULL_BLOCK);
-                row.blocks.push(block);
+            if growth.first_new > length || growth.num_moved > 0 {
+                row.skip_to(growth.first_new, growth.num_moved);
             }
-            row.blocks
-                .extend((0..growth.num_taken).map(|_| pool.take()));
-
+            (row.blocks).extend((0..growth.num_taken).map(|_| pool.take()));
             if group.is_zeroed && !unzeroed.contains(&id) {
                 self.orders.to_zero.extend(&row.blocks[growth.first_new..]);
             }
@@ -171,5 +172,33 @@ impl Cache {
             }
         }
         NewBlocks(&table.rows)
+    }
+
+    /// Moves each published state that `step` would overwrite, since the request cannot move.
+    #[inline(never)]
+    fn save_states(&mut self, place: usize, step: &Step) {
+        for (group, row) in self.layout.groups.iter().zip(&self.tables[place].rows) {
+            let doomed = row.state_to_overwrite(group, step);
+            if let Some(source) = doomed.filter(|&block| self.pool.is_published(block)) {
+                let copy = self.pool.take();
+                self.pool.move_keys(source, copy);
+                self.pool.retain(source);
+                self.orders.copies.push((source, copy));
+                self.fresh.insert(copy);
+            }
+        }
+    }
+}
+
+impl Row {
+    /// Pads the row up to `column`, and then moves the first `num_moved` scratch blocks there.
+    #[inline(never)]
+    fn skip_to(&mut self, column: usize, num_moved: usize) {
+        let first_scratch = self.blocks.len() - self.num_scratch;
+        self.blocks.resize(column, NULL_BLOCK);
+        for old in first_scratch..first_scratch + num_moved {
+            let block = mem::replace(&mut self.blocks[old], NULL_BLOCK);
+            self.blocks.push(block);
+        }
     }
 }
