@@ -3,7 +3,7 @@
 import gc
 import hashlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -39,21 +39,41 @@ class Tally:
     hit_tokens: int = 0
 
 
-def compare(
-    rows: Sequence[Row], block_size: int, max_running: int, num_state_groups: int
-) -> tuple[Tally, Tally]:
-    """Stock's tally and kvtide's. The two take turns, so that noise cancels in their ratio."""
-    prompts = [_prompt(row) for row in rows]
-    stock = stock_hasher(block_size)
-    hashers = {"default": stock, "kvtide": hash_in_rust(stock, "sha256", block_size, 0)}
-    tallies, runs = (Tally(), Tally()), []
-    for (backend, hasher), tally in zip(hashers.items(), tallies, strict=True):
+Side = Mapping[str, object]
+"""An engine's `additional_config`."""
+
+STOCK: Side = {"kv_cache_backend": "default"}
+KVTIDE: Side = {"kv_cache_backend": "kvtide"}
+KVTIDE_UNMERGED: Side = {**KVTIDE, "kv_cache_backend_config": {"dedup": False}}
+
+
+@dataclass(frozen=True)
+class Workload:
+    label: str
+    rows: Sequence[Row]
+    block_size: int = 16
+    max_running: int = 128
+    num_state_groups: int = 0
+
+
+def compare(workload: Workload, *sides: Side) -> list[Tally]:
+    """A tally for each side. They take turns, so that noise cancels in their ratio."""
+    prompts, size = [_prompt(row) for row in workload.rows], workload.block_size
+    groups = [attention_group(size), *[state_group(size)] * workload.num_state_groups]
+    tallies, runs = [Tally() for _ in sides], []
+    for side, tally in zip(sides, tallies, strict=True):
         config = engine_config(
-            backend, block_size=block_size, max_num_seqs=max_running, max_num_batched_tokens=8192
+            "default",
+            additional_config=dict(side),
+            block_size=size,
+            max_num_seqs=workload.max_running,
+            max_num_batched_tokens=8192,
         )
-        groups = [attention_group(block_size), *[state_group(block_size)] * num_state_groups]
-        scheduler = build_scheduler(config, len(groups) * POOL_TOKENS // block_size, groups)
-        runs.append(_steps(scheduler, hasher, rows, prompts, tally))
+        hasher = stock_hasher(size)
+        if side is not STOCK:
+            hasher = hash_in_rust(hasher, "sha256", size, 0)
+        scheduler = build_scheduler(config, len(groups) * POOL_TOKENS // size, groups)
+        runs.append(_steps(scheduler, hasher, workload.rows, prompts, tally))
     # As the engine does after start-up.
     gc.collect()
     gc.freeze()

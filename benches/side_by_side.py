@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -35,21 +35,32 @@ def main() -> None:
 
 
 def _report_loops(rows: Sequence[Row]) -> None:
-    from scheduler_loop import compare
+    from scheduler_loop import KVTIDE, KVTIDE_UNMERGED, STOCK, Workload, compare
 
-    print("Scheduler loop, mean step")
-    for label, workload, block_size, max_running, num_state_groups in (
-        ("trace, blocks of 16, 128 running", rows, 16, 128, 0),
-        ("trace, blocks of 64, 128 running", rows, 64, 128, 0),
-        ("trace, hybrid, blocks of 512, 128 running", rows, 512, 128, 3),
-        ("short prompts, 128 running", workloads.short_prompts(3000, 16), 16, 128, 0),
-        ("short prompts, 1 running", workloads.short_prompts(100, 100), 16, 1, 0),
-        ("short prompts, 1 running, 1 token out", workloads.short_prompts(3000, 1), 16, 1, 0),
-        ("short prompts, hybrid, 1 running", workloads.short_prompts(300, 30), 512, 1, 3),
-    ):
-        tallies = compare(workload, block_size, max_running, num_state_groups)
+    def report(workload: Workload, baseline: Mapping[str, object]) -> None:
+        tallies = compare(workload, baseline, KVTIDE)
         hit_rates = " and ".join(f"{t.hit_tokens / t.prompt_tokens:.1%}" for t in tallies)
-        _print_row(label, *(t.seconds / t.steps for t in tallies), note=f"hits {hit_rates}")
+        seconds = (tally.seconds / tally.steps for tally in tallies)
+        _print_row(workload.label, *seconds, note=f"hits {hit_rates}")
+
+    short = workloads.short_prompts
+    trace = Workload("trace, blocks of 16, 128 running", rows)
+    crowd = Workload("short prompts, 128 running", short(3000, 16))
+    alone = Workload("short prompts, 1 running", short(100, 100), max_running=1)
+    print("Scheduler loop, mean step")
+    for workload in (
+        trace,
+        Workload("trace, blocks of 64, 128 running", rows, 64),
+        Workload("trace, hybrid, blocks of 512, 128 running", rows, 512, num_state_groups=3),
+        crowd,
+        alone,
+        Workload("short prompts, 1 running, 1 token out", short(3000, 1), max_running=1),
+        Workload("short prompts, hybrid, 1 running", short(300, 30), 512, 1, num_state_groups=3),
+    ):
+        report(workload, STOCK)
+    print("The same, with kvtide's dedup off in place of stock")
+    for workload in (trace, crowd, alone):
+        report(workload, KVTIDE_UNMERGED)
 
 
 def _report_calls() -> None:

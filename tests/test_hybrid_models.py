@@ -38,6 +38,7 @@ NGRAM = MTP | {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3
 
 # Each pool admits the four requests of the preemption test, and cannot hold them as they grow.
 CASES = {
+    "gdn": gdn(33),
     "gdn-partial": gdn(36, prefix_match_unit=8),
     "gdn-ngram": gdn(64, speculative_config=NGRAM),
     "gdn-mtp-async": gdn(51, speculative_config=MTP, async_scheduling=True),
@@ -160,6 +161,12 @@ def test_prefills_run_beside_decodes(engine):
     decode_size = 1 + engine.config.num_speculative_tokens
     sizes = [step.num_scheduled_tokens.values() for step in engine.steps]
     assert any(decode_size in step and max(step) > 16 for step in sizes)
+
+
+def test_repeats_are_merged(engine):
+    before = engine.scheduler.kv_cache_manager.num_merged_blocks
+    engine.generate([engine.prompt(1600, 13)] * 2, num_tokens=36)
+    assert engine.scheduler.kv_cache_manager.num_merged_blocks > before
 
 
 def test_a_prompt_of_one_token_joins_a_batch_of_decodes(engine):

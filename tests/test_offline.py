@@ -100,6 +100,17 @@ def test_tokens_are_right_after_a_chunk_is_withdrawn(llm, engine, reference):
     engine.scheduler.kv_cache_manager.check_integrity()
 
 
+def test_repeats_are_merged_and_their_duplicates_reused_at_once(llm, engine, reference):
+    """Four answers of five blocks each, in a pool of eleven."""
+    manager = engine.scheduler.kv_cache_manager
+    before = manager.num_merged_blocks
+    outputs = llm.generate([reference.prompt(30, 14)] * 4, greedy_params(54), use_tqdm=False)
+    for output in outputs:
+        reference.assert_output_agrees(output)
+    assert manager.num_merged_blocks - before == 3 * 4
+    manager.check_integrity()
+
+
 def test_sampling_follows_its_seed(llm):
     params = [SamplingParams(top_k=50, max_tokens=6, seed=seed) for seed in (1, 1, 2)]
     outputs = llm.generate(["Once upon a time"] * 3, params, use_tqdm=False)

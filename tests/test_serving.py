@@ -55,7 +55,7 @@ def metric(server, name):
 def test_one_log_line_says_that_the_backend_is_on(server, log):
     (line,) = (line for line in log.read_text().splitlines() if "KV cache backend" in line)
     assert f"{SMALLEST_POOL} blocks of 16 tokens, prefix caching on" in line
-    assert 'scheduler AsyncScheduler, options {"eviction": "lru"}' in line
+    assert 'scheduler AsyncScheduler, options {"eviction": "lru", "dedup": true}' in line
 
 
 def test_tokens_are_right_cold_and_after_a_hit(server, complete, reference):
@@ -66,6 +66,12 @@ def test_tokens_are_right_cold_and_after_a_hit(server, complete, reference):
     assert complete(prompt, num_tokens=12) == 48
     assert complete(prompt[:40] + reference.prompt(100, 10), num_tokens=12) == 32
     assert [metric(server, name) for name in counters] == [before[0] + 150, before[1] + 80]
+
+
+def test_workers_in_a_server_follow_the_remaps(complete, reference, log):
+    """Three answers of four blocks each, in a pool of eight, with steps in flight."""
+    complete(*[reference.prompt(70, 12)] * 3, num_tokens=44)
+    assert "kvtide has merged" in log.read_text()
 
 
 def test_no_hash_outlives_sleep(server, complete, reference):

@@ -13,7 +13,7 @@ from kvtide._errors import (
     PrefixNotCachedError,
     UnknownRequestError,
 )
-from kvtide._native import BlockPool, __version__, aligned_split, hash_blocks
+from kvtide._native import BlockPool, Remap, __version__, aligned_split, hash_blocks
 
 __all__ = [
     "BlockPool",
@@ -24,6 +24,7 @@ __all__ = [
     "KvtideError",
     "OutOfBlocksError",
     "PrefixNotCachedError",
+    "Remap",
     "UnknownRequestError",
     "__version__",
     "aligned_split",

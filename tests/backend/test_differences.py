@@ -3,11 +3,12 @@
 from contextlib import nullcontext
 
 import pytest
+from vllm.sampling_params import SamplingParams
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
-from bare_scheduler import attention_group, state_group
-from oracle.connector import transfer_config
+from bare_scheduler import attention_group, state_group, stock_hasher
+from oracle.connector import CheckedConnector, transfer_config
 from oracle.engine import CheckedEngine, StallError
 from oracle.memory import WrongReadError, continuation
 from oracle.models import hybrid, window_group
@@ -60,6 +61,33 @@ def test_a_prompt_of_one_token_is_not_padded_with_drafts(backend, is_cached):
     engine.add("short", [7], 4)
     with only_stock_raises(backend, WrongReadError, "short read a wrong state for position 1"):
         engine.drain()
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+@pytest.mark.parametrize("settings", [{"async_scheduling": True}, {"drafts": 3}])
+def test_a_session_does_not_resume_from_a_state_that_ran_past_its_turn(
+    backend, settings, is_cached
+):
+    state = state_group(4 if is_cached else 128, settings.get("drafts", 0), is_cached=is_cached)
+    settings = settings | {"max_model_len": 128, "enable_prefix_caching": is_cached}
+    engine, history = engine_for(backend, [attention_group(4), state], **settings), []
+    # With drafts, vLLM's own assertion can come first: a turn has stopped inside an accepted run.
+    error = AssertionError if "drafts" in settings else WrongReadError
+    with only_stock_raises(backend, error, None):
+        for length in (3, 4, 5, 6, 7, 8, 9):
+            history += [9] * length
+            answer = continuation(history, 6)
+            answer = answer[: answer.index(answer[-1]) + 1]
+            params = SamplingParams(max_tokens=20, stop_token_ids=answer[-1:])
+            hasher = stock_hasher(4) if is_cached else None
+            turn = Request(
+                "session", [9] * length, params, None, block_hasher=hasher, resumable=True
+            )
+            engine.scheduler.add_request(turn)
+            engine.drain()
+            assert engine.answers.pop("session") == answer
+            history += answer[:-1]
+        assert (engine.serve([*history, 1]) > 32) == is_cached
 
 
 def test_a_scratch_block_stays_where_the_worker_will_put_a_checkpoint(backend):
@@ -195,3 +223,61 @@ def test_a_block_that_was_evicted_by_id_is_reused_before_a_cached_one(backend):
     engine.manager.evict_blocks(set(spoiled))
     engine.serve(range(200, 215))
     assert engine.serve(range(17)) == (0 if backend == "default" else 16)
+
+
+def test_a_local_hit_does_not_count_on_a_connector_for_its_state(backend, monkeypatch):
+    """So it need not be taken back when the connector has nothing. The load is longer for it."""
+    monkeypatch.setattr(CheckedConnector, "supports_divergent_local_hybrid_hits", True)
+    engine = engine_for(backend, hybrid(16), budget=128, kv_transfer_config=transfer_config())
+    engine.serve(range(70))
+    engine.scheduler.connector.offers["loaded"] = (64, False)
+    engine.add("loaded", [*range(40), *range(30)], 1)
+    engine.scheduler.schedule()
+    ((_, _, start, end, _),) = engine.scheduler.connector.loads
+    assert (start, end) == (32 if backend == "default" else 0, 64)
+
+
+def test_a_resumed_request_keeps_the_checkpoint_at_its_prompts_end(backend):
+    engine = engine_for(backend, hybrid(16, checkpoint_alignment=16))
+    request = engine.add("resumed", range(32), 9)
+    while request.num_output_tokens < 3:
+        engine.step()
+    engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+    engine.drain()
+    assert engine.serve(range(40)) == (0 if backend == "default" else 32)
+
+
+def test_a_deferred_free_evicts_in_the_same_order_as_any_other(backend):
+    def first_evicted_group(is_deferred):
+        engine = engine_for(backend, [attention_group(16)] * 2, 4, max_model_len=32)
+        request = engine.add("request", range(16), 2)
+        engine.step()
+        rows, manager = engine.manager.get_block_ids("request"), engine.manager
+        if is_deferred:
+            manager.block_pool.free_blocks(reversed(manager.pop_blocks_for_free(request)))
+        engine.scheduler.finish_requests("request", RequestStatus.FINISHED_ABORTED)
+        engine.serve([7])
+        return [engine.is_cached(block) for (block,) in rows].index(False)
+
+    assert (first_evicted_group(True) == first_evicted_group(False)) == (backend == "kvtide")
+
+
+# Wasted work
+
+
+def test_a_hits_copy_is_neither_zeroed_nor_cached_beside_its_source(backend):
+    engine = engine_for(backend, hybrid(16), prefix_match_unit=4)
+    engine.serve(range(9))
+    engine.add("repeat", range(9), 2)
+    step = engine.step()
+    (copy,), _ = engine.manager.get_block_ids("repeat")
+    is_zeroed = copy in (step.new_block_ids_to_zero or ())
+    assert is_zeroed == engine.is_cached(copy) == (backend == "default")
+
+
+def test_a_state_that_is_no_longer_cached_is_not_copied(backend):
+    engine = engine_for(backend, hybrid(16), prefix_match_unit=4)
+    engine.add("request", range(9), 2)
+    engine.step()
+    engine.manager.evict_blocks(set(engine.manager.get_block_ids("request")[1]))
+    assert bool(engine.step().kv_cache_block_copies) == (backend == "default")

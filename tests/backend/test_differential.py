@@ -59,7 +59,11 @@ class Pair:
         """Whether both found room."""
         stock, ours = call(self.stock), call(self.ours)
         assert (ours is None) == (stock is None)
-        self.same_blocks(*(it.get_block_ids(request.request_id) for it in (self.stock, self.ours)))
+        tables = [it.get_blocks(request.request_id) for it in (self.stock, self.ours)]
+        self.same_blocks(*(it.get_block_ids() for it in tables))
+        self.same_blocks(*(it.get_unhashed_block_ids_all_groups() for it in tables))
+        if len(self.ours.layout.groups) == 1:
+            self.same_blocks(*([it.get_unhashed_block_ids()] for it in tables))
         if ours is not None and request.status == RequestStatus.RUNNING:
             self.same_blocks(stock.get_block_ids(), ours.get_block_ids())
         (copies, held), (our_copies, hold) = (
@@ -82,7 +86,7 @@ class Pair:
         """After the split, an encoder's budget can still end a chunk anywhere."""
         rest = request.num_tokens - start
         offered = self.rng.choice([rest, self.rng.randint(1, rest)])
-        chunk = self.ours.split(request, start, offered, 0)
+        chunk = self.ours.split(request, start, offered)
         return chunk if self.rng.random() < 0.8 else self.rng.randint(1, chunk)
 
     def new_request(self):

@@ -19,6 +19,8 @@ def test_random_traffic_reads_only_what_a_cold_run_would(model, pytestconfig):
         seen += Traffic(random_engine(model, seed)).run(500)
     assert seen["preemptions"] > 100
     assert seen["hits"] > 100 or "uncached" in model
+    never_merges = "uncached" in model or model in ("states alone", "prompt and window")
+    assert seen["merges"] == 0 if never_merges else seen["merges"] > 20
     assert seen["copies"] > 100 or "inside" not in model
 
 

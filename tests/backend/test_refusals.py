@@ -58,6 +58,14 @@ def test_hisparse_layers_are_refused_by_name(kind, params):
         build_scheduler(engine_config("kvtide"), 8, [attention_group(16), group])
 
 
+def test_a_retention_interval_is_accepted_for_states_that_are_not_cached():
+    config = engine_config(
+        "kvtide", enable_prefix_caching=False, prefix_cache_retention_interval=32
+    )
+    groups = [attention_group(16), state_group(64, is_cached=False)]
+    assert not build_scheduler(config, 64, groups).kv_cache_manager.enable_caching
+
+
 def test_every_other_kind_in_vllm_has_a_rule():
     managers = [it for it in vars(kinds).values() if isinstance(it, type)]
     concrete = {it for it in managers if kinds.SingleTypeKVCacheManager in it.__mro__[1:]}

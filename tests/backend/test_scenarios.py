@@ -10,7 +10,7 @@ from vllm.v1.request import RequestStatus
 
 from bare_scheduler import attention_group, new_request, state_group, stock_hasher
 from oracle.connector import transfer_config
-from oracle.engine import CheckedEngine
+from oracle.engine import CheckedEngine, image
 from oracle.memory import continuation
 from oracle.models import hybrid, window_group
 
@@ -331,6 +331,19 @@ def test_a_prefill_advances_when_decodes_leave_less_than_a_block():
 
     assert steps_to_first_token("kvtide") == 7
     assert steps_to_first_token("default") > 300
+
+
+@pytest.mark.parametrize(("step_budget", "num_decodes"), [(12, 0), (17, 3)])
+def test_a_prefill_does_not_wait_behind_one_that_the_encoder_has_blocked(step_budget, num_decodes):
+    engine = engine_for(hybrid(16), 200, max_num_batched_tokens=step_budget, max_num_seqs=5)
+    engine.add_encoder(cache_size=40)
+    for index in range(num_decodes):
+        engine.add(f"decode {index}", [index], 300)
+    engine.add("blocked", [1] * 100, 2, mm_features=[image("late", 32, 40)])
+    engine.add("holder", [2] * 100, 2, mm_features=[image("early", 0, 40)])
+    for _ in range(40):
+        engine.step()
+    assert not {"blocked", "holder"} & engine.scheduler.requests.keys()
 
 
 # Loads

@@ -95,12 +95,25 @@ def test_a_config_file_chooses_and_the_command_line_overrides_it(configure, tmp_
     assert chosen(overridden) is async_scheduler.AsyncScheduler
 
 
+def test_dedup_is_on_unless_a_flag_or_a_file_turns_it_off(configure, tmp_path):
+    def is_merging(*flags):
+        return build_scheduler(configure(*FLAG, *flags), 8).kv_cache_manager.is_merging
+
+    (file := tmp_path / "serve.yaml").write_text("kv-cache-backend-config:\n  dedup: false")
+    assert is_merging()
+    assert not is_merging("--kv-cache-backend-config", '{"dedup": false}')
+    assert not is_merging("--kv-cache-backend-config.dedup", "false")
+    assert not is_merging("--config", str(file))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ('{"evicton": "lru"}', "Unknown kvtide option 'evicton'. Did you mean 'eviction'?"),
         ('{"eviction": "fifo"}', "Unknown kvtide eviction 'fifo'. Choose from: lru."),
         ('{"eviction": ["lru"]}', "Unknown kvtide eviction ['lru']."),
+        ('{"dedup": "false"}', "dedup 'false'. Did you mean false, with no quotes?"),
+        ('{"dedup": 0}', "Unknown kvtide dedup 0. Choose from: true, false."),
         ("eviction=lru", "not valid JSON"),
         ("[]", "must be an object"),
     ],

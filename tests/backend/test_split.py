@@ -43,7 +43,6 @@ def test_the_splits_agree_but_for_the_differences_that_we_mean(name):
             length - start, rng.randint(1, 90), settings.get("long_prefill_token_threshold", 99)
         )
 
-        ours.current_step += 1
         theirs, chunk = (
             it._mamba_block_aligned_split(request, offer, *hits) for it in (stock, ours)
         )

@@ -2,8 +2,10 @@
 
 import random
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
@@ -29,11 +31,18 @@ def checked_config(backend, drafts=0, reads_ahead=0, **engine_args):
     return config
 
 
+def image(identifier, offset, length):
+    position = PlaceholderRange(offset=offset, length=length)
+    return MultiModalFeatureSpec(MultiModalKwargsItem.dummy(), "image", identifier, position)
+
+
 @dataclass
 class _InFlight:
     step: SchedulerOutput
     result: ModelRunnerOutput
     touched: dict[str, set[int]]
+    remapped: set[int] = field(default_factory=set)
+    """Duplicates that later steps no longer use."""
 
 
 class CheckedEngine:
@@ -52,6 +61,13 @@ class CheckedEngine:
         )
         self._in_flight = deque()
 
+    def add_encoder(self, cache_size):
+        """The scheduler then cuts chunks short at images, wherever they are."""
+        self.scheduler.max_num_encoder_input_tokens = cache_size
+        self.scheduler.encoder_cache_manager = EncoderCacheManager(cache_size)
+        for layer in self.worker.layers:
+            layer.checks_chunks = False
+
     def add(self, name, prompt, max_tokens, **fields):
         request = new_request(name, list(prompt), max_tokens, self._hasher, **fields)
         self.scheduler.add_request(request)
@@ -65,9 +81,12 @@ class CheckedEngine:
 
     def step(self):
         step = self.dispatch()
+        self.settle_one_if_full()
+        return step
+
+    def settle_one_if_full(self):
         if len(self._in_flight) >= self.config.max_concurrent_batches:
             self.settle()
-        return step
 
     def dispatch(self):
         step = self.scheduler.schedule()
@@ -115,6 +134,11 @@ class CheckedEngine:
         names = [request.request_id for request in self.scheduler.running]
         return DraftTokenIds(names, [[0] * self.scheduler.num_spec_tokens for _ in names])
 
+    @property
+    def num_held_blocks(self):
+        num_free = self.manager.block_pool.get_num_free_blocks()
+        return self.scheduler.kv_cache_config.num_blocks - 1 - num_free
+
     def held_by(self, name):
         return set().union(*self.manager.get_block_ids(name)) - {0}
 
@@ -126,12 +150,23 @@ class CheckedEngine:
     def _check_steps_in_flight(self, step, held):
         """Steps run in order, so an ended request's blocks may go. A running one's may not."""
         ended = step.finished_req_ids | step.preempted_req_ids
+        in_rows, remapped, still_read = (
+            set().union(*held.values()),
+            self.worker.duplicates(step),
+            set(),
+        )
         for earlier in self._in_flight:
+            earlier.remapped |= remapped
             for name in earlier.touched.keys() & held.keys():
                 if name in ended:
                     earlier.touched[f"ended {name}"] = earlier.touched.pop(name)
-                elif lost := earlier.touched[name] - held[name]:
-                    raise AssertionError(f"{name} let go of {lost} under a step in flight")
+                    continue
+                gone = earlier.touched[name] - held[name]
+                lost = gone - earlier.remapped
+                assert not lost, f"{name} let go of {lost} under a step in flight"
+                still_read |= gone
+        is_kept = not still_read & in_rows and self.num_held_blocks >= len(in_rows | still_read)
+        assert is_kept, f"the cache released a duplicate of {still_read} under a step in flight"
 
     def _load(self, is_async):
         """An asynchronous load is ordered with nothing, so it comes before the step's zeroing."""

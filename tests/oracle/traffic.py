@@ -8,7 +8,7 @@ from vllm.v1.request import RequestStatus
 from bare_scheduler import attention_group, state_group
 from oracle import models
 from oracle.connector import transfer_config
-from oracle.engine import CheckedEngine, checked_config
+from oracle.engine import CheckedEngine, checked_config, image
 from oracle.memory import continuation
 
 MAX_LENGTH = 96
@@ -77,7 +77,7 @@ def random_engine(model, seed, backend="kvtide", **fixed):
         "scheduler_reserve_full_isl": rng.random() < 0.8,
         "prefix_cache_retention_interval": rng.choice([0, 0, None, 16]) if is_sparse else 0,
     }
-    if model in ("hybrid, uncached", "prompt and window"):
+    if model == "prompt and window":
         settings["prefix_cache_retention_interval"] = 0
     if rng.random() < 0.15:
         settings |= {"pipeline_parallel_size": 2, "pp_microbatch_min_tokens": 8}
@@ -89,7 +89,10 @@ def random_engine(model, seed, backend="kvtide", **fixed):
     settings |= fixed
     smallest = smallest_pool(checked_config(backend, **settings), groups)
     num_blocks = smallest + rng.choice([0, 2, smallest // 2, 2 * smallest])
-    return CheckedEngine(backend, num_blocks, groups, seed, **settings)
+    engine = CheckedEngine(backend, num_blocks, groups, seed, **settings)
+    if rng.random() < 0.2 and model != "replayed window":
+        engine.add_encoder(cache_size=24)
+    return engine
 
 
 def smallest_pool(config, groups):
@@ -123,6 +126,7 @@ class Traffic:
             assert answer == continuation(request.prompt_token_ids, length), name
             self.seen["preemptions"] += request.num_preemptions
             self.seen["hits"] += any(self.engine.admitted_at.get(name, []))
+        self.seen["merges"] += getattr(self.engine.manager, "num_merged_blocks", 0)
         return self.seen
 
     def _step(self):
@@ -138,6 +142,10 @@ class Traffic:
         rng, scheduler = self.rng, self.scheduler
         if len(scheduler.requests) < 6 and rng.random() < 0.3:
             self._add()
+            # Repeated sampling.
+            while rng.random() < 0.15:
+                latest = self._requests[str(len(self._requests) - 1)]
+                self._submit(latest.prompt_token_ids, latest.max_tokens)
         if scheduler.requests and rng.random() < 0.02:
             self._aborted.add(name := rng.choice(list(scheduler.requests)))
             scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
@@ -169,4 +177,12 @@ class Traffic:
             if self.scheduler.recompute_kv_load_failures and rng.random() < 0.2:
                 self.engine.failing_loads.add(name)
             self.seen["loads offered"] += end > 0
-        self._requests[name] = self.engine.add(name, prompt, max_tokens, priority=rng.randrange(4))
+        self._submit(prompt, max_tokens)
+
+    def _submit(self, prompt, max_tokens):
+        name, priority = str(len(self._requests)), self.rng.randrange(4)
+        fields = {"priority": priority}
+        if self.scheduler.max_num_encoder_input_tokens and self.rng.random() < 0.5:
+            offset = self.rng.randrange(len(prompt))
+            fields["mm_features"] = [image(name, offset, min(len(prompt) - offset, 20))]
+        self._requests[name] = self.engine.add(name, prompt, max_tokens, **fields)

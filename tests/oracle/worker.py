@@ -3,6 +3,7 @@
 from vllm.v1.core import single_type_kv_cache_manager as kinds
 from vllm.v1.outputs import ModelRunnerOutput
 
+from kvtide.vllm import _remaps
 from oracle import attention, recurrent
 from oracle.memory import Chunk, Memory, Sequence, fingerprints, next_token
 
@@ -32,6 +33,14 @@ class CheckedWorker:
                 layer.commit(chunk)
         touched = {chunk.sequence.name: chunk.sequence.touched - {0} for chunk in chunks}
         return ModelRunnerOutput(req_ids=list(touched), sampled_token_ids=sampled), touched
+
+    def duplicates(self, step):
+        """The blocks that the step's remaps are about to take out of the rows."""
+        return {
+            block
+            for name, group, column, blocks in _remaps.to_apply(step)
+            for block in self._sequences[name].rows[group][column : column + len(blocks)]
+        }
 
     def apply_orders(self, step):
         for block in step.new_block_ids_to_zero or ():
@@ -64,6 +73,10 @@ class CheckedWorker:
                     new.replay_start, new.replay_start and new.replay_start + self._replay
                 ),
             )
+        for name, group, column, blocks in _remaps.to_apply(step):
+            row = self._sequences[name].rows[group]
+            assert column + len(blocks) <= len(row), "a remap overlaps the step's own writes"
+            row[column : column + len(blocks)] = blocks
         cached = step.scheduled_cached_reqs
         for name, added in zip(cached.req_ids, cached.new_block_ids, strict=True):
             for row, blocks in zip(self._sequences[name].rows, added or (), strict=False):

@@ -70,6 +70,13 @@ _RULES: dict[type, Callable[[Any], _Rule]] = {
 
 def describe(config: VllmConfig, cache: KVCacheConfig, hash_size: int) -> Layout:
     stock_groups = cache.kv_cache_groups
+    sparse = (stock.MambaManager, stock.SlidingWindowManager)
+    has_sparse_group = any(issubclass(group.manager_cls, sparse) for group in stock_groups)
+    if cache.prefix_cache_retention_interval and not has_sparse_group:
+        raise ValueError(
+            "--prefix-cache-retention-interval has no effect on a model with no recurrent or "
+            "sliding-window layers. Drop it."
+        )
     # A decoder's keys depend on the encoder's input, which no hash covers.
     has_encoder = any(group.manager_cls is stock.CrossAttentionManager for group in stock_groups)
     is_caching = config.cache_config.enable_prefix_caching and not has_encoder

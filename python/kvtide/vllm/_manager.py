@@ -1,5 +1,6 @@
 """vLLM's `KVCacheManager` interface, answered by the Rust core. The cache's state is all there."""
 
+import time
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
@@ -7,17 +8,21 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.request import Request, RequestStatus
 
 from kvtide._errors import BlocksInUseError
 from kvtide._native import Bookmark, DetachedBlocks, Manager
+from kvtide.vllm import _remaps
 from kvtide.vllm._layout import describe
+from kvtide.vllm._options import Options
 from kvtide.vllm._views import BlockIds, Blocks, CoordinatorView, NoBlocks, PoolView
 
 logger = init_logger("vllm.kvtide")
 
+_SECONDS_BETWEEN_MERGE_LOGS = 10
 _RUNNING = RequestStatus.RUNNING
 _AWAITING_ADMISSION = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 _COMPLETE = (
@@ -44,11 +49,15 @@ class CacheManager:
         self.mamba_shared_prefix_checkpoint = layout.junctions_inside_blocks
         self._core = Manager(layout)
         self._watermark_blocks = int(config.scheduler_config.watermark * layout.num_blocks)
+        self._max_chunk = config.scheduler_config.long_prefill_token_threshold or self.max_model_len
         self._bookmarks = WeakKeyDictionary[Request, Bookmark]()
         self.prefix_cache_stats = PrefixCacheStats() if collect_stats else None
         self.empty_kv_cache_blocks = NoBlocks(self._core, tuple([] for _ in layout.groups))
         self.block_pool = PoolView(self._core)
         self.coordinator = CoordinatorView(self._core, kv_cache_config, layout)
+        self.is_merging = Options.of(config.additional_config).dedup and self.enable_caching
+        self._merges_logged, self._next_merge_log = 0, 0.0
+        self._step: tuple[int, list[_remaps.Remap]] = (0, [])
 
     # Lookups
 
@@ -126,6 +135,7 @@ class CacheManager:
             request.num_tokens,
         )
         if request.status is _RUNNING:
+            # This publishes too, which saves a second call.
             new_blocks = self._core.advance(request.request_id, request.block_hashes, step)
         else:
             keeps_watermark = has_scheduled_reqs and request.status in _AWAITING_ADMISSION
@@ -139,6 +149,7 @@ class CacheManager:
                 self._watermark_blocks if keeps_watermark else 0,
                 reserved_blocks,
                 skip_zeroing_group_ids,
+                not self.is_merging or _shuns_the_cache(request),
             )
             if new_blocks is not None and not delay_cache_blocks:
                 self.cache_blocks(request, end)
@@ -146,11 +157,13 @@ class CacheManager:
             return None if new_blocks is None else self.empty_kv_cache_blocks
         return Blocks(self._core, new_blocks)
 
-    def split(self, request: Request, start: int, num_offered: int, best_budget: int) -> int:
+    def split(self, request: Request, start: int, num_offered: int) -> int:
         """How many of the offered tokens to compute, so that states end where they can be kept."""
         end, settled = start + num_offered, max(start - request.num_in_flight_tokens, 0)
         prompt = (request.num_prompt_tokens, request.shared_prefix_boundary, 0)
-        return self._core.split((start, end, end, settled, request.num_tokens), prompt, best_budget)
+        return self._core.split(
+            (start, end, end, settled, request.num_tokens), prompt, self._max_chunk
+        )
 
     def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:
         if self.enable_caching:
@@ -163,7 +176,7 @@ class CacheManager:
         computed only once it has built the whole step.
         """
         if request.request_id in self._core:
-            self._core.retract(request.request_id, request.num_computed_tokens)
+            self._core.force_withdraw(request.request_id, request.num_computed_tokens)
 
     def free(self, request: Request) -> None:
         self.block_pool.free_blocks(self.pop_blocks_for_free(request))
@@ -179,7 +192,15 @@ class CacheManager:
     # A step
 
     def new_step_starts(self) -> None:
-        self._core.begin_step()
+        self._step = self._core.begin_step()
+
+    def send_remaps_with(self, output: SchedulerOutput) -> None:
+        _remaps.attach(output, *self._step)
+
+    def acknowledge(self, output: SchedulerOutput) -> None:
+        """The workers have answered this step, so the duplicates that it remapped can go."""
+        if (moment := _remaps.moment_of(output)) is not None:
+            self._core.end_step(moment)
 
     def take_new_block_ids(self) -> list[int]:
         return self._core.take_blocks_to_zero()
@@ -227,6 +248,16 @@ class CacheManager:
     def usage(self) -> float:
         return self._core.num_held / max(self.kv_cache_config.num_blocks - 1, 1)
 
+    @property
+    def num_merged_blocks(self) -> int:
+        return self._core.num_merged
+
+    def stop_merging(self, reason: str) -> None:
+        """For start-up, before any request."""
+        if self.is_merging:
+            logger.warning("kvtide will not merge duplicate blocks: %s.", reason)
+        self.is_merging = False
+
     def evict_blocks(self, block_ids: Iterable[int]) -> None:
         self._core.evict(block_ids)
 
@@ -253,7 +284,16 @@ class CacheManager:
         stats = self.prefix_cache_stats
         if stats is not None:
             self.prefix_cache_stats = PrefixCacheStats()
+        if self._core.num_merged > self._merges_logged:
+            self._log_merges()
         return stats
+
+    def _log_merges(self) -> None:
+        """vLLM's own statistics have no field for this."""
+        if (now := time.monotonic()) >= self._next_merge_log:
+            self._merges_logged = self._core.num_merged
+            self._next_merge_log = now + _SECONDS_BETWEEN_MERGE_LOGS
+            logger.info("kvtide has merged %d duplicate blocks", self._merges_logged)
 
     # The scheduler asks, but only features that are refused at start-up use the answers.
 
@@ -265,3 +305,8 @@ class CacheManager:
 
     def finalize_partial_tail_offloads(self, request: Request) -> list[object]:
         return []
+
+
+def _shuns_the_cache(request: Request) -> bool:
+    params = request.sampling_params or request.pooling_params
+    return params is not None and bool(params.skip_reading_prefix_cache)

@@ -13,12 +13,16 @@ OPTIONS_KEY = "kv_cache_backend_config"
 BACKENDS = ("default", "kvtide")
 
 _KEYS = (BACKEND_KEY, OPTIONS_KEY)
-_CHOICES = {"eviction": ("lru",)}
+_CHOICES: dict[str, tuple[str, ...] | tuple[bool, ...]] = {
+    "eviction": ("lru",),
+    "dedup": (True, False),
+}
 
 
 @dataclass(frozen=True)
 class Options:
     eviction: str = "lru"
+    dedup: bool = True
 
     @classmethod
     def parse(cls, given: object) -> Self:
@@ -71,9 +75,14 @@ def _as_mapping(additional_config: object) -> Mapping[str, Any]:
     return additional_config if isinstance(additional_config, Mapping) else {}
 
 
-def _require_choice(what: str, given: object, choices: Collection[str]) -> None:
-    if isinstance(given, str) and given in choices:
+def _require_choice(what: str, given: object, choices: Collection[str | bool]) -> None:
+    if isinstance(given, str | bool) and given in choices:
         return
-    close = difflib.get_close_matches(str(given).lower(), choices, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    raise ValueError(f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(choices)}.")
+    names = {it if isinstance(it, str) else json.dumps(it): it for it in choices}
+    close = difflib.get_close_matches(str(given).lower(), names, n=1)
+    hint = ""
+    if close and isinstance(names[close[0]], bool):
+        hint = f" Did you mean {close[0]}, with no quotes?"
+    elif close:
+        hint = f" Did you mean {close[0]!r}?"
+    raise ValueError(f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(names)}.")

@@ -1,7 +1,7 @@
 """Every change that kvtide makes to vLLM's own classes. `_seams` checks what each one expects.
 
-vLLM has no extension point for a flag, for the scheduler's cache manager or for the engine's
-block hasher. Each patch passes through untouched for an engine that has not chosen kvtide.
+vLLM has no extension point for a flag, for the scheduler's cache manager, for the engine's block
+hasher or for a worker's block tables. An engine that has not chosen kvtide is left as it was.
 """
 
 import functools
@@ -85,11 +85,25 @@ def building_manager_with(factory: Callable[..., object]) -> Iterator[None]:
 
 
 @functools.cache
-def install_hasher(choose: Callable[[Any, Any], Any]) -> None:
-    """When an engine stores its block hasher, store `choose(engine, hasher)` in its place."""
+def install_engine_hooks(
+    on_scheduler: Callable[[Any, Any], Any], on_hasher: Callable[[Any, Any], Any]
+) -> None:
+    """When an engine stores its scheduler or its block hasher, store `hook(engine, it)` instead."""
     from vllm.v1.engine.core import EngineCore
 
-    _filter_assignments(EngineCore, "request_block_hasher", choose)
+    _filter_assignments(EngineCore, "scheduler", on_scheduler)
+    _filter_assignments(EngineCore, "request_block_hasher", on_hasher)
+
+
+def before_each_call(instance: object, method: str, hook: Callable[..., None]) -> None:
+    """Change one object, and not its class."""
+    stock = getattr(instance, method)
+
+    def hooked(*args: Any) -> Any:
+        hook(*args)
+        return stock(*args)
+
+    _replace(instance, method, hooked)
 
 
 def _filter_assignments(owner: type, name: str, convert: Callable[[Any, Any], Any]) -> None:

@@ -5,8 +5,6 @@ from vllm.utils.math_utils import cdiv
 
 from kvtide.vllm._layout import Layout
 
-_SPARSE_KINDS = ("state", "sliding window", "draft window")
-
 
 def require_progress(config: VllmConfig, layout: Layout, step_budget: int) -> None:
     num_drafts = config.num_scheduled_spec_tokens
@@ -35,11 +33,6 @@ def require_progress(config: VllmConfig, layout: Layout, step_budget: int) -> No
         raise ValueError(
             f"After a failed load vLLM would resume this model's {layout.groups[0].kind} layers "
             'from blocks that they never loaded. Set "kv_load_failure_policy" to "fail".'
-        )
-    if layout.retention_interval and all(it.kind not in _SPARSE_KINDS for it in layout.groups):
-        raise ValueError(
-            "--prefix-cache-retention-interval has no effect on a model with no recurrent or "
-            "sliding-window layers. Drop it."
         )
 
 

@@ -6,11 +6,12 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.v1.core.sched import async_scheduler, scheduler
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
 from kvtide import __version__
-from kvtide.vllm import _patches
+from kvtide.vllm import _patches, _remaps
 from kvtide.vllm._hashing import RequestHasher, hash_in_rust
 from kvtide.vllm._manager import CacheManager
 from kvtide.vllm._options import Options
@@ -41,9 +42,12 @@ class Scheduler(scheduler.Scheduler):
         budget = min(self.max_num_scheduled_tokens, safe_step_budget(vllm_config, layout))
         require_progress(vllm_config, layout, budget)
         self.max_num_scheduled_tokens = budget
+        # Even with no prefix caching, the split is where a first chunk loses its padding.
         self.need_mamba_block_aligned_split |= self.has_mamba_layers and self.num_spec_tokens > 0
-        self._prefill_tokens_in_step = (0, 0)
-        _patches.install_hasher(_choose_hasher)
+        if self.connector is not None:
+            name = type(self.connector).__name__
+            self.kv_cache_manager.stop_merging(f"{name} keeps block ids that would go stale")
+        _patches.install_engine_hooks(_equip_workers, _choose_hasher)
         logger.info(
             "kvtide %s is the KV cache backend: %d blocks of %d tokens, prefix caching %s, "
             "scheduler %s, options %s",
@@ -55,6 +59,17 @@ class Scheduler(scheduler.Scheduler):
             Options.of(vllm_config.additional_config),
         )
 
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        output = super().schedule(*args, **kwargs)
+        self.kv_cache_manager.send_remaps_with(output)
+        return output
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: Any
+    ) -> Any:
+        self.kv_cache_manager.acknowledge(scheduler_output)
+        return super().update_from_output(scheduler_output, model_runner_output)
+
     def _mamba_block_aligned_split(
         self,
         request: Request,
@@ -65,22 +80,21 @@ class Scheduler(scheduler.Scheduler):
         settled = request.num_computed_tokens - request.num_in_flight_tokens
         if num_new_tokens <= 0 or settled >= max(request.num_prompt_tokens, request.num_tokens - 1):
             return num_new_tokens
-        step, taken = self._prefill_tokens_in_step
-        if step != self.current_step:
-            taken = 0
-        # Prefills end, so waiting for those ahead gets their tokens. Decodes keep theirs.
-        best_budget = taken + num_new_tokens
-        if threshold := self.scheduler_config.long_prefill_token_threshold:
-            best_budget = min(best_budget, threshold)
         hit = num_new_local_computed_tokens + num_external_computed_tokens
         start = request.num_computed_tokens + hit
         if start == 0:
             # vLLM pads a one-token prompt with drafts, which a first state cannot take back.
             num_new_tokens = min(num_new_tokens, request.num_tokens)
-        chunk = self.kv_cache_manager.split(request, start, num_new_tokens, best_budget)
-        if start < request.num_tokens - 1:
-            self._prefill_tokens_in_step = (self.current_step, taken + chunk)
-        return chunk
+        return self.kv_cache_manager.split(request, start, num_new_tokens)
+
+    def _handle_stopped_request(self, request: Request) -> bool:
+        # A session's next turn resumes before the token that stopped this one. A recurrent state
+        # cannot go back over a step in flight or a draft, so that turn starts from a hit instead.
+        may_have_run_on = request.num_in_flight_tokens or self.num_spec_tokens
+        if request.resumable and self.has_mamba_layers and may_have_run_on:
+            self._free_request_blocks(request)
+            request.num_computed_tokens = request.num_output_placeholders = 0
+        return super()._handle_stopped_request(request)
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         # The victim may already have a chunk in the step being built, which now will never run.
@@ -97,6 +111,14 @@ class Scheduler(scheduler.Scheduler):
 
 class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):
     """vLLM's asynchronous scheduler on kvtide's cache. Takes the same arguments."""
+
+
+def _equip_workers(engine: EngineCore, scheduler: object) -> object:
+    """A worker that ignored a remap would read freed blocks, so every one of them must agree."""
+    if isinstance(scheduler, Scheduler) and scheduler.kv_cache_manager.is_merging:
+        for reason in filter(None, engine.model_executor.collective_rpc(_remaps.equip)):
+            scheduler.kv_cache_manager.stop_merging(reason)
+    return scheduler
 
 
 def _choose_hasher(engine: EngineCore, stock: RequestHasher | None) -> RequestHasher | None:

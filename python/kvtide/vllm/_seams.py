@@ -50,7 +50,8 @@ SEAMS = (
     # The engine
     Seam(
         "vllm.v1.engine.core:EngineCore.__init__",
-        uses="load_general_plugins vllm_config get_scheduler_cls request_block_hasher",
+        uses="load_general_plugins vllm_config get_scheduler_cls request_block_hasher "
+        "model_executor scheduler",
     ),
     # The scheduler
     Seam(
@@ -61,16 +62,18 @@ SEAMS = (
     ),
     Seam(
         f"{_SCHEDULER}.schedule",
-        uses="_preempt_request _update_after_schedule current_step new_step_starts "
+        uses="_preempt_request _update_after_schedule new_step_starts "
         "need_mamba_block_aligned_split max_num_scheduled_tokens take_kv_cache_block_copies",
     ),
     Seam(
         f"{_SCHEDULER}._mamba_block_aligned_split",
         "self request num_new_tokens num_new_local_computed_tokens num_external_computed_tokens",
     ),
+    Seam(f"{_SCHEDULER}._handle_stopped_request", "self request", uses="num_output_placeholders"),
     Seam(f"{_SCHEDULER}._handle_invalid_blocks", "self invalid_block_ids num_scheduled_tokens"),
     Seam(f"{_SCHEDULER}._request_remaining_blocks", uses="get_num_blocks_to_allocate"),
     Seam(f"{_SCHEDULER}._free_cow_retained_blocks", uses="free_blocks deferred_frees"),
+    Seam(f"{_SCHEDULER}.update_from_output", "self scheduler_output model_runner_output"),
     Seam(f"{_SCHEDULER}._preempt_request", "self request timestamp drop_stale_output"),
     Seam(f"{_SCHEDULER}._free_request_blocks", uses="free pop_blocks_for_free"),
     Seam(f"{_SCHEDULER}._drain_deferred_frees", uses="block_pool free_blocks"),
@@ -120,6 +123,20 @@ SEAMS = (
     Seam(f"{_HASHING}:init_none_hash", uses="NONE_HASH"),
     Seam("vllm.v1.request:Request.update_block_hashes", uses="_block_hasher block_hashes"),
     Seam("vllm.v1.token_buffer:token_slice", "tokens start stop"),
+)
+
+
+_RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
+
+# Checked in each worker, since only a worker may import its modules.
+WORKER_SEAMS = (
+    Seam(f"{_RUNNER}.execute_model", uses="update_requests block_tables apply_staged_writes"),
+    Seam(f"{_RUNNER}.update_requests", "self scheduler_output", uses="req_id_to_index"),
+    Seam(
+        "vllm.v1.worker.gpu.block_table:BlockTables.append_block_ids",
+        uses="block_tables num_blocks stage_write",
+    ),
+    Seam("vllm.v1.worker.gpu.buffer_utils:StagedWriteTensor.stage_write", "self index start x"),
 )
 
 

@@ -35,8 +35,9 @@ class Blocks:
         return [[block for block in row if block and not is_published(block)] for row in self._ids]
 
     def get_unhashed_block_ids(self) -> list[int]:
-        (only_group,) = self.get_unhashed_block_ids_all_groups()
-        return only_group
+        """Unlike the above, vLLM's keeps the null blocks."""
+        (row,) = self._ids
+        return [block for block in row if not self._core.is_published(block)]
 
 
 class NoBlocks(Blocks):

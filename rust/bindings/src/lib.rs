@@ -8,6 +8,7 @@ mod hashing;
 mod layout;
 mod manager;
 mod pool;
+mod remap;
 mod split;
 
 #[pyo3::pymodule]
@@ -18,6 +19,8 @@ mod _native {
     use crate::manager::{Bookmark, DetachedBlocks, Manager};
     #[pymodule_export]
     use crate::pool::BlockPool;
+    #[pymodule_export]
+    use crate::remap::Remap;
     #[pymodule_export]
     use crate::split::aligned_split;
 

@@ -1,6 +1,6 @@
 //! The cache as vLLM's scheduler drives it: several groups, and one crossing for a request's step.
 
-use kvtide_core::{BlockId, Cache, Demand, Detached, Error, NewBlocks, Prompt, Step};
+use kvtide_core::{BlockId, Cache, Demand, Detached, Error, Moment, NewBlocks, Prompt, Step};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
@@ -52,6 +52,9 @@ fn prompt((num_tokens, junction, num_encoder_tokens): PromptArgument) -> Prompt 
     }
 }
 
+/// A request, and the fields of a [`kvtide_core::Remap`].
+type RemapResult = (String, u16, usize, Vec<BlockId>);
+
 /// Each group's new blocks, `()` if there are none, or `None` if the request must wait.
 fn grant<'py>(
     py: Python<'py>,
@@ -85,6 +88,11 @@ impl Manager {
         self.0.num_held()
     }
 
+    #[getter]
+    fn num_merged(&self) -> u64 {
+        self.0.num_merged()
+    }
+
     /// The hit's blocks, its length in tokens, and its junction.
     fn lookup<'py>(
         &self,
@@ -108,13 +116,20 @@ impl Manager {
             .or_raise()
     }
 
-    fn split(&self, offer: StepArgument, prompt: PromptArgument, best_budget: Count) -> usize {
-        let layout = self.0.layout();
-        layout.split(&step(offer), &self::prompt(prompt), best_budget.0)
+    fn split(&self, offer: StepArgument, prompt: PromptArgument, max_chunk: Count) -> usize {
+        self.0
+            .split(&step(offer), &self::prompt(prompt), max_chunk.0)
     }
 
-    fn begin_step(&mut self) {
-        self.0.begin_step();
+    fn begin_step(&mut self) -> (u64, Vec<RemapResult>) {
+        let (moment, remaps) = self.0.begin_step();
+        let remaps = remaps.into_iter();
+        let tuples = remaps.map(|(name, it)| (name, it.group, it.column, it.blocks));
+        (moment.0, tuples.collect())
+    }
+
+    fn end_step(&mut self, moment: u64) {
+        self.0.end_step(Moment(moment));
     }
 
     #[allow(clippy::too_many_arguments, reason = "the fields of a demand")]
@@ -129,6 +144,7 @@ impl Manager {
         headroom: Count,
         reserved: Count,
         unzeroed_groups: Vec<usize>,
+        keeps_own_blocks: bool,
     ) -> PyResult<Option<Bound<'py, PyTuple>>> {
         let demand = Demand {
             step: self::step(step),
@@ -138,6 +154,7 @@ impl Manager {
             headroom: headroom.0,
             reserved: reserved.0,
             unzeroed_groups: &unzeroed_groups,
+            keeps_own_blocks,
         };
         grant(hashes.py(), self.0.allocate(request_id, &demand, &hashes))
     }
@@ -176,8 +193,8 @@ impl Manager {
             .or_raise()
     }
 
-    fn retract(&mut self, request_id: &str, num_written: Count) -> PyResult<()> {
-        self.0.retract(request_id, num_written.0).or_raise()
+    fn force_withdraw(&mut self, request_id: &str, num_written: Count) -> PyResult<()> {
+        self.0.force_withdraw(request_id, num_written.0).or_raise()
     }
 
     fn blocks<'py>(&self, py: Python<'py>, request_id: &str) -> PyResult<Bound<'py, PyTuple>> {

@@ -6,12 +6,13 @@ use pyo3::types::PyTuple;
 
 use crate::arguments::{BlockIds, Count, Hashes};
 use crate::errors::OrRaise;
+use crate::remap::Remap;
 
 /// A pool of KV blocks with a prefix cache, for full-attention layers.
 ///
 /// Block 0 is padding and is never handed out. A call that raises has changed nothing.
 #[pyclass(module = "kvtide")]
-pub struct BlockPool(Cache);
+pub struct BlockPool(pub Cache);
 
 #[pymethods]
 impl BlockPool {
@@ -43,6 +44,12 @@ impl BlockPool {
     #[getter]
     fn num_evictable_blocks(&self) -> usize {
         self.0.num_idle()
+    }
+
+    /// Duplicates that commits have released so far.
+    #[getter]
+    fn num_merged_blocks(&self) -> u64 {
+        self.0.num_merged()
     }
 
     /// The blocks of the longest cached prefix of `hashes`. Changes nothing.
@@ -81,8 +88,17 @@ impl BlockPool {
     /// Let lookups find the request's leading blocks, one for each of `hashes`.
     ///
     /// They must be written before another request reads them; if not, `withdraw` them.
-    fn publish(&mut self, request_id: &str, hashes: Hashes<'_>) -> PyResult<()> {
-        self.0.publish(request_id, usize::MAX, &hashes).or_raise()
+    /// Returns a `Remap` if the pool already had a copy of any of the new ones.
+    fn publish(
+        pool: &Bound<'_, Self>,
+        request_id: &str,
+        hashes: Hashes<'_>,
+    ) -> PyResult<Option<Remap>> {
+        let cache = &mut pool.try_borrow_mut()?.0;
+        let now = cache.tick();
+        cache.publish(request_id, usize::MAX, &hashes).or_raise()?;
+        let has_duplicates = cache.has_new_duplicates(request_id).or_raise()?;
+        Ok(has_duplicates.then(|| Remap::new(pool.clone().unbind(), request_id, now)))
     }
 
     /// Unpublish what the request published past its first `num_written` tokens.

@@ -142,6 +142,12 @@ impl Group {
         matches!(self.kind, LayerKind::State { .. })
     }
 
+    /// Whether two published blocks with one key can stand for each other in a running request.
+    pub(crate) fn is_mergeable(&self) -> bool {
+        // A state is rewritten in place, and no hash says where a request's prompt ends.
+        !self.is_state() && !matches!(self.kind, LayerKind::PromptAndWindow { .. })
+    }
+
     /// Whether a hit needs every block from the first.
     pub(crate) fn is_dense(&self) -> bool {
         matches!(

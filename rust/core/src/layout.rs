@@ -158,6 +158,7 @@ impl Layout {
             });
             peaks.sum::<usize>() < self.num_blocks
         };
+        // A binary search, bit by bit, for the first length that does not fit.
         let bits = (0..u32::BITS).rev().map(|bit| 1 << bit);
         bits.fold(0, |known, bit| match fits(known + bit - 1) {
             true => known + bit,

@@ -88,7 +88,11 @@ impl Pool {
     }
 
     pub fn is_published(&self, block: BlockId) -> bool {
-        self.slots[block as usize].keys().is_some()
+        self.keys(block).is_some()
+    }
+
+    pub fn keys(&self, block: BlockId) -> Option<Keys> {
+        self.slots[block as usize].keys()
     }
 
     /// Hands out a block with one reference. Evicts only when no block is free.
@@ -146,7 +150,7 @@ impl Pool {
 
     /// Lets `to` be found in place of `from`. Both are held.
     pub fn move_keys(&mut self, from: BlockId, to: BlockId) {
-        if let Some(keys) = self.slots[from as usize].keys() {
+        if let Some(keys) = self.keys(from) {
             self.publish(to, keys);
             self.unpublish(from);
         }

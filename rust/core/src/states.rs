@@ -55,7 +55,7 @@ impl States {
     }
 
     /// Forgets what steps past `num_written` would have left.
-    pub fn withdraw(&mut self, num_written: usize) {
+    pub fn forget_after(&mut self, num_written: usize) {
         self.snapshots.retain(|it| it.position <= num_written);
         self.decoded.end = self.decoded.end.min(num_written);
     }

@@ -6,7 +6,7 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 
 use crate::states::States;
 use crate::tree::{NodeId, ROOT};
-use crate::{BlockId, Error, Group, NULL_BLOCK, Prompt, Result, Step};
+use crate::{BlockId, Error, Group, Moment, NULL_BLOCK, Prompt, Result, Step};
 
 /// What one request holds.
 pub struct Table {
@@ -24,6 +24,28 @@ pub struct Table {
     pub tip: NodeId,
     /// The position of the furthest state that it has published, or 0.
     pub last_state: usize,
+    pub keeps_own_blocks: bool,
+    /// Blocks that it published after another copy, oldest first.
+    pub duplicates: Vec<Duplicate>,
+    /// Duplicates that its rows no longer name, each with the moment that releases it.
+    pub replaced: Vec<(Moment, BlockId)>,
+}
+
+pub struct Duplicate {
+    pub published: Moment,
+    pub group: u16,
+    pub column: usize,
+}
+
+impl Table {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn held(&self) -> impl Iterator<Item = BlockId> {
+        let replaced = self.replaced.iter().map(|&(_, block)| block);
+        self.rows.iter().flat_map(Row::held).chain(replaced)
+    }
 }
 
 /// One request's blocks in one group.
@@ -135,6 +157,9 @@ impl Tables {
             num_published: 0,
             tip: ROOT,
             last_state: 0,
+            keeps_own_blocks: false,
+            duplicates: Vec::new(),
+            replaced: Vec::new(),
         });
         self.tables.len() - 1
     }
@@ -147,7 +172,12 @@ impl Tables {
             .by_name
             .find_entry(self.name_hasher.hash_one(name), is_match)
         {
-            Ok(entry) => Ok(Detached(entry.remove().0)),
+            Ok(entry) => {
+                let (place, _) = entry.remove();
+                // A remap would go to whoever has the name next.
+                self.tables[place].duplicates.clear();
+                Ok(Detached(place))
+            }
             Err(_) => Err(unknown(name)),
         }
     }
@@ -160,6 +190,7 @@ impl Tables {
         table.rows.iter_mut().for_each(Row::clear);
         (table.num_reused, table.num_published, table.last_state) = (0, 0, 0);
         table.tip = ROOT;
+        table.replaced.clear();
         self.closed.push(place);
     }
 

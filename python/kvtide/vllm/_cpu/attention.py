@@ -79,6 +79,8 @@ class _TorchAttention(AttentionImpl[Any]):
             raise ValueError(
                 f"KVTIDE_CPU=1 cannot run attention with {' or '.join(unsupported)}. Use a GPU."
             )
+        # vLLM prints these with the model.
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale = scale
         self._window = sliding_window
 

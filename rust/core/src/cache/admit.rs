@@ -25,6 +25,8 @@ pub struct Demand<'a> {
     pub reserved: usize,
     /// Groups that a load fills in its own time, so that zeroing them would race with it.
     pub unzeroed_groups: &'a [usize],
+    /// Never merge its blocks with other copies.
+    pub keeps_own_blocks: bool,
 }
 
 impl Demand<'_> {
@@ -84,7 +86,7 @@ impl Cache {
             Err(name) => self.open_on_hit(name, demand, chain)?,
         };
         let table = &mut self.tables[place];
-        table.prompt = demand.prompt;
+        (table.prompt, table.keeps_own_blocks) = (demand.prompt, demand.keeps_own_blocks);
         table.is_cramped = self.layout.is_cramped(demand.step.length);
         Ok(self.grow(place, &demand.step, demand.unzeroed_groups))
     }

@@ -68,6 +68,7 @@ impl Cache {
     #[inline]
     pub fn release(&mut self, detached: Detached) {
         self.tables.close(detached, |table| {
+            (table.replaced.iter()).for_each(|&(_, block)| self.pool.put(block));
             for row in &table.rows {
                 // Tails go first: a block is no use without those before it.
                 (row.blocks.iter().rev()).for_each(|&block| self.pool.put(block));

@@ -82,6 +82,14 @@ fn checkpoint_column(
 }
 
 impl Cache {
+    /// How many of the offered tokens to compute now, by the [aligned split](Layout::split). No
+    /// request is ever offered more than `max_chunk`.
+    pub fn split(&self, offer: &Step, prompt: &Prompt, max_chunk: usize) -> usize {
+        // Prefills end, so waiting for those ahead gets their tokens. Decodes keep theirs.
+        let best_budget = self.num_prefill_tokens + (offer.end - offer.start);
+        self.layout.split(offer, prompt, best_budget.min(max_chunk))
+    }
+
     /// Gives a running request the blocks for its next step, or none of them.
     ///
     /// Either way it is [trimmed](Cache::trim) first.
@@ -153,6 +161,9 @@ impl Cache {
     pub(super) fn grow(&mut self, place: usize, step: &Step, unzeroed: &[usize]) -> NewBlocks<'_> {
         if self.layout.state_size.is_some() {
             self.save_states(place, step);
+            if !step.is_decode() {
+                self.num_prefill_tokens += step.end - step.start;
+            }
         }
         let (layout, pool, table) = (&self.layout, &mut self.pool, &mut self.tables[place]);
         for (id, (group, row)) in layout.groups.iter().zip(&mut table.rows).enumerate() {

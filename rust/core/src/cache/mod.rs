@@ -4,6 +4,7 @@ mod admit;
 mod finish;
 mod grow;
 mod lookup;
+mod merge;
 mod orders;
 mod publish;
 
@@ -11,11 +12,13 @@ pub use admit::Demand;
 pub use grow::NewBlocks;
 use hashbrown::HashSet;
 pub use lookup::{Bookmark, Hit};
+use merge::Merging;
+pub use merge::{Moment, Remap};
 pub use orders::Copies;
 use orders::Orders;
 
 use crate::pool::Pool;
-use crate::tables::{Row, Tables};
+use crate::tables::{Table, Tables};
 use crate::turns::Turns;
 use crate::{BlockId, Error, EvictionPolicy, Layout, Lru, Result};
 
@@ -26,8 +29,11 @@ pub struct Cache {
     tables: Tables,
     turns: Turns,
     orders: Orders,
+    merging: Merging,
     /// Blocks that the step being built has published, and that a hit would read before it runs.
     fresh: HashSet<BlockId>,
+    /// Tokens that the step being built has given to prefills, if there are states to split for.
+    num_prefill_tokens: usize,
 }
 
 impl Cache {
@@ -44,7 +50,9 @@ impl Cache {
             tables: Tables::new(layout.groups.len()),
             turns: Turns::default(),
             orders: Orders::default(),
+            merging: Merging::default(),
             fresh: HashSet::new(),
+            num_prefill_tokens: 0,
             layout,
         }
     }
@@ -106,10 +114,9 @@ impl Cache {
 
     /// Checks that the tables, the slots, the tree and the policy all agree. Takes linear time.
     pub fn check_integrity(&self) -> Result<()> {
-        let rows = self.tables.iter().flat_map(|table| &table.rows);
         let copied = self.orders.copies.iter().flat_map(|&(from, to)| [from, to]);
         let pins: Vec<_> = self.tables.iter().map(|table| table.tip).collect();
-        let held = rows.flat_map(Row::held).chain(copied);
+        let held = self.tables.iter().flat_map(Table::held).chain(copied);
         self.pool.check_integrity(held, &pins)
     }
 

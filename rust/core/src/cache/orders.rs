@@ -22,11 +22,6 @@ pub struct Copies {
 }
 
 impl Cache {
-    /// Starts a step. The one before has been dispatched, so its states can be hit.
-    pub fn begin_step(&mut self) {
-        self.fresh.clear();
-    }
-
     /// The blocks to zero since the last call.
     pub fn take_blocks_to_zero(&mut self) -> Vec<BlockId> {
         mem::take(&mut self.orders.to_zero)

@@ -2,7 +2,7 @@
 
 use super::Cache;
 use crate::error::ensure;
-use crate::tables::{Row, Table};
+use crate::tables::{Duplicate, Row, Table};
 use crate::tree::{Key, Keys, NodeId};
 use crate::{BlockId, Chain, Error, Group, NULL_BLOCK, Result};
 
@@ -103,13 +103,22 @@ impl Cache {
             }
             table.last_state = table.last_state.max(position);
         }
+        let may_merge = group.is_mergeable() && !is_inside && !table.keeps_own_blocks;
+        if may_merge && self.pool.tree.block(key).is_some() {
+            table.duplicates.push(Duplicate {
+                published: self.merging.now,
+                group: key.group,
+                column: group.last_column(position),
+            });
+            self.merging.busy.insert(place);
+        }
         if group.is_state() || self.layout.settings.hits_inside_blocks {
             self.fresh.insert(block);
         }
         self.pool.publish(block, Keys::one(key, is_inside));
     }
 
-    /// [`Cache::retract`], unless another request has already reused one of the blocks.
+    /// [`Cache::force_withdraw`], unless another request has already reused one of the blocks.
     pub fn withdraw(&mut self, request: &str, num_written: usize) -> Result<()> {
         let table = &self.tables[self.tables.require(request)?];
         let start = self.last_written(table, num_written);
@@ -118,12 +127,12 @@ impl Cache {
         if let Some(&block) = unwritten.find(|&&block| self.pool.refs(block) > 1) {
             return Err(Error::BlockShared(block));
         }
-        self.retract(request, num_written)
+        self.force_withdraw(request, num_written)
     }
 
     /// Unpublishes what the request published past its first `num_written` tokens, because the
     /// step that would have written it will not run. The request keeps its blocks.
-    pub fn retract(&mut self, request: &str, num_written: usize) -> Result<()> {
+    pub fn force_withdraw(&mut self, request: &str, num_written: usize) -> Result<()> {
         let place = self.tables.require(request)?;
         let table = &self.tables[place];
         let start = self.last_written(table, num_written);
@@ -136,7 +145,9 @@ impl Cache {
         let table = &mut self.tables[place];
         (table.num_published, table.tip) = (start, tip);
         table.last_state = table.last_state.min(start);
-        (table.rows.iter_mut()).for_each(|row| row.states.withdraw(num_written));
+        let groups = &self.layout.groups;
+        (table.duplicates).retain(|it| it.column < groups[it.group as usize].column(start));
+        (table.rows.iter_mut()).for_each(|row| row.states.forget_after(num_written));
         Ok(())
     }
 
