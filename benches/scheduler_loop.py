@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from types import MethodType
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,6 +74,10 @@ def compare(workload: Workload, *sides: Side) -> list[Tally]:
         if side is not STOCK:
             hasher = hash_in_rust(hasher, "sha256", size, 0)
         scheduler = build_scheduler(config, len(groups) * POOL_TOKENS // size, groups)
+        if side is KVTIDE_UNMERGED:
+            # Nor does this side pay for the two calls that would carry remaps.
+            for method in (Scheduler.schedule, Scheduler.update_from_output):
+                setattr(scheduler, method.__name__, MethodType(method, scheduler))
         runs.append(_steps(scheduler, hasher, workload.rows, prompts, tally))
     # As the engine does after start-up.
     gc.collect()

@@ -58,7 +58,7 @@ def _report_loops(rows: Sequence[Row]) -> None:
         Workload("short prompts, hybrid, 1 running", short(300, 30), 512, 1, num_state_groups=3),
     ):
         report(workload, STOCK)
-    print("The same, with kvtide's dedup off in place of stock")
+    print("The same, with kvtide less its merging in place of stock")
     for workload in (trace, crowd, alone):
         report(workload, KVTIDE_UNMERGED)
 

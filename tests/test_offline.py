@@ -100,8 +100,13 @@ def test_tokens_are_right_after_a_chunk_is_withdrawn(llm, engine, reference):
     engine.scheduler.kv_cache_manager.check_integrity()
 
 
-def test_repeats_are_merged_and_their_duplicates_reused_at_once(llm, engine, reference):
-    """Four answers of five blocks each, in a pool of eleven."""
+def test_repeats_are_merged_and_their_duplicates_reused_at_once(
+    llm, engine, reference, monkeypatch
+):
+    """Four answers of five blocks each, in a pool of eleven, with no preemption."""
+    monkeypatch.setattr(
+        engine.scheduler, "_preempt_request", lambda *_, **__: pytest.fail("preempted")
+    )
     manager = engine.scheduler.kv_cache_manager
     before = manager.num_merged_blocks
     outputs = llm.generate([reference.prompt(30, 14)] * 4, greedy_params(54), use_tqdm=False)

@@ -162,9 +162,11 @@ def test_a_lone_request_in_the_smallest_pool_waits_for_its_own_chunk(backend):
 
 
 def test_a_lone_request_takes_a_shorter_hit_if_a_copy_would_not_fit(backend):
-    engine = engine_for(backend, hybrid(16), 5, max_model_len=32, prefix_match_unit=4)
+    engine = engine_for(backend, hybrid(16), 11, budget=128, max_model_len=128, prefix_match_unit=4)
+    engine.serve(range(30))
+    assert engine.serve(range(30)) == 28
     with only_stock_raises(backend, StallError, None):
-        assert [engine.serve(range(30)), engine.serve(range(30))] == [0, 16]
+        assert engine.serve(range(127)) == 16
 
 
 def test_a_window_in_the_smallest_pool_leaves_room_for_the_drafters_slots(backend):

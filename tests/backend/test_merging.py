@@ -1,9 +1,11 @@
 """One copy of each prefix under vLLM's scheduler. The oracle checks every read on the way."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
 from vllm.lora.request import LoRARequest
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import RequestStatus
 
@@ -56,7 +58,7 @@ def first_blocks(engine):
 def step_until_remap(engine):
     for _ in range(10):
         step = engine.dispatch()
-        if list(_remaps.to_apply(step)):
+        if _remaps.to_apply(step):
             return step
         engine.settle_one_if_full()
     raise AssertionError("nothing was remapped")
@@ -67,9 +69,9 @@ def test_a_merge_waits_for_the_write_and_the_release_for_the_remap():
     engine.step()
     # The step that fills both blocks, the one that publishes them, and one that overtakes it.
     for _ in range(3):
-        assert not list(_remaps.to_apply(engine.step()))
+        assert not _remaps.to_apply(engine.step())
     canonical, duplicate = first_blocks(engine)
-    assert list(_remaps.to_apply(engine.dispatch())) == [("second", 0, 0, [canonical])]
+    assert _remaps.to_apply(engine.dispatch()) == [("second", 0, 0, [canonical])]
     assert first_blocks(engine) == [canonical, canonical] != [canonical, duplicate]
     held = [engine.num_held_blocks]
     for _ in range(2):
@@ -140,6 +142,7 @@ def test_a_copy_stays_if_a_prompt_that_ends_inside_it_would_lose_its_hit():
     engine.add("second", longer, 40).prefix_cache_hit_limit = 0
     engine.drain()
     assert engine.manager.num_merged_blocks > 0
+    assert engine.serve([*range(4), 99]) == 4
     assert engine.serve([*longer, 99]) == 8
 
 
@@ -173,24 +176,37 @@ def test_an_interruption_between_a_remap_and_its_commit_leaks_nothing(way, async
 def test_a_step_that_was_never_answered_releases_nothing():
     engine = twins()
     step = step_until_remap(engine)
-    vars(step).pop("kvtide")
+    del step.kvtide
     engine.settle()
     engine.step()
     assert (engine.num_held_blocks, engine.manager.num_merged_blocks) == (4, 0)
 
 
-def test_a_session_that_pauses_between_a_remap_and_its_next_turn_resumes_on_the_canonical_block():
+def test_a_session_is_remapped_only_once_the_worker_has_its_row_again():
     engine = CheckedEngine("kvtide", 64)
     engine.add("first", range(15), 40)
     engine.add("second", range(15), 2, resumable=True)
     engine.step()
     engine.step()
+    assert not _remaps.to_apply(engine.step())
     engine.add("second", [5, 6], 9, resumable=True)
     step = engine.step()
     assert [new.req_id for new in step.scheduled_new_reqs] == ["second"]
-    assert not list(_remaps.to_apply(step))
-    assert len(set(first_blocks(engine))) == 1
+    assert not _remaps.to_apply(step)
+    assert [remap[0] for remap in _remaps.to_apply(engine.step())] == ["second"]
     engine.drain()
+
+
+@pytest.mark.parametrize("is_reset", [False, True])
+def test_nothing_is_merged_between_a_pause_and_a_reset(is_reset):
+    """The weights may have changed in the pause."""
+    engine = twins()
+    engine.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    if is_reset:
+        assert engine.scheduler.reset_prefix_cache()
+    engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+    engine.drain()
+    assert engine.manager.num_merged_blocks == (3 if is_reset else 0)
 
 
 # The oracle must notice the wrong order.
@@ -207,7 +223,7 @@ def test_freeing_before_the_remap_has_been_made_is_caught():
 
     def send_and_release(output):
         send(output)
-        if list(_remaps.to_apply(output)):
+        if _remaps.to_apply(output):
             engine.manager.acknowledge(output)
 
     send, engine.manager.send_remaps_with = engine.manager.send_remaps_with, send_and_release
@@ -240,7 +256,7 @@ def test_a_worker_that_cannot_remap_turns_merging_off_and_says_why(vllm_log):
 def test_merged_blocks_are_logged(vllm_log):
     with vllm_log.at_level("INFO", "vllm.kvtide"):
         twins().drain()
-    assert vllm_log.text.count("kvtide has merged") == 1
+    assert re.findall(r"kvtide has merged (\d+)", vllm_log.text) == ["1", "3"]
 
 
 def test_a_remap_that_could_overlap_the_steps_own_writes_is_an_error():
@@ -249,6 +265,6 @@ def test_a_remap_that_could_overlap_the_steps_own_writes_is_an_error():
         block_tables=tables, req_states=SimpleNamespace(req_id_to_index={"a": 7})
     )
     output = SchedulerOutput.make_empty()
-    _remaps.attach(output, 1, [("a", 0, 1, [8, 9])])
+    _remaps.attach(output, _remaps.Rider(1, [("a", 0, 1, [8, 9])]))
     with pytest.raises(RuntimeError, match="would remap blocks that 'a' does not have yet"):
         _remaps._stage(runner, output)

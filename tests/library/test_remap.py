@@ -133,6 +133,19 @@ def test_a_wrong_row_is_refused_and_the_remap_still_works(pool, row, error, mess
     assert remap.apply([4, 5, 6, 7]) == 3
 
 
+@pytest.mark.parametrize(("dtype", "error"), [(np.uint8, OverflowError), (np.float16, TypeError)])
+def test_a_row_whose_type_cannot_hold_the_ids_is_left_as_it_was(dtype, error):
+    pool = BlockPool(4000, 4)
+    row = np.array(pool.allocate("second", 12), dtype)
+    pool.allocate("first", 4)
+    pool.allocate("filler", 4 * 3000)
+    pool.allocate("first", 12)
+    pool.publish("first", HASHES)
+    with pytest.raises(error):
+        pool.publish("second", HASHES).apply(row)
+    assert tuple(row) == pool.block_table("second") == (1, 2, 3)
+
+
 @pytest.mark.parametrize("page_size", [1, 4])
 def test_an_engines_own_page_table_never_names_a_wrong_page(page_size):
     rng, pool = random.Random(0), BlockPool(40, page_size)

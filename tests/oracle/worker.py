@@ -74,6 +74,8 @@ class CheckedWorker:
                 ),
             )
         for name, group, column, blocks in _remaps.to_apply(step):
+            assert step.total_num_scheduled_tokens, "a GPU may not have made this step's writes"
+            assert all(new.req_id != name for new in step.scheduled_new_reqs)
             row = self._sequences[name].rows[group]
             assert column + len(blocks) <= len(row), "a remap overlaps the step's own writes"
             row[column : column + len(blocks)] = blocks

@@ -57,7 +57,7 @@ class CacheManager:
         self.coordinator = CoordinatorView(self._core, kv_cache_config, layout)
         self.is_merging = Options.of(config.additional_config).dedup and self.enable_caching
         self._merges_logged, self._next_merge_log = 0, 0.0
-        self._step: tuple[int, list[_remaps.Remap]] = (0, [])
+        self._has_paused = False
 
     # Lookups
 
@@ -144,12 +144,12 @@ class CacheManager:
                 request.block_hashes,
                 step,
                 (request.num_prompt_tokens, request.shared_prefix_boundary, num_encoder_tokens),
-                num_new_computed_tokens,
-                full_sequence_must_fit,
-                self._watermark_blocks if keeps_watermark else 0,
-                reserved_blocks,
-                skip_zeroing_group_ids,
-                not self.is_merging or _shuns_the_cache(request),
+                num_reused=num_new_computed_tokens,
+                must_fit=full_sequence_must_fit,
+                headroom=self._watermark_blocks if keeps_watermark else 0,
+                reserved=reserved_blocks,
+                unzeroed_groups=skip_zeroing_group_ids,
+                keeps_own_blocks=not self.is_merging or _shuns_the_cache(request),
             )
             if new_blocks is not None and not delay_cache_blocks:
                 self.cache_blocks(request, end)
@@ -192,15 +192,26 @@ class CacheManager:
     # A step
 
     def new_step_starts(self) -> None:
-        self._step = self._core.begin_step()
+        self._core.begin_step()
 
     def send_remaps_with(self, output: SchedulerOutput) -> None:
-        _remaps.attach(output, *self._step)
+        """Only for requests that the step continues.
+
+        One that it adds brings a whole row, and any other may have no row. And a step with no
+        tokens is answered before a GPU has made its writes.
+        """
+        if (moment := self._core.moment_to_answer) is not None:
+            continued = set(() if self._has_paused else output.scheduled_cached_reqs.req_ids)
+            _remaps.attach(output, _remaps.Rider(moment, self._core.merge_in_step(continued)))
 
     def acknowledge(self, output: SchedulerOutput) -> None:
         """The workers have answered this step, so the duplicates that it remapped can go."""
-        if (moment := _remaps.moment_of(output)) is not None:
-            self._core.end_step(moment)
+        if rider := _remaps.rider_of(output):
+            self._core.end_step(rider.moment)
+
+    def note_pause(self) -> None:
+        """Weights can change in a pause, and then equal hashes no longer mean equal blocks."""
+        self._has_paused = True
 
     def take_new_block_ids(self) -> list[int]:
         return self._core.take_blocks_to_zero()
@@ -267,6 +278,7 @@ class CacheManager:
         except BlocksInUseError as error:
             logger.warning("kvtide %s", error)
             return False
+        self._has_paused = False
         if self.prefix_cache_stats is not None:
             self.prefix_cache_stats.reset = True
         logger.info("kvtide reset the prefix cache")
@@ -289,8 +301,8 @@ class CacheManager:
         return stats
 
     def _log_merges(self) -> None:
-        """vLLM's own statistics have no field for this."""
-        if (now := time.monotonic()) >= self._next_merge_log:
+        """vLLM's own statistics have no field for this. An idle engine is not asked again."""
+        if (now := time.monotonic()) >= self._next_merge_log or not self._core.num_held:
             self._merges_logged = self._core.num_merged
             self._next_merge_log = now + _SECONDS_BETWEEN_MERGE_LOGS
             logger.info("kvtide has merged %d duplicate blocks", self._merges_logged)

@@ -1,35 +1,35 @@
 """How remaps reach a worker's block tables. They ride on the scheduler's output."""
 
-from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from kvtide.vllm import _patches
 from kvtide.vllm._seams import WORKER_SEAMS
 
+_ATTRIBUTE = "kvtide"
+
 # A request, a group, a column, and the blocks for the columns from there on.
 Remap = tuple[str, int, int, list[int]]
 
 
-def attach(output: SchedulerOutput, moment: int, remaps: list[Remap]) -> None:
-    vars(output)["kvtide"] = (moment, remaps)
+class Rider(NamedTuple):
+    moment: int
+    """What the step's output acknowledges."""
+    remaps: list[Remap]
 
 
-def moment_of(output: SchedulerOutput) -> int | None:
-    """None for an output that the scheduler did not make."""
-    attached = vars(output).get("kvtide")
-    return None if attached is None else attached[0]
+def attach(output: SchedulerOutput, rider: Rider) -> None:
+    setattr(output, _ATTRIBUTE, rider)
 
 
-def to_apply(output: SchedulerOutput) -> Iterator[Remap]:
-    """A request that this step removes has no row, and one that it adds brings a whole row."""
-    _, remaps = vars(output).get("kvtide", (None, ()))
-    if remaps:
-        added = {request.req_id for request in output.scheduled_new_reqs}
-        skipped = added.union(output.finished_req_ids, output.preempted_req_ids or ())
-        yield from (remap for remap in remaps if remap[0] not in skipped)
+def rider_of(output: SchedulerOutput) -> Rider | None:
+    return getattr(output, _ATTRIBUTE, None)
+
+
+def to_apply(output: SchedulerOutput) -> list[Remap]:
+    return rider.remaps if (rider := rider_of(output)) else []
 
 
 def equip(worker: Any) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.v1.core.sched import async_scheduler, scheduler
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
@@ -69,6 +70,11 @@ class Scheduler(scheduler.Scheduler):
     ) -> Any:
         self.kv_cache_manager.acknowledge(scheduler_output)
         return super().update_from_output(scheduler_output, model_runner_output)
+
+    def set_pause_state(self, pause_state: PauseState) -> None:
+        if pause_state != PauseState.UNPAUSED:
+            self.kv_cache_manager.note_pause()
+        super().set_pause_state(pause_state)
 
     def _mamba_block_aligned_split(
         self,

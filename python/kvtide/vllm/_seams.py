@@ -74,6 +74,7 @@ SEAMS = (
     Seam(f"{_SCHEDULER}._request_remaining_blocks", uses="get_num_blocks_to_allocate"),
     Seam(f"{_SCHEDULER}._free_cow_retained_blocks", uses="free_blocks deferred_frees"),
     Seam(f"{_SCHEDULER}.update_from_output", "self scheduler_output model_runner_output"),
+    Seam(f"{_SCHEDULER}.set_pause_state", "self pause_state"),
     Seam(f"{_SCHEDULER}._preempt_request", "self request timestamp drop_stale_output"),
     Seam(f"{_SCHEDULER}._free_request_blocks", uses="free pop_blocks_for_free"),
     Seam(f"{_SCHEDULER}._drain_deferred_frees", uses="block_pool free_blocks"),

@@ -1,6 +1,10 @@
 //! The cache as vLLM's scheduler drives it: several groups, and one crossing for a request's step.
 
-use kvtide_core::{BlockId, Cache, Demand, Detached, Error, Moment, NewBlocks, Prompt, Step};
+use std::collections::HashSet;
+
+use kvtide_core::{
+    BlockId, Cache, Demand, Detached, Error, Moment, NewBlocks, Prompt, Remap, Step,
+};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
@@ -52,7 +56,7 @@ fn prompt((num_tokens, junction, num_encoder_tokens): PromptArgument) -> Prompt 
     }
 }
 
-/// A request, and the fields of a [`kvtide_core::Remap`].
+/// A request, and the fields of a [`Remap`].
 type RemapResult = (String, u16, usize, Vec<BlockId>);
 
 /// Each group's new blocks, `()` if there are none, or `None` if the request must wait.
@@ -121,11 +125,19 @@ impl Manager {
             .split(&step(offer), &self::prompt(prompt), max_chunk.0)
     }
 
-    fn begin_step(&mut self) -> (u64, Vec<RemapResult>) {
-        let (moment, remaps) = self.0.begin_step();
-        let remaps = remaps.into_iter();
-        let tuples = remaps.map(|(name, it)| (name, it.group, it.column, it.blocks));
-        (moment.0, tuples.collect())
+    fn begin_step(&mut self) {
+        self.0.begin_step();
+    }
+
+    #[getter]
+    fn moment_to_answer(&self) -> Option<u64> {
+        self.0.moment_to_answer().map(|moment| moment.0)
+    }
+
+    fn merge_in_step(&mut self, request_ids: HashSet<String>) -> Vec<RemapResult> {
+        let remaps = self.0.merge_in_step(|name| request_ids.contains(name));
+        let tuple = |(name, it): (_, Remap)| (name, it.group, it.column, it.blocks);
+        remaps.into_iter().map(tuple).collect()
     }
 
     fn end_step(&mut self, moment: u64) {

@@ -34,7 +34,8 @@ impl Remap {
 impl Remap {
     /// Write the canonical blocks into `page_table`, the request's row. Return how many changed.
     ///
-    /// Call it once the published blocks are written. The duplicates stay held until `commit`.
+    /// Call it once all that was published before it is written, by other requests too. The
+    /// duplicates stay held until `commit`.
     fn apply(&mut self, page_table: &Bound<'_, PyAny>) -> PyResult<usize> {
         if self.applied.is_some() {
             return Err(InvalidArgumentError::new_err(
@@ -45,6 +46,7 @@ impl Remap {
         // Borrowed throughout, so that the row's own methods cannot change the plan under us.
         let cache = &mut pool.try_borrow_mut()?.0;
         if !cache.contains(request) {
+            // Its duplicates went with it. No merge was made at this moment, so no commit finds one.
             self.applied = Some(self.published);
             return Ok(0);
         }
@@ -56,7 +58,7 @@ impl Remap {
             for remap in &remaps {
                 new[remap.column - start..][..remap.blocks.len()].copy_from_slice(&remap.blocks);
             }
-            overwrite(page_table, start, old, new)?;
+            overwrite(page_table, start, old, &new)?;
         }
         self.applied = Some(cache.merge(request, self.published).or_raise()?);
         Ok(remaps.iter().map(|remap| remap.blocks.len()).sum())
@@ -80,12 +82,12 @@ impl Remap {
     }
 }
 
-/// Replaces `old` with `new` from `start` on, in one assignment.
+/// Replaces `old` with `new` from `start` on, or leaves it.
 fn overwrite(
     row: &Bound<'_, PyAny>,
     start: usize,
     old: &[BlockId],
-    new: Vec<BlockId>,
+    new: &[BlockId],
 ) -> PyResult<()> {
     let (py, end) = (row.py(), start + old.len());
     let ndim = row.getattr_opt("ndim")?.map(|ndim| ndim.extract::<usize>());
@@ -96,25 +98,31 @@ fn overwrite(
         ));
     }
     let span = PySlice::new(py, start as isize, end as isize, 1);
-    // Reading a GPU's tensor would wait for the device.
+    // A GPU's tensor is not read back.
     let is_readable = row
         .getattr_opt("is_cpu")?
         .map_or(Ok(true), |it| it.is_truthy())?;
-    let holds_old = || -> PyResult<bool> {
-        let entries = row.get_item(&span)?;
-        match entries.getattr_opt("tolist")? {
-            Some(tolist) => tolist.call0()?.eq(old),
-            None => entries.eq(old),
-        }
+    let reads = |entries: &Bound<'_, PyAny>, ids: &[BlockId]| match entries.getattr_opt("tolist")? {
+        _ if !is_readable => Ok(true),
+        Some(tolist) => tolist.call0()?.eq(ids),
+        None => entries.eq(ids),
     };
-    if row.len()? < end || (is_readable && !holds_old()?) {
+    if row.len()? < end || !reads(&row.get_item(&span)?, old)? {
         return Err(InvalidArgumentError::new_err(format!(
             "this is not the request's page table: entries {start} to {} differ from its blocks",
             end - 1
         )));
     }
-    match row.getattr_opt("new_tensor")? {
-        Some(new_tensor) => row.set_item(span, new_tensor.call1((new,))?),
-        None => row.set_item(span, new),
-    }
+    let write = |ids: &[BlockId]| match row.getattr_opt("new_tensor")? {
+        Some(new_tensor) => row.set_item(&span, new_tensor.call1((ids,))?),
+        None => row.set_item(&span, ids),
+    };
+    // An array can fail halfway, and one of floats can round.
+    let written = write(new).and_then(|()| match reads(&row.get_item(&span)?, new)? {
+        true => Ok(()),
+        false => Err(PyTypeError::new_err(
+            "the page table's type cannot hold these block ids",
+        )),
+    });
+    written.inspect_err(|_| drop(write(old)))
 }

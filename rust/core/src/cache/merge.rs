@@ -55,18 +55,23 @@ impl Cache {
         self.merging.now
     }
 
-    /// Starts a step, once the one before has been dispatched. Returns its moment, and the remaps
-    /// that the worker must make before it runs the step, by request.
-    pub fn begin_step(&mut self) -> (Moment, Vec<(String, Remap)>) {
-        self.fresh.clear();
-        self.num_prefill_tokens = 0;
-        let (now, written, mut remaps) = (self.tick(), self.merging.finished, Vec::new());
+    /// The present moment, if a duplicate is waiting for steps to be [answered](Cache::end_step).
+    pub fn moment_to_answer(&self) -> Option<Moment> {
+        (!self.merging.busy.is_empty()).then_some(self.merging.now)
+    }
+
+    /// Merges what answered steps have written, for the requests whose rows the worker can rewrite
+    /// before this step. Returns the remaps that it must make, by request.
+    pub fn merge_in_step(&mut self, can_remap: impl Fn(&str) -> bool) -> Vec<(String, Remap)> {
+        let (written, mut remaps) = (self.merging.finished, Vec::new());
         for place in self.busy_tables() {
-            self.drop_idle_copies(place, written);
-            let merged = self.merge_table(place, written).into_iter();
-            remaps.extend(merged.map(|remap| (self.tables[place].name().to_owned(), remap)));
+            if can_remap(self.tables[place].name()) {
+                self.drop_idle_copies(place, written);
+                let merged = self.merge_table(place, written).into_iter();
+                remaps.extend(merged.map(|remap| (self.tables[place].name().to_owned(), remap)));
+            }
         }
-        (now, remaps)
+        remaps
     }
 
     /// The worker has answered `step`. So it has made that step's remaps, and run all before it.

@@ -57,6 +57,13 @@ impl Cache {
         }
     }
 
+    /// Starts a step. The one before has been dispatched, so its states can be hit.
+    pub fn begin_step(&mut self) {
+        self.fresh.clear();
+        self.num_prefill_tokens = 0;
+        self.tick();
+    }
+
     /// The cache's shape.
     pub fn layout(&self) -> &Layout {
         &self.layout
