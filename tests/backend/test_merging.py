@@ -221,10 +221,10 @@ def test_freeing_with_no_remap_is_caught(monkeypatch):
 def test_freeing_before_the_remap_has_been_made_is_caught():
     engine = random_engine("dense", 0, async_scheduling=True, kv_transfer_config=None)
 
-    def send_and_release(output):
-        send(output)
+    def send_and_release(output, moment):
+        send(output, moment)
         if _remaps.to_apply(output):
-            engine.manager.acknowledge(output)
+            engine.manager.acknowledge(moment)
 
     send, engine.manager.send_remaps_with = engine.manager.send_remaps_with, send_and_release
     with pytest.raises(AssertionError, match=r"released .* under a step in flight"):

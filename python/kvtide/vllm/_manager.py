@@ -194,20 +194,18 @@ class CacheManager:
     def new_step_starts(self) -> None:
         self._core.begin_step()
 
-    def send_remaps_with(self, output: SchedulerOutput) -> None:
+    def send_remaps_with(self, output: SchedulerOutput, moment: int) -> None:
         """Only for requests that the step continues.
 
         One that it adds brings a whole row, and any other may have no row. And a step with no
         tokens is answered before a GPU has made its writes.
         """
-        if (moment := self._core.moment_to_answer) is not None:
-            continued = set(() if self._has_paused else output.scheduled_cached_reqs.req_ids)
-            _remaps.attach(output, _remaps.Rider(moment, self._core.merge_in_step(continued)))
+        continued = set(() if self._has_paused else output.scheduled_cached_reqs.req_ids)
+        _remaps.attach(output, _remaps.Rider(moment, self._core.merge_in_step(continued)))
 
-    def acknowledge(self, output: SchedulerOutput) -> None:
+    def acknowledge(self, moment: int) -> None:
         """The workers have answered this step, so the duplicates that it remapped can go."""
-        if rider := _remaps.rider_of(output):
-            self._core.end_step(rider.moment)
+        self._core.end_step(moment)
 
     def note_pause(self) -> None:
         """Weights can change in a pause, and then equal hashes no longer mean equal blocks."""

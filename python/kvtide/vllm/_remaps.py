@@ -8,7 +8,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from kvtide.vllm import _patches
 from kvtide.vllm._seams import WORKER_SEAMS
 
-_ATTRIBUTE = "kvtide"
+RIDER = "kvtide"
 
 # A request, a group, a column, and the blocks for the columns from there on.
 Remap = tuple[str, int, int, list[int]]
@@ -21,15 +21,12 @@ class Rider(NamedTuple):
 
 
 def attach(output: SchedulerOutput, rider: Rider) -> None:
-    setattr(output, _ATTRIBUTE, rider)
-
-
-def rider_of(output: SchedulerOutput) -> Rider | None:
-    return getattr(output, _ATTRIBUTE, None)
+    setattr(output, RIDER, rider)
 
 
 def to_apply(output: SchedulerOutput) -> list[Remap]:
-    return rider.remaps if (rider := rider_of(output)) else []
+    rider: Rider | None = getattr(output, RIDER, None)
+    return rider.remaps if rider else []
 
 
 def equip(worker: Any) -> str | None:

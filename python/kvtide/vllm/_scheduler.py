@@ -60,15 +60,18 @@ class Scheduler(scheduler.Scheduler):
             Options.of(vllm_config.additional_config),
         )
 
-    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        output = super().schedule(*args, **kwargs)
-        self.kv_cache_manager.send_remaps_with(output)
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        output = super().schedule(throttle_prefills)
+        # These two checks run at every step, so they are made here and cost no call.
+        if (moment := self.kv_cache_manager._core.moment_to_answer) is not None:
+            self.kv_cache_manager.send_remaps_with(output, moment)
         return output
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: Any
     ) -> Any:
-        self.kv_cache_manager.acknowledge(scheduler_output)
+        if (rider := getattr(scheduler_output, _remaps.RIDER, None)) is not None:
+            self.kv_cache_manager.acknowledge(rider.moment)
         return super().update_from_output(scheduler_output, model_runner_output)
 
     def set_pause_state(self, pause_state: PauseState) -> None:

@@ -62,6 +62,7 @@ SEAMS = (
     ),
     Seam(
         f"{_SCHEDULER}.schedule",
+        "self throttle_prefills",
         uses="_preempt_request _update_after_schedule new_step_starts "
         "need_mamba_block_aligned_split max_num_scheduled_tokens take_kv_cache_block_copies",
     ),
