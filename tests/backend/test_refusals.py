@@ -114,7 +114,7 @@ def test_a_local_build_of_the_supported_vllm_is_accepted(configure, monkeypatch)
     ("owner", "name", "message"),
     [
         (KVCacheManager, "cache_blocks", r"cache_blocks takes \(self\), not \(self request"),
-        (scheduler.Scheduler, "schedule", "schedule no longer uses _preempt_request"),
+        (scheduler.Scheduler, "_drain_deferred_frees", "frees no longer uses block_pool"),
     ],
 )
 def test_a_changed_seam_is_refused_by_name(configure, monkeypatch, owner, name, message):
