@@ -1,0 +1,1 @@
+//! Reserved address space, and the pages behind it.

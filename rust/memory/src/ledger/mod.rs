@@ -1,0 +1,1 @@
+//! What the engines on one device hold, and what each should.
