@@ -9,6 +9,7 @@ mod layout;
 mod manager;
 mod pool;
 mod remap;
+mod reservation;
 mod split;
 
 #[pyo3::pymodule]
@@ -21,6 +22,8 @@ mod _native {
     use crate::pool::BlockPool;
     #[pymodule_export]
     use crate::remap::Remap;
+    #[pymodule_export]
+    use crate::reservation::{Footprint, Reservation, page_size};
     #[pymodule_export]
     use crate::split::aligned_split;
 

@@ -1,0 +1,140 @@
+//! What we hold of the driver's, page by page. Every call needs the context to be current.
+//!
+//! Each page is an allocation of its own, since the driver cannot unmap part of one.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+
+use super::CudaDevice;
+use super::driver::{Access, Address, Driver, Handle, Opaque, Properties, STREAM_NON_BLOCKING};
+use crate::backing::{Error, Run};
+
+/// The driver frees it once it is both unmapped and released.
+struct Allocation {
+    handle: Handle,
+    is_mapped: bool,
+}
+
+pub struct Pages {
+    pub page_size: usize,
+    pub num_pages: usize,
+    device: c_int,
+    start: Option<Address>,
+    /// For zeroing only. It does not block, so it never queues behind the model's kernels.
+    stream: Option<Opaque>,
+    is_zeroing: bool,
+    allocations: BTreeMap<usize, Allocation>,
+}
+
+impl Pages {
+    pub fn new(device: &CudaDevice, num_pages: usize) -> Self {
+        Self {
+            page_size: device.page_size(),
+            num_pages,
+            device: device.id,
+            start: None,
+            stream: None,
+            is_zeroing: false,
+            allocations: BTreeMap::new(),
+        }
+    }
+
+    pub fn open(&mut self, driver: &Driver) -> Result<(), Error> {
+        let (mut start, mut stream) = (0, Opaque::default());
+        let size = self.num_pages * self.page_size;
+        // SAFETY: the size is a multiple of the granularity, which is a power of two.
+        unsafe { driver.reserve(&mut start, size, self.page_size, 0, 0) }?;
+        self.start = Some(start);
+        // SAFETY: a context is current.
+        unsafe { driver.create_stream(&mut stream, STREAM_NON_BLOCKING) }?;
+        self.stream = Some(stream);
+        Ok(())
+    }
+
+    /// Undoes as much of `open` as succeeded. Nothing may be mapped.
+    pub fn close(&mut self, driver: &Driver) -> Result<(), Error> {
+        if let Some(stream) = self.stream.take() {
+            // SAFETY: the stream is ours.
+            unsafe { driver.destroy_stream(stream) }?;
+        }
+        if let Some(start) = self.start.take() {
+            // SAFETY: this is exactly what was reserved.
+            unsafe { driver.free_addresses(start, self.num_pages * self.page_size) }?;
+        }
+        Ok(())
+    }
+
+    pub fn address_of(&self, page: usize) -> Address {
+        self.start.expect("the pages are open") + (page * self.page_size) as Address
+    }
+
+    pub fn map(&mut self, driver: &Driver, runs: &[Run]) -> Result<(), Error> {
+        // An unmap that failed may have left some of these pages behind.
+        self.unmap(driver, runs)?;
+        // All of the memory first: a miss then wastes no zeroing.
+        for page in runs.iter().cloned().flatten() {
+            self.allocate(driver, page)?;
+        }
+        let stream = self.stream.expect("the pages are open");
+        for run in runs {
+            let (start, size) = (self.address_of(run.start), run.len() * self.page_size);
+            // SAFETY: the whole run is mapped.
+            unsafe { driver.set_access(start, size, &Access::read_write(self.device), 1) }?;
+            // The driver does not promise zeros, and the last owner may be another engine.
+            self.is_zeroing = true;
+            // SAFETY: the run is writable, and is not unmapped until the stream is waited for.
+            unsafe { driver.queue_fill(start, 0, size, stream) }?;
+        }
+        self.finish_zeroing(driver)
+    }
+
+    /// Goes on after a page that fails, which stays on record for another try.
+    pub fn unmap(&mut self, driver: &Driver, runs: &[Run]) -> Result<(), Error> {
+        // A map that failed may have left some queued.
+        self.finish_zeroing(driver)?;
+        let held = runs
+            .iter()
+            .flat_map(|run| self.allocations.range(run.clone()));
+        let held: Vec<usize> = held.map(|(&page, _)| page).collect();
+        let mut outcome = Ok(());
+        for page in held {
+            outcome = outcome.and(self.free(driver, page));
+        }
+        outcome
+    }
+
+    fn allocate(&mut self, driver: &Driver, page: usize) -> Result<(), Error> {
+        let (mut handle, properties) = (0, Properties::private_to(self.device));
+        // SAFETY: the size is the granularity.
+        unsafe { driver.create(&mut handle, self.page_size, &properties, 0) }?;
+        // SAFETY: the page is within our addresses, and has no mapping.
+        let outcome = unsafe { driver.map(self.address_of(page), self.page_size, 0, handle, 0) };
+        let is_mapped = outcome.is_ok();
+        self.allocations
+            .insert(page, Allocation { handle, is_mapped });
+        outcome
+    }
+
+    fn free(&mut self, driver: &Driver, page: usize) -> Result<(), Error> {
+        let start = self.address_of(page);
+        let allocation = self.allocations.get_mut(&page).expect("the page is held");
+        if allocation.is_mapped {
+            // SAFETY: this is one whole mapping, and no work is queued on it.
+            unsafe { driver.unmap(start, self.page_size) }?;
+            allocation.is_mapped = false;
+        }
+        // SAFETY: the handle is ours, and is forgotten once it is released.
+        unsafe { driver.release(allocation.handle) }?;
+        self.allocations.remove(&page);
+        Ok(())
+    }
+
+    fn finish_zeroing(&mut self, driver: &Driver) -> Result<(), Error> {
+        if let (true, Some(stream)) = (self.is_zeroing, self.stream) {
+            // SAFETY: the stream is ours.
+            unsafe { driver.wait_for_stream(stream) }?;
+            self.is_zeroing = false;
+        }
+        Ok(())
+    }
+}
