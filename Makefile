@@ -10,13 +10,13 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Ca
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench oracle install install-check lock
+.PHONY: demo test lint bench oracle gpu-check install install-check lock
 
 demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	cargo test --locked --package kvtide-core
+	cargo test --locked --package kvtide-core --package kvtide-memory
 	$(BIN)/pytest
 
 lint: install
@@ -35,6 +35,13 @@ bench: install
 # 14 models, 150 engines each, 500 steps an engine: over a million steps.
 oracle: install
 	$(BIN)/pytest tests/backend/test_oracle.py -k random_traffic --oracle-seeds 150
+
+# This one installs nothing, since a GPU machine has its own torch. It takes a Python with torch,
+# triton and pytest: .venv's if there is one, or the one that GPU_PYTHON names.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:
+	@test -f $(NATIVE) || { echo 'build the extension first, with make install' >&2; exit 1; }
+	PYTHONPATH=python $(GPU_PYTHON) -m pytest tests/gpu
 
 install-check: install
 	tests/install_check.sh
