@@ -6,6 +6,7 @@ mod arguments;
 mod errors;
 mod hashing;
 mod layout;
+mod ledger;
 mod manager;
 mod pool;
 mod remap;
@@ -16,6 +17,8 @@ mod split;
 mod _native {
     #[pymodule_export]
     use crate::hashing::hash_blocks;
+    #[pymodule_export]
+    use crate::ledger::{Account, list_engines, set_limit};
     #[pymodule_export]
     use crate::manager::{Bookmark, DetachedBlocks, Manager};
     #[pymodule_export]

@@ -1,0 +1,61 @@
+"""Sizes as people type and read them."""
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Self
+
+_PREFIXES = "kmgt"
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate(_PREFIXES, start=1)
+    for suffix, base in [("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000)]
+}
+_SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(%|[a-z]*)", re.ASCII)
+_MAX_BYTES = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Size:
+    """A number of bytes, or a share of a total that is known later."""
+
+    amount: Fraction
+    is_share: bool = False
+
+    @classmethod
+    def parse(cls, text_or_int: str | int) -> Self:
+        """Reads `24GiB`, `24 GB`, `1.5g`, `50%` or plain bytes, in either case.
+
+        `GB` is 1000**3 bytes. `GiB`, `Gi` and a bare `g` are 1024**3, as `g` is in Docker.
+        """
+        match = _SIZE.fullmatch(str(text_or_int).strip().lower())
+        if match is None or (match[2] != "%" and match[2] not in _UNITS):
+            raise ValueError(
+                f"{text_or_int!r} is not a size: write one like 24GiB, 24GB, 512MiB or 50%"
+            )
+        number, unit = Fraction(match[1]), match[2]
+        if unit == "%":
+            if number > 100:
+                raise ValueError(f"{text_or_int!r} is more than 100%")
+            return cls(number / 100, is_share=True)
+        if _UNITS[unit] == 1 and number.denominator != 1:
+            raise ValueError(
+                f"{text_or_int!r} is not a whole number of bytes: add a unit, as in 1.5GiB or 50%"
+            )
+        if number * _UNITS[unit] > _MAX_BYTES:
+            raise ValueError(f"{text_or_int!r} is too large for a size")
+        return cls(number * _UNITS[unit])
+
+    def bytes(self, of_total: int) -> int:
+        """Rounds down. Only a percentage looks at `of_total`."""
+        return int(self.amount * of_total if self.is_share else self.amount)
+
+
+def format_size(n: int) -> str:
+    """Like `512 B`, `24 GiB` or `1.25 GiB`, which `Size.parse` reads back."""
+    amount, unit = float(n), "B"
+    for prefix in _PREFIXES.upper():
+        if round(abs(amount), 2) < 1024:
+            break
+        amount, unit = amount / 1024, f"{prefix}iB"
+    return f"{amount:.2f}".rstrip("0").rstrip(".") + f" {unit}"

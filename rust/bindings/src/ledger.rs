@@ -1,0 +1,171 @@
+//! The ledger that engines share. Every call lets go of the GIL before it takes the account's lock.
+
+use kvtide_memory::ledger::{self, Error, Terms, UNLIMITED, Usage, default_folder};
+use pyo3::exceptions::PyOSError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::errors::InvalidArgumentError;
+
+fn exception(error: Error) -> PyErr {
+    let message = error.to_string();
+    match error {
+        Error::InvalidArgument(_) | Error::FloorsDoNotFit(_) => {
+            InvalidArgumentError::new_err(message)
+        }
+        Error::Unsure { .. } | Error::Folder { .. } => PyOSError::new_err(message),
+    }
+}
+
+/// One engine's account on one device. Sizes are in bytes.
+#[pyclass(frozen, module = "kvtide._native")]
+pub struct Account(ledger::Account);
+
+#[pymethods]
+impl Account {
+    #[new]
+    #[pyo3(signature = (device, pool, name, budget))]
+    fn new(
+        py: Python<'_>,
+        device: &str,
+        pool: &str,
+        name: &str,
+        budget: Option<u64>,
+    ) -> PyResult<Self> {
+        let folder = default_folder();
+        let account = py.detach(|| ledger::Account::join(&folder, device, pool, name, budget));
+        account.map(Self).map_err(exception)
+    }
+
+    #[getter]
+    fn name(&self, py: Python<'_>) -> String {
+        py.detach(|| self.0.name())
+    }
+
+    #[getter]
+    fn mapped(&self, py: Python<'_>) -> u64 {
+        py.detach(|| self.0.mapped())
+    }
+
+    fn set_terms(
+        &self,
+        py: Python<'_>,
+        floor: u64,
+        ceiling: u64,
+        overhead: u64,
+        capacity: u64,
+    ) -> PyResult<()> {
+        let terms = Terms {
+            floor,
+            ceiling,
+            overhead,
+            capacity,
+        };
+        py.detach(|| self.0.set_terms(terms)).map_err(exception)
+    }
+
+    fn charge(&self, py: Python<'_>, n: u64) -> bool {
+        py.detach(|| self.0.charge(n))
+    }
+
+    fn credit(&self, py: Python<'_>, n: u64) -> PyResult<()> {
+        py.detach(|| self.0.credit(n)).map_err(exception)
+    }
+
+    fn report(&self, py: Python<'_>, in_use: u64, cached: u64, needed: u64, is_busy: bool) {
+        py.detach(|| {
+            self.0.report(Usage {
+                in_use,
+                cached,
+                needed,
+                is_busy,
+            })
+        });
+    }
+
+    fn target(&self, py: Python<'_>) -> u64 {
+        py.detach(|| self.0.target())
+    }
+
+    fn hold(&self, py: Python<'_>, reclaim: bool) -> PyResult<()> {
+        Ok(py.detach(|| self.0.hold(reclaim))?)
+    }
+
+    fn release_hold(&self, py: Python<'_>) {
+        py.detach(|| self.0.release_hold());
+    }
+
+    fn is_held(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.is_held())
+    }
+
+    fn is_first_to_hold(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.is_first_to_hold())
+    }
+
+    fn neighbours_spare(&self, py: Python<'_>) -> u64 {
+        py.detach(|| self.0.neighbours_spare())
+    }
+
+    fn device_capacity(&self, py: Python<'_>) -> Option<u64> {
+        py.detach(|| self.0.device_capacity())
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.0.close());
+    }
+}
+
+/// The live engines on all devices, and a message for each whose record cannot be read.
+#[pyfunction]
+pub fn list_engines(py: Python<'_>) -> PyResult<(Vec<Bound<'_, PyDict>>, Vec<String>)> {
+    let folder = default_folder();
+    let (engines, unreadable) = py
+        .detach(|| ledger::list_engines(&folder))
+        .map_err(exception)?;
+    let rows = engines
+        .iter()
+        .map(|engine| row(py, engine))
+        .collect::<PyResult<_>>()?;
+    Ok((rows, unreadable.iter().map(Error::to_string).collect()))
+}
+
+fn row<'py>(py: Python<'py>, engine: &ledger::Engine) -> PyResult<Bound<'py, PyDict>> {
+    let record = &engine.record;
+    let row = PyDict::new(py);
+    row.set_item("name", &record.name)?;
+    row.set_item("device", &record.device)?;
+    row.set_item("pool", &record.pool)?;
+    row.set_item("seat", &engine.seat)?;
+    row.set_item("is_busy", record.usage.is_busy)?;
+    for (key, number) in [
+        ("pid", record.pid),
+        ("pid_namespace", record.pid_namespace),
+        ("mapped_bytes", record.mapped),
+        ("in_use_bytes", record.usage.in_use),
+        ("cached_bytes", record.usage.cached),
+        ("needed_bytes", record.usage.needed),
+        ("overhead_bytes", record.terms.overhead),
+        ("min_bytes", record.terms.floor),
+    ] {
+        row.set_item(key, number)?;
+    }
+    for (key, bound) in [
+        ("max_bytes", record.terms.ceiling),
+        ("limit_bytes", record.limit),
+        ("budget_bytes", engine.pool_budget),
+        ("device_room_bytes", engine.device_room),
+    ] {
+        row.set_item(key, (bound != UNLIMITED).then_some(bound))?;
+    }
+    Ok(row)
+}
+
+/// Limits the engine that `list_engines` showed in `seat`, or lifts its limit.
+#[pyfunction]
+#[pyo3(signature = (seat, limit))]
+pub fn set_limit(py: Python<'_>, seat: &str, limit: Option<u64>) -> PyResult<()> {
+    let folder = default_folder();
+    py.detach(|| ledger::set_limit(&folder, seat, limit))
+        .map_err(exception)
+}
