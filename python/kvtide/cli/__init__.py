@@ -2,19 +2,49 @@
 
 import argparse
 import logging
+import sys
+from collections.abc import Callable, Sequence
 
 from kvtide import __version__
+from kvtide.cli._limit import limit
+from kvtide.cli._status import status
+from kvtide.cli._top import top
 from kvtide.vllm._diagnosis import diagnose
 
 
-def main() -> int:
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    run: Callable[..., int] = options.pop("run")
+    try:
+        return run(**options)
+    except (ValueError, OSError) as error:
+        print(f"kvtide: {error}", file=sys.stderr)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvtide", description="A KV-cache backend for vLLM.")
     parser.add_argument("--version", action="version", version=f"kvtide {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    summary = "check that vLLM can serve with kvtide here, and say what to do if not"
-    commands.add_parser("doctor", help=summary, description=summary).set_defaults(run=_doctor)
-    status: int = parser.parse_args().run()
-    return status
+
+    def add(name: str, run: Callable[..., int], summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        return command
+
+    add("doctor", _doctor, "check that vLLM can serve with kvtide here, and say what to do if not")
+    command = add("status", status, "list the elastic engines and the KV memory that they hold")
+    command.add_argument("--json", action="store_true", dest="as_json", help="print JSON, in bytes")
+    add("top", top, "watch the KV memory of each device and engine")
+    command = add("limit", limit, "limit a running engine's KV memory on each of its devices")
+    command.add_argument("name", metavar="NAME", help="as `kvtide status` shows it")
+    command.add_argument(
+        "size",
+        metavar="SIZE",
+        help="like 8GiB, or 50%% of what its pool may map, or `none` to lift the limit",
+    )
+    command.add_argument("--device", help="only on this device, as `kvtide status` shows it")
+    return parser
 
 
 def _doctor() -> int:

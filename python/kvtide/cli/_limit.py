@@ -1,0 +1,43 @@
+"""`kvtide limit`."""
+
+from kvtide import _native
+from kvtide._sizes import Size, format_size
+from kvtide.cli._engines import Engine, read_engines
+
+
+def limit(name: str, size: str, device: str | None) -> int:
+    wanted = None if size.lower() == "none" else Size.parse(size)
+    # Every device is checked before any is changed.
+    limits = [(it, None if wanted is None else _bytes(wanted, it)) for it in _find(name, device)]
+    for engine, n in limits:
+        _native.set_limit(engine.seat, n)
+        outcome = "has no limit" if n is None else f"is limited to {format_size(n)}"
+        print(f"{engine.name} on {engine.device} {outcome}.")
+    return 0
+
+
+def _find(name: str, device: str | None) -> list[Engine]:
+    """One engine's rows: it has one for each of its devices."""
+    engines, warnings = read_engines()
+    found = [it for it in engines if it.name == name and device in (None, it.device)]
+    if not found:
+        place = "" if device is None else f" on {device!r}"
+        running = ", ".join(f"{it.name} on {it.device}" for it in engines) or "none"
+        problem = f"no engine{place} is named {name!r}. Running: {running}"
+        raise ValueError("\n".join([problem, *warnings]))
+    if len({(it.pid, it.pid_namespace) for it in found}) > 1:
+        places = ", ".join(f"{it.device} (pid {it.pid})" for it in found)
+        raise ValueError(f"several engines are named {name!r}. Choose with --device: {places}")
+    return found
+
+
+def _bytes(size: Size, engine: Engine) -> int:
+    if size.is_share and engine.pool_room_bytes is None:
+        raise ValueError(f"{engine.name} has no budget yet to take a percentage of")
+    n = size.bytes(engine.pool_room_bytes or 0)
+    if n < engine.min_bytes:
+        raise ValueError(
+            f"{format_size(n)} is below the floor of {engine.name}, which is "
+            f"{format_size(engine.min_bytes)} ({engine.min_bytes} bytes)"
+        )
+    return n

@@ -1,0 +1,48 @@
+"""`kvtide status`."""
+
+import json
+import sys
+from dataclasses import asdict
+
+from rich.cells import cell_len, set_cell_size
+
+from kvtide._sizes import format_size
+from kvtide.cli._engines import Engine, read_engines
+
+NO_ENGINES = "No elastic engines are running."
+_HEADINGS = "NAME,DEVICE,POOL,PID,STATE,MAPPED,IN USE,CACHED,MIN,MAX,LIMIT,BUDGET"
+
+
+def status(as_json: bool) -> int:
+    engines, warnings = read_engines()
+    if as_json:
+        print(json.dumps({"engines": [asdict(it) for it in engines], "warnings": warnings}))
+    elif engines:
+        _print_table([_HEADINGS.split(","), *map(_cells, engines)])
+    elif not warnings:
+        print(NO_ENGINES)
+    for warning in warnings:
+        print(f"kvtide: {warning}", file=sys.stderr)
+    return 0
+
+
+def _cells(engine: Engine) -> list[str]:
+    sizes = [
+        engine.mapped_bytes,
+        engine.in_use_bytes,
+        engine.cached_bytes,
+        engine.min_bytes,
+        engine.max_bytes,
+        engine.limit_bytes,
+        engine.budget_bytes,
+    ]
+    state = "busy" if engine.is_busy else "idle"
+    labels = [engine.name, engine.device, engine.pool, str(engine.pid), state]
+    return labels + ["-" if size is None else format_size(size) for size in sizes]
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    # Nothing is cut to fit the terminal, since people copy names from here.
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(set_cell_size, row, widths)).rstrip())
