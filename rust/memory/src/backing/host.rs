@@ -18,7 +18,7 @@ const PUNCH_HOLE: c_int = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE
 pub struct HostBacking {
     file: File,
     space: Mapping,
-    /// At `vm.max_map_count` the kernel refuses every `mmap`, even one that would lower the
+    /// Beyond `vm.max_map_count` the kernel refuses every `mmap`, even one that would lower the
     /// count. Giving this mapping up makes room to unmap.
     spare: Option<Mapping>,
     num_pages: usize,
@@ -80,7 +80,11 @@ impl HostBacking {
     fn forbid_access(&mut self, run: &Run) -> Result<(), Error> {
         loop {
             match self.replace(run, libc::PROT_NONE, RESERVED, -1) {
-                Err(Error::OutOfMemory { .. }) if self.spare.is_some() => self.spare = None,
+                Err(Error::OutOfMemory { .. })
+                    if self.spare.is_some() && is_every_mmap_refused() =>
+                {
+                    self.spare = None;
+                }
                 // No mapping is left to split one in two. The memory goes back all the same,
                 // and only the fault on a stray touch is lost.
                 Err(Error::OutOfMemory { .. }) => return Ok(()),
@@ -167,6 +171,10 @@ impl Drop for Mapping {
         // SAFETY: the addresses are ours, and Rust holds no reference to them.
         unsafe { libc::munmap(ptr::with_exposed_provenance_mut(self.address), self.length) };
     }
+}
+
+fn is_every_mmap_refused() -> bool {
+    Mapping::inaccessible(1, RESERVED).is_err()
 }
 
 fn last_error(call: &'static str) -> Error {
