@@ -47,6 +47,7 @@ impl Account {
         py.detach(|| self.0.mapped())
     }
 
+    #[pyo3(signature = (floor, ceiling, overhead, capacity, stride=0))]
     fn set_terms(
         &self,
         py: Python<'_>,
@@ -54,12 +55,14 @@ impl Account {
         ceiling: u64,
         overhead: u64,
         capacity: u64,
+        stride: u64,
     ) -> PyResult<()> {
         let terms = Terms {
             floor,
             ceiling,
             overhead,
             capacity,
+            stride,
         };
         py.detach(|| self.0.set_terms(terms)).map_err(exception)
     }

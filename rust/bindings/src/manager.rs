@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use kvtide_core::{
-    BlockId, Cache, Demand, Detached, Error, Moment, NewBlocks, Prompt, Remap, Step,
+    BlockId, Cache, Command, Demand, Detached, Error, Moment, NewBlocks, Prompt, Remap, Step,
 };
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
@@ -58,6 +58,13 @@ fn prompt((num_tokens, junction, num_encoder_tokens): PromptArgument) -> Prompt 
 
 /// A request, and the fields of a [`Remap`].
 type RemapResult = (String, u16, usize, Vec<BlockId>);
+
+fn tuples(commands: Vec<Command>) -> Vec<(u64, usize, bool)> {
+    let commands = commands.into_iter();
+    commands
+        .map(|it| (it.number, it.extent, it.is_map))
+        .collect()
+}
 
 /// Each group's new blocks, `()` if there are none, or `None` if the request must wait.
 fn grant<'py>(
@@ -257,6 +264,54 @@ impl Manager {
 
     fn reset(&mut self) -> PyResult<()> {
         self.0.reset().or_raise()
+    }
+
+    fn make_elastic(&mut self, extent_size: Count) -> PyResult<()> {
+        self.0.make_elastic(extent_size.0).or_raise()
+    }
+
+    fn blocks_to_serve(&self, length: Count) -> usize {
+        self.0.layout().blocks_to_serve(length.0)
+    }
+
+    #[getter]
+    fn num_blank(&self) -> usize {
+        self.0.num_blank()
+    }
+
+    #[getter]
+    fn num_lacking(&self) -> usize {
+        self.0.num_lacking()
+    }
+
+    #[getter]
+    fn num_open_extents(&self) -> usize {
+        self.0.num_open_extents()
+    }
+
+    #[getter]
+    fn num_leaving_extents(&self) -> usize {
+        self.0.num_leaving_extents()
+    }
+
+    fn open_extents(&mut self, count: Count) -> Vec<(u64, usize, bool)> {
+        tuples(self.0.open_extents(count.0))
+    }
+
+    fn keep_extents(&mut self, count: Count) {
+        self.0.keep_extents(count.0);
+    }
+
+    fn tidy_extents(&mut self, count: Count) {
+        self.0.tidy_extents(count.0);
+    }
+
+    fn take_unmaps(&mut self, is_idle: bool) -> Vec<(u64, usize, bool)> {
+        tuples(self.0.take_unmaps(is_idle))
+    }
+
+    fn complete(&mut self, number: u64, has_succeeded: bool) -> PyResult<()> {
+        self.0.complete(number, has_succeeded).or_raise()
     }
 
     fn check_integrity(&self) -> PyResult<()> {

@@ -19,7 +19,7 @@ pub trait EvictionPolicy: Send + Sync {
     /// The idle block to evict next.
     fn victim(&mut self) -> Option<BlockId>;
 
-    /// Every block that the policy knows of, for the integrity check.
+    /// Every block that the policy knows of, the next victim first.
     fn blocks(&self) -> Vec<BlockId>;
 }
 

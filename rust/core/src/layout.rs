@@ -144,20 +144,23 @@ impl Layout {
         length >= self.cramped_from
     }
 
-    fn shortest_cramped(&self) -> usize {
+    /// The pool, null block included, in which a lone request of `length` tokens is not cramped.
+    pub fn blocks_to_serve(&self, length: usize) -> usize {
         // Besides one for a copy: the next block, or a state for the next turn and each step.
         let spare = |group: &Group| match group.is_state() {
             true => 1 + self.settings.max_steps_in_flight,
             false => 2,
         };
-        let fits = |length| {
-            let (whole, prompt) = (Step::prefill(0, length), Prompt::default());
-            let peaks = self.groups.iter().map(|group| {
-                let blocks = group.needed_by_step(&whole, &prompt).end;
-                blocks.min(group.max_held.unwrap_or(blocks)) + spare(group)
-            });
-            peaks.sum::<usize>() < self.num_blocks
-        };
+        let (whole, prompt) = (Step::prefill(0, length), Prompt::default());
+        let peaks = self.groups.iter().map(|group| {
+            let blocks = group.needed_by_step(&whole, &prompt).end;
+            blocks.min(group.max_held.unwrap_or(blocks)) + spare(group)
+        });
+        1 + peaks.sum::<usize>()
+    }
+
+    fn shortest_cramped(&self) -> usize {
+        let fits = |length| self.blocks_to_serve(length) <= self.num_blocks;
         // A binary search, bit by bit, for the first length that does not fit.
         let bits = (0..u32::BITS).rev().map(|bit| 1 << bit);
         bits.fold(0, |known, bit| match fits(known + bit - 1) {

@@ -25,7 +25,7 @@ mod tables;
 mod tree;
 mod turns;
 
-pub use cache::{Bookmark, Cache, Copies, Demand, Hit, Moment, NewBlocks, Remap};
+pub use cache::{Bookmark, Cache, Command, Copies, Demand, Hit, Moment, NewBlocks, Remap};
 pub use chain::{BlockHash, Chain};
 pub use error::{Error, Result};
 pub use eviction::{EvictionPolicy, Lru};

@@ -8,10 +8,13 @@
 //!  └──── release ──┴──────────────────────────────────┘
 //! ```
 //!
-//! A block's keys are part of its state, and [`Pool::release`] is the only way back to `Free`.
+//! A block's keys are part of its state, and [`Pool::release`] is the only way back to `Free`, or to
+//! `Withheld` in an elastic pool.
 //! So a block that returns to the allocator has no hash.
 
+use std::cmp::Reverse;
 use std::mem;
+use std::ops::Range;
 
 use crate::error::ensure;
 use crate::tree::{Key, Keys, NodeId, PrefixTree};
@@ -21,6 +24,8 @@ use crate::{BlockId, EvictionPolicy, Layout, Result};
 enum Slot {
     Null,
     Free,
+    /// Blank, and closed: it has no memory, or is about to lose it.
+    Withheld,
     /// Held by requests, and hidden from lookups.
     Private {
         refs: u32,
@@ -40,14 +45,14 @@ impl Slot {
     fn refs(self) -> u32 {
         match self {
             Self::Private { refs } | Self::Published { refs, .. } => refs,
-            Self::Null | Self::Free | Self::Idle { .. } => 0,
+            Self::Null | Self::Free | Self::Withheld | Self::Idle { .. } => 0,
         }
     }
 
     fn keys(self) -> Option<Keys> {
         match self {
             Self::Published { keys, .. } | Self::Idle { keys } => Some(keys),
-            Self::Null | Self::Free | Self::Private { .. } => None,
+            Self::Null | Self::Free | Self::Withheld | Self::Private { .. } => None,
         }
     }
 }
@@ -57,6 +62,9 @@ pub struct Pool {
     /// A stack: the block freed last is the likeliest to be in the device's caches.
     free: Vec<BlockId>,
     num_idle: usize,
+    /// By block: whether it is withheld once no request holds it. Empty for a fixed pool.
+    is_closed: Vec<bool>,
+    num_withheld: usize,
     policy: Box<dyn EvictionPolicy>,
     pub tree: PrefixTree,
 }
@@ -69,6 +77,8 @@ impl Pool {
             slots,
             free: (1..layout.num_blocks as BlockId).rev().collect(),
             num_idle: 0,
+            is_closed: Vec::new(),
+            num_withheld: 0,
             policy,
             tree: PrefixTree::new(layout),
         }
@@ -130,6 +140,9 @@ impl Pool {
                 *slot = Slot::Idle { keys };
                 self.policy.insert(block);
                 self.num_idle += 1;
+                if self.is_closed(block) {
+                    self.evict(block);
+                }
             }
             Slot::Private { ref mut refs } | Slot::Published { ref mut refs, .. } => *refs -= 1,
             Slot::Null => {}
@@ -172,7 +185,7 @@ impl Pool {
                 self.tree.rekey(block, Some(keys), None);
             }
             Slot::Idle { .. } => self.release(block),
-            Slot::Null | Slot::Free | Slot::Private { .. } => {}
+            Slot::Null | Slot::Free | Slot::Withheld | Slot::Private { .. } => {}
         }
     }
 
@@ -182,11 +195,15 @@ impl Pool {
         }
     }
 
-    #[inline(never)]
     fn evict_victim(&mut self) {
         let victim = self.policy.victim().expect("a block is idle");
-        assert_eq!(self.refs(victim), 0, "the policy chose a block in use");
-        self.release(victim);
+        self.evict(victim);
+    }
+
+    #[inline(never)]
+    fn evict(&mut self, block: BlockId) {
+        assert_eq!(self.refs(block), 0, "block {block} is in use");
+        self.release(block);
     }
 
     /// The one way back to the allocator.
@@ -201,7 +218,76 @@ impl Pool {
             }
             other => unreachable!("block {block} is to be released, yet {other:?}"),
         }
-        self.free.push(block);
+        if self.is_closed(block) {
+            self.withhold(block);
+        } else {
+            self.free.push(block);
+        }
+    }
+
+    #[inline]
+    fn is_closed(&self, block: BlockId) -> bool {
+        self.is_closed.get(block as usize) == Some(&true)
+    }
+
+    fn withhold(&mut self, block: BlockId) {
+        self.slots[block as usize] = Slot::Withheld;
+        self.num_withheld += 1;
+    }
+
+    pub fn num_withheld(&self) -> usize {
+        self.num_withheld
+    }
+
+    /// Withholds these blocks: now, or for a held one when its last reference goes.
+    pub fn close(&mut self, ranges: &[Range<BlockId>]) {
+        self.is_closed.resize(self.slots.len(), false);
+        for block in ranges.iter().cloned().flatten() {
+            self.is_closed[block as usize] = true;
+            match self.slots[block as usize] {
+                Slot::Free => self.withhold(block),
+                Slot::Idle { .. } => self.evict(block),
+                _ => {}
+            }
+        }
+        (self.free).retain(|&block| !self.is_closed[block as usize]);
+    }
+
+    /// Hands these blocks out again, after all that are blank now.
+    pub fn open(&mut self, blocks: Range<BlockId>) {
+        let mut opened = Vec::new();
+        for block in blocks.rev() {
+            self.is_closed[block as usize] = false;
+            if self.slots[block as usize] == Slot::Withheld {
+                self.slots[block as usize] = Slot::Free;
+                opened.push(block);
+            }
+        }
+        self.num_withheld -= opened.len();
+        self.free.splice(..0, opened);
+    }
+
+    /// Whether all of these blocks are open, or all closed. `None` for a mixture.
+    pub fn is_open(&self, blocks: Range<BlockId>) -> Option<bool> {
+        let first = self.is_closed(blocks.start);
+        let mut all = blocks.map(|block| self.is_closed(block));
+        all.all(|is_closed| is_closed == first).then_some(!first)
+    }
+
+    pub fn num_held_in(&self, blocks: Range<BlockId>) -> usize {
+        blocks.filter(|&block| self.refs(block) > 0).count()
+    }
+
+    pub fn eviction_order(&self) -> Vec<BlockId> {
+        self.policy.blocks()
+    }
+
+    /// Lets the runs of `run_size` ids that have the fewest blank blocks be taken from first.
+    pub fn sort_blank_blocks(&mut self, run_size: usize) {
+        let mut counts = vec![0; self.slots.len().div_ceil(run_size)];
+        (self.free.iter()).for_each(|&block| counts[block as usize / run_size] += 1);
+        let rank = |&block: &BlockId| Reverse((counts[block as usize / run_size], block));
+        self.free.sort_unstable_by_key(rank);
     }
 
     /// Checks the pool against the requests' tables: every block that they hold, and their pins.
@@ -231,6 +317,21 @@ impl Pool {
                 "block {block} is {slot:?}, but {refs} tables hold it and the tree has {key:?}"
             );
         }
+
+        let mut slots = (0..).zip(&self.slots);
+        let num_withheld = self
+            .slots
+            .iter()
+            .filter(|&&it| it == Slot::Withheld)
+            .count();
+        ensure!(
+            num_withheld == self.num_withheld
+                && slots.all(|(block, &slot)| {
+                    slot.refs() > 0 || self.is_closed(block) == (slot == Slot::Withheld)
+                }),
+            Corrupt,
+            "the withheld blocks are not the closed ones that no request holds"
+        );
 
         let lists_exactly = |mut listed: Vec<BlockId>, wanted: fn(&Slot) -> bool| {
             listed.sort_unstable();

@@ -127,6 +127,7 @@ fn random_devices_keep_every_bound_waste_nothing_and_agree() {
                         ceiling: random.u64(10..400),
                         overhead: 0,
                         capacity,
+                        stride: random.u64(..40),
                     },
                     idle_since: random.u64(..3),
                     ..engine(0, random.u64(..100), random.u64(..200), random.bool())

@@ -70,21 +70,14 @@ impl Cache {
         chain: &(impl Chain + ?Sized),
     ) -> Result<NewBlocks<'_>> {
         let place = match self.tables.find(request) {
-            Ok(place) => {
-                ensure!(
-                    demand.num_reused == 0,
-                    InvalidArgument,
-                    "request {request:?} is already allocated, so it cannot reuse a prefix"
-                );
-                self.resume(place, demand)?;
-                place
-            }
+            Ok(place) => self.resume(place, demand),
             Err(name) if demand.step.start == 0 => {
-                self.check_room(demand, 0, |_| Shape::default())?;
-                self.tables.open(name)
+                let room = self.check_room(demand, 0, |_| Shape::default());
+                room.map(|()| self.tables.open(name))
             }
-            Err(name) => self.open_on_hit(name, demand, chain)?,
+            Err(name) => self.open_on_hit(name, demand, chain),
         };
+        let place = place.inspect_err(|error| self.extents.note_refusal(error))?;
         let table = &mut self.tables[place];
         (table.prompt, table.keeps_own_blocks) = (demand.prompt, demand.keeps_own_blocks);
         table.is_cramped = self.layout.is_cramped(demand.step.length);
@@ -104,12 +97,19 @@ impl Cache {
     }
 
     #[inline(never)]
-    fn resume(&mut self, place: usize, demand: &Demand<'_>) -> Result<()> {
+    fn resume(&mut self, place: usize, demand: &Demand<'_>) -> Result<usize> {
+        ensure!(
+            demand.num_reused == 0,
+            InvalidArgument,
+            "request {:?} is already allocated, so it cannot reuse a prefix",
+            self.tables[place].name()
+        );
         self.trim_table(place, demand.step.num_settled);
         let rows = &self.tables[place].rows;
         let num_saved = self.num_states_to_save(place, &demand.step);
         let groups = &self.layout.groups;
-        self.check_room(demand, num_saved, |id| Shape::of(&groups[id], &rows[id]))
+        self.check_room(demand, num_saved, |id| Shape::of(&groups[id], &rows[id]))?;
+        Ok(place)
     }
 
     /// Every group's hit is held before any block is taken, so that one group cannot evict

@@ -110,7 +110,7 @@ impl Cache {
             let growth = Growth::plan(layout, group, length, num_scratch, step, &table.prompt);
             needed = needed.saturating_add(growth.num_taken);
         }
-        self.require_available(needed)?;
+        (self.require_available(needed)).inspect_err(|error| self.extents.note_refusal(error))?;
         Ok(self.grow(place, step, &[]))
     }
 

@@ -37,7 +37,7 @@ pub struct Remap {
 pub(super) struct Merging {
     pub now: Moment,
     /// What was published up to this moment is written.
-    finished: Moment,
+    pub finished: Moment,
     /// The places of the tables that may have duplicates, to merge or to release.
     pub busy: BTreeSet<usize>,
     num_merged: u64,
@@ -55,9 +55,9 @@ impl Cache {
         self.merging.now
     }
 
-    /// The present moment, if a duplicate is waiting for steps to be [answered](Cache::end_step).
+    /// The present moment, if a duplicate or an extent waits for an [answer](Cache::end_step).
     pub fn moment_to_answer(&self) -> Option<Moment> {
-        (!self.merging.busy.is_empty()).then_some(self.merging.now)
+        (!self.merging.busy.is_empty() || self.extents.is_any_retiring).then_some(self.merging.now)
     }
 
     /// Merges what answered steps have written, for the requests whose rows the worker can rewrite

@@ -1,6 +1,7 @@
 //! The operations that an engine calls. Each one checks first and changes state after.
 
 mod admit;
+mod extents;
 mod finish;
 mod grow;
 mod lookup;
@@ -9,6 +10,8 @@ mod orders;
 mod publish;
 
 pub use admit::Demand;
+pub use extents::Command;
+use extents::Extents;
 pub use grow::NewBlocks;
 use hashbrown::HashSet;
 pub use lookup::{Bookmark, Hit};
@@ -30,6 +33,7 @@ pub struct Cache {
     turns: Turns,
     orders: Orders,
     merging: Merging,
+    extents: Extents,
     /// Blocks that the step being built has published, and that a hit would read before it runs.
     fresh: HashSet<BlockId>,
     /// Tokens that the step being built has given to prefills, if there are states to split for.
@@ -51,6 +55,7 @@ impl Cache {
             turns: Turns::default(),
             orders: Orders::default(),
             merging: Merging::default(),
+            extents: Extents::default(),
             fresh: HashSet::new(),
             num_prefill_tokens: 0,
             layout,
@@ -60,7 +65,7 @@ impl Cache {
     /// Starts a step. The one before has been dispatched, so its states can be hit.
     pub fn begin_step(&mut self) {
         self.fresh.clear();
-        self.num_prefill_tokens = 0;
+        (self.num_prefill_tokens, self.extents.num_lacking) = (0, 0);
         self.tick();
     }
 
@@ -81,7 +86,7 @@ impl Cache {
 
     /// Blocks that requests hold.
     pub fn num_held(&self) -> usize {
-        self.layout.num_blocks - 1 - self.num_available()
+        self.layout.num_blocks - 1 - self.num_available() - self.pool.num_withheld()
     }
 
     /// Whether `request` has been allocated and not yet freed.
@@ -124,7 +129,8 @@ impl Cache {
         let copied = self.orders.copies.iter().flat_map(|&(from, to)| [from, to]);
         let pins: Vec<_> = self.tables.iter().map(|table| table.tip).collect();
         let held = self.tables.iter().flat_map(Table::held).chain(copied);
-        self.pool.check_integrity(held, &pins)
+        self.pool.check_integrity(held, &pins)?;
+        self.check_extents()
     }
 
     fn block(&self, id: usize) -> Result<BlockId> {

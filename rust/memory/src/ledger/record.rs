@@ -25,6 +25,8 @@ pub struct Terms {
     pub overhead: u64,
     /// What all engines may use of the device, overheads included.
     pub capacity: u64,
+    /// The least by which its cache can usefully grow.
+    pub stride: u64,
 }
 
 impl Default for Terms {
@@ -34,6 +36,7 @@ impl Default for Terms {
             ceiling: UNLIMITED,
             overhead: 0,
             capacity: UNLIMITED,
+            stride: 0,
         }
     }
 }
@@ -105,6 +108,7 @@ impl Record {
             ceiling,
             overhead,
             capacity,
+            stride,
         } = self.terms;
         let Usage {
             in_use,
@@ -120,7 +124,7 @@ impl Record {
             [floor, ceiling, overhead, capacity],
             [in_use, cached, needed, is_busy.into()],
             hold,
-            [self.mapped, self.pending, self.idle_since, 0],
+            [self.mapped, self.pending, self.idle_since, stride],
         ];
         seal(
             numbers.as_flattened(),
@@ -134,7 +138,7 @@ impl Record {
         let [floor, ceiling, overhead, capacity] = fields.numbers()?;
         let [in_use, cached, needed, is_busy] = fields.numbers()?;
         let [holds, ticket, renewed_at, reclaims] = fields.numbers()?;
-        let [mapped, pending, idle_since, _] = fields.numbers()?;
+        let [mapped, pending, idle_since, stride] = fields.numbers()?;
         Ok(Self {
             device: fields.text()?,
             pool: fields.text()?,
@@ -147,6 +151,7 @@ impl Record {
                 ceiling,
                 overhead,
                 capacity,
+                stride,
             },
             limit,
             mapped,

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::record::Record;
 use super::rules::{device_room, pool_budget, total};
 
-/// A busy engine wants this fraction of what its pool may map, on top of what it has.
+/// A busy engine wants this fraction of what its pool may map, or its stride, on top of what it has.
 const STEPS_PER_POOL: u64 = 16;
 
 /// The most that each engine of one device should have mapped.
@@ -23,7 +23,7 @@ pub fn fair_shares(engines: &[Record]) -> Vec<u64> {
             .div_ceil(STEPS_PER_POOL);
         let has = engine.mapped.max(engine.usage.needed);
         if engine.usage.is_busy {
-            has.saturating_add(step)
+            has.saturating_add(step.max(engine.terms.stride))
         } else {
             0
         }
