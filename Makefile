@@ -10,7 +10,7 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Ca
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench oracle ledger-kills gpu-check install install-check lock
+.PHONY: demo test lint bench bench-sharing oracle ledger-kills gpu-check install install-check lock
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,10 @@ unexport TRACE
 bench: export KVTIDE_TRACE := $(value TRACE)
 bench: install
 	$(BIN)/python benches/side_by_side.py $${KVTIDE_TRACE:+-- "$$KVTIDE_TRACE"}
+
+bench-sharing: install
+	$(BIN)/python benches/three_engines.py
+	PYTHONPATH=examples $(BIN)/python benches/give_back.py
 
 # 14 models, 150 engines each, 500 steps an engine: over a million steps.
 oracle: install

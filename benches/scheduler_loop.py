@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
+from bare_elastic import share_memory
 from bare_scheduler import (
     VOCAB_SIZE,
     attention_group,
@@ -30,6 +31,8 @@ MAX_OUTPUT_TOKENS = 400
 
 # Short enough that both sides meet the same noise, long enough to warm the CPU's caches.
 _STEPS_PER_TURN = 32
+# What a 2 MiB page holds of one layer with 8 KV heads of 128, in 16 bits.
+_EXTENT_TOKENS = 512
 
 
 @dataclass
@@ -46,6 +49,7 @@ Side = Mapping[str, object]
 STOCK: Side = {"kv_cache_backend": "default"}
 KVTIDE: Side = {"kv_cache_backend": "kvtide"}
 KVTIDE_UNMERGED: Side = {**KVTIDE, "kv_cache_backend_config": {"dedup": False}}
+KVTIDE_ELASTIC: Side = {**KVTIDE, "kv_cache_backend_config": {"memory": "elastic"}}
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ def compare(workload: Workload, *sides: Side) -> list[Tally]:
             # Nor does this side pay for the two calls that would carry remaps.
             for method in (Scheduler.schedule, Scheduler.update_from_output):
                 setattr(scheduler, method.__name__, MethodType(method, scheduler))
+        if side is KVTIDE_ELASTIC:
+            share_memory(scheduler, workload.label, budget=None, extent_size=_EXTENT_TOKENS // size)
         runs.append(_steps(scheduler, hasher, workload.rows, prompts, tally))
     # As the engine does after start-up.
     gc.collect()

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 import workloads
+from private_ledger import private_ledger
 from workloads import Row
 
 # No model runs, so any machine will do. vLLM reads these as it is imported.
@@ -30,15 +31,16 @@ def main() -> None:
         parser.error(f"{str(args.trace)!r} has no requests")
 
     print(f"{'':<46}{'stock, us':>12}{'kvtide, us':>12}{'ratio':>8}")
-    _report_loops(rows)
+    with private_ledger():
+        _report_loops(rows)
     _report_calls()
 
 
 def _report_loops(rows: Sequence[Row]) -> None:
-    from scheduler_loop import KVTIDE, KVTIDE_UNMERGED, STOCK, Workload, compare
+    from scheduler_loop import KVTIDE, KVTIDE_ELASTIC, KVTIDE_UNMERGED, STOCK, Workload, compare
 
-    def report(workload: Workload, baseline: Mapping[str, object]) -> None:
-        tallies = compare(workload, baseline, KVTIDE)
+    def report(workload: Workload, *sides: Mapping[str, object]) -> None:
+        tallies = compare(workload, *sides)
         hit_rates = " and ".join(f"{t.hit_tokens / t.prompt_tokens:.1%}" for t in tallies)
         seconds = (tally.seconds / tally.steps for tally in tallies)
         _print_row(workload.label, *seconds, note=f"hits {hit_rates}")
@@ -57,10 +59,13 @@ def _report_loops(rows: Sequence[Row]) -> None:
         Workload("short prompts, 1 running, 1 token out", short(3000, 1), max_running=1),
         Workload("short prompts, hybrid, 1 running", short(300, 30), 512, 1, num_state_groups=3),
     ):
-        report(workload, STOCK)
+        report(workload, STOCK, KVTIDE)
     print("The same, with kvtide less its merging in place of stock")
     for workload in (trace, crowd, alone):
-        report(workload, KVTIDE_UNMERGED)
+        report(workload, KVTIDE_UNMERGED, KVTIDE)
+    print("The same, with fixed memory in place of stock, beside elastic")
+    for workload in (trace, crowd, alone):
+        report(workload, KVTIDE, KVTIDE_ELASTIC)
 
 
 def _report_calls() -> None:

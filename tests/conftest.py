@@ -30,3 +30,10 @@ def reference():
     from reference_model import ReferenceModel
 
     return ReferenceModel()
+
+
+@pytest.fixture
+def ledger(tmp_path, monkeypatch):
+    """A ledger of the test's own."""
+    monkeypatch.setenv("KVTIDE_LEDGER_DIR", str(folder := tmp_path / "ledger"))
+    return folder

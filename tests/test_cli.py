@@ -16,9 +16,8 @@ GIB = 2**30
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("KVTIDE_LEDGER_DIR", str(tmp_path / "ledger"))
-    return tmp_path / "ledger"
+def folder(ledger):
+    return ledger
 
 
 @pytest.fixture

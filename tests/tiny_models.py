@@ -64,6 +64,16 @@ def save_sliding_window(folder):
     return folder
 
 
+def save_dense(folder):
+    """Its blocks are large, 128 KiB, so that a few prompts fill megabytes."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY, num_attention_heads=4, head_dim=128, **sizes
+    )
+    _build(config).save_pretrained(folder)
+    return folder
+
+
 def _build(config):
     with torch.random.fork_rng():
         torch.manual_seed(0)

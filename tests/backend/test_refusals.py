@@ -11,6 +11,7 @@ from vllm.v1.core.sched import scheduler
 import kvtide.vllm
 from bare_scheduler import attention_group, build_scheduler, engine_config, state_group
 from kvtide.vllm import _layout
+from kvtide.vllm._options import Options
 from oracle.connector import transfer_config
 from oracle.engine import checked_config
 from oracle.models import hybrid, window_group
@@ -40,6 +41,54 @@ def test_unsupported_features_are_refused_with_the_flag_to_drop(configure, flags
 def test_a_connector_that_uses_only_block_ids_is_accepted(configure):
     config = configure(*FLAG, *connector_flags("ExampleConnector"))
     assert config.scheduler_config.get_scheduler_cls() is kvtide.vllm.AsyncScheduler
+
+
+def elastic_flags(**options):
+    return (*FLAG, "--kv-cache-backend-config", json.dumps({"memory": "elastic"} | options))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (connector_flags("LMCacheConnectorV1"), "LMCacheConnectorV1 registers the KV memory"),
+        (["--data-parallel-size", "2"], "data parallelism"),
+        (["--distributed-executor-backend", "external_launcher"], "on one host"),
+        (["--device-ids", "0"], "--device-ids"),
+    ],
+)
+def test_what_cannot_be_elastic_is_refused_with_the_reason(configure, flags, cause):
+    with pytest.raises(ValueError, match=f"cannot be elastic: .*{cause}"):
+        configure(*elastic_flags(), *flags)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"budget": "lots"}, "\"budget\": 'lots' is not a size"),
+        ({"budget": True}, "is not a size"),
+        ({"min": "150%"}, "more than 100%"),
+        ({"max": 0}, "more than nothing"),
+        ({"pool": " "}, "must be some text"),
+        ({"memory": "fixed", "max": "1g"}, "need elastic memory"),
+        ({"budjet": "1g"}, "Did you mean 'budget'"),
+    ],
+)
+def test_a_bad_option_for_sharing_is_refused(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        Options.parse(options)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_elastic"),
+    [
+        ({}, False),
+        ({"name": "chat"}, False),
+        ({"memory": "elastic"}, True),
+        *(({key: "1g"}, True) for key in ("pool", "budget", "min", "max")),
+    ],
+)
+def test_memory_is_elastic_once_sharing_is_asked_for(options, is_elastic):
+    assert Options.parse(options).is_elastic == is_elastic
 
 
 def test_auxiliary_output_is_refused():

@@ -15,9 +15,8 @@ PLENTY = 2**50
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("KVTIDE_LEDGER_DIR", str(tmp_path / "ledger"))
-    return tmp_path / "ledger"
+def folder(ledger):
+    return ledger
 
 
 def join(name, budget=16, pool="pool", device="cpu"):

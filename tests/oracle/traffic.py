@@ -59,7 +59,7 @@ MODELS = {
 }
 
 
-def random_engine(model, seed, backend="kvtide", **fixed):
+def random_engine(model, seed, backend="kvtide", pool_factors=(1,), **fixed):
     rng = random.Random(f"{model} {seed}")
     drafts = fixed.get("drafts", rng.choice([0, 0, 1, 3]))
     groups, settings = MODELS[model](drafts, rng)
@@ -89,6 +89,7 @@ def random_engine(model, seed, backend="kvtide", **fixed):
     settings |= fixed
     smallest = smallest_pool(checked_config(backend, **settings), groups)
     num_blocks = smallest + rng.choice([0, 2, smallest // 2, 2 * smallest])
+    num_blocks *= pool_factors[seed % len(pool_factors)]
     engine = CheckedEngine(backend, num_blocks, groups, seed, **settings)
     if rng.random() < 0.2 and model != "replayed window":
         engine.add_encoder(cache_size=24)

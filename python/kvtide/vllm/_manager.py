@@ -261,6 +261,11 @@ class CacheManager:
     def num_merged_blocks(self) -> int:
         return self._core.num_merged
 
+    @property
+    def smallest_roomy_pool(self) -> int:
+        """In this many blocks a longest request runs as it would in the whole pool."""
+        return min(self._core.blocks_to_serve(self.max_model_len), self.layout.num_blocks)
+
     def stop_merging(self, reason: str) -> None:
         """For start-up, before any request."""
         if self.is_merging:

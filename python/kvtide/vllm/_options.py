@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from kvtide._sizes import Size
+
 BACKEND_KEY = "kv_cache_backend"
 OPTIONS_KEY = "kv_cache_backend_config"
 
@@ -16,13 +18,37 @@ _KEYS = (BACKEND_KEY, OPTIONS_KEY)
 _CHOICES: dict[str, tuple[str, ...] | tuple[bool, ...]] = {
     "eviction": ("lru",),
     "dedup": (True, False),
+    "memory": ("auto", "fixed", "elastic"),
 }
+_NAMES = ("name", "pool")
+_SIZES = ("budget", "min", "max")
 
 
 @dataclass(frozen=True)
 class Options:
     eviction: str = "lru"
     dedup: bool = True
+    memory: str = "auto"
+    name: str | None = None
+    pool: str | None = None
+    budget: str | int | None = None
+    min: str | int | None = None
+    max: str | int | None = None
+
+    def __post_init__(self) -> None:
+        if self.memory == "fixed" and self._asks_to_share:
+            raise ValueError(
+                'kvtide\'s "pool", "budget", "min" and "max" need elastic memory, but "memory" is '
+                '"fixed". Drop them, or drop "memory".'
+            )
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.memory == "elastic" or self._asks_to_share
+
+    @property
+    def _asks_to_share(self) -> bool:
+        return any(it is not None for it in (self.pool, self.budget, self.min, self.max))
 
     @classmethod
     def parse(cls, given: object) -> Self:
@@ -40,8 +66,13 @@ class Options:
         if not isinstance(given, Mapping):
             raise ValueError(f"{OPTIONS_KEY} must be an object like '{cls()}', got {given!r}.")
         for key, value in given.items():
-            _require_choice("kvtide option", key, _CHOICES)
-            _require_choice(f"kvtide {key}", value, _CHOICES[key])
+            _require_choice("kvtide option", key, (*_CHOICES, *_NAMES, *_SIZES))
+            if key in _CHOICES:
+                _require_choice(f"kvtide {key}", value, _CHOICES[key])
+            elif key in _SIZES:
+                _require_size(key, value)
+            elif not (isinstance(value, str) and value.strip()):
+                raise ValueError(f'kvtide\'s "{key}" must be some text, got {value!r}.')
         return cls(**given)
 
     @classmethod
@@ -49,7 +80,7 @@ class Options:
         return cls.parse(_as_mapping(additional_config).get(OPTIONS_KEY))
 
     def __str__(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps({key: it for key, it in asdict(self).items() if it is not None})
 
 
 def is_selected(additional_config: object) -> bool:
@@ -73,6 +104,15 @@ def is_selected(additional_config: object) -> bool:
 def _as_mapping(additional_config: object) -> Mapping[str, Any]:
     # vLLM also accepts an opaque object here, which cannot carry our keys.
     return additional_config if isinstance(additional_config, Mapping) else {}
+
+
+def _require_size(key: str, given: Any) -> None:
+    try:
+        size = Size.parse(given)
+    except ValueError as error:
+        raise ValueError(f'kvtide\'s "{key}": {error}.') from None
+    if not size.amount and key != "min":
+        raise ValueError(f'kvtide\'s "{key}" must be more than nothing, got {given!r}.')
 
 
 def _require_choice(what: str, given: object, choices: Collection[str | bool]) -> None:

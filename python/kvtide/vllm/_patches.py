@@ -1,7 +1,8 @@
 """Every change that kvtide makes to vLLM's own classes. `_seams` checks what each one expects.
 
 vLLM has no extension point for a flag, for the scheduler's cache manager, for the engine's block
-hasher or for a worker's block tables. An engine that has not chosen kvtide is left as it was.
+hasher, or for a worker's block tables and memory. An engine that has not chosen kvtide is left as
+it was.
 """
 
 import functools
@@ -77,39 +78,42 @@ def building_manager_with(factory: Callable[..., object]) -> Iterator[None]:
         def build(**arguments: Any) -> object:
             return (factory if threading.get_ident() == borrower else stock)(**arguments)
 
-        _replace(scheduler, "KVCacheManager", build)
-        try:
+        with lending(scheduler, "KVCacheManager", build):
             yield
-        finally:
-            _replace(scheduler, "KVCacheManager", stock)
 
 
 @functools.cache
-def install_engine_hooks(
-    on_scheduler: Callable[[Any, Any], Any], on_hasher: Callable[[Any, Any], Any]
-) -> None:
-    """When an engine stores its scheduler or its block hasher, store `hook(engine, it)` instead."""
+def filter_engine_attribute(name: str, hook: Callable[[Any, Any], Any]) -> None:
+    """When an engine stores a value under `name`, store `hook(engine, value)` instead."""
     from vllm.v1.engine.core import EngineCore
 
-    _filter_assignments(EngineCore, "scheduler", on_scheduler)
-    _filter_assignments(EngineCore, "request_block_hasher", on_hasher)
+    _filter_assignments(EngineCore, name, hook)
 
 
-def before_each_call(instance: object, method: str, hook: Callable[..., None]) -> None:
-    """Change one object, and not its class."""
-    stock = getattr(instance, method)
+def wrap(instance: object, method: str, hook: Callable[..., Any]) -> None:
+    """Call `hook(stock_method, ...)` instead. This changes one object, and not its class."""
+    _replace(instance, method, functools.partial(hook, getattr(instance, method)))
 
-    def hooked(*args: Any) -> Any:
-        hook(*args)
-        return stock(*args)
 
-    _replace(instance, method, hooked)
+@contextmanager
+def lending(owner: object, name: str, value: object) -> Iterator[None]:
+    stock = getattr(owner, name)
+    _replace(owner, name, value)
+    try:
+        yield
+    finally:
+        _replace(owner, name, stock)
 
 
 def _filter_assignments(owner: type, name: str, convert: Callable[[Any, Any], Any]) -> None:
+    earlier = vars(owner).get(name)
+
     class Filter:
         # With no __get__, reads go straight to the instance.
         def __set__(self, instance: object, value: Any) -> None:
+            if earlier is not None:
+                earlier.__set__(instance, value)
+                value = vars(instance)[name]
             vars(instance)[name] = convert(instance, value)
 
     _replace(owner, name, Filter())

@@ -1,12 +1,13 @@
 """How remaps reach a worker's block tables. They ride on the scheduler's output."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from kvtide.vllm import _patches
-from kvtide.vllm._seams import WORKER_SEAMS
+from kvtide.vllm._seams import WORKER_SEAMS, first_fault
 
 RIDER = "kvtide"
 
@@ -40,13 +41,13 @@ def equip(worker: Any) -> str | None:
         for method in ("execute_model", "update_requests")
     ):
         return f"the workers run {type(runner).__name__}, whose block tables kvtide cannot rewrite"
-    if fault := next(filter(None, (seam.fault() for seam in WORKER_SEAMS)), None):
+    if fault := first_fault(WORKER_SEAMS):
         return fault
-    _patches.before_each_call(runner, "update_requests", partial(_stage, runner))
+    _patches.wrap(runner, "update_requests", partial(_stage, runner))
     return None
 
 
-def _stage(runner: Any, output: SchedulerOutput) -> None:
+def _stage(runner: Any, update: Callable[[SchedulerOutput], None], output: SchedulerOutput) -> None:
     """Join the step's one batch of writes: a second would reuse buffers that are in flight."""
     for request_id, group, column, blocks in to_apply(output):
         tables, row = runner.block_tables, runner.req_states.req_id_to_index[request_id]
@@ -54,3 +55,4 @@ def _stage(runner: Any, output: SchedulerOutput) -> None:
         if column + len(blocks) > tables.num_blocks.np[group, row]:
             raise RuntimeError(f"kvtide would remap blocks that {request_id!r} does not have yet")
         tables.block_tables[group].stage_write(row, column, blocks)
+    update(output)

@@ -1,10 +1,13 @@
 """vLLM's schedulers, with the cache manager in Rust."""
 
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
+from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -13,6 +16,8 @@ from vllm.v1.request import Request
 
 from kvtide import __version__
 from kvtide.vllm import _patches, _remaps
+from kvtide.vllm._elastic.controller import Controller, Send
+from kvtide.vllm._elastic.share import Share
 from kvtide.vllm._hashing import RequestHasher, hash_in_rust
 from kvtide.vllm._manager import CacheManager
 from kvtide.vllm._options import Options
@@ -28,6 +33,7 @@ class Scheduler(scheduler.Scheduler):
     """vLLM's scheduler on kvtide's cache. Takes the same arguments."""
 
     kv_cache_manager: CacheManager  # type: ignore[assignment]
+    _controller: Controller | None = None
 
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         require_seams()
@@ -48,7 +54,8 @@ class Scheduler(scheduler.Scheduler):
         if self.connector is not None:
             name = type(self.connector).__name__
             self.kv_cache_manager.stop_merging(f"{name} keeps block ids that would go stale")
-        _patches.install_engine_hooks(_equip_workers, _choose_hasher)
+        _patches.filter_engine_attribute("scheduler", _equip_workers)
+        _patches.filter_engine_attribute("request_block_hasher", _choose_hasher)
         logger.info(
             "kvtide %s is the KV cache backend: %d blocks of %d tokens, prefix caching %s, "
             "scheduler %s, options %s",
@@ -61,6 +68,8 @@ class Scheduler(scheduler.Scheduler):
         )
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        if self._controller is not None:
+            self._controller.before_step(len(self.running))
         output = super().schedule(throttle_prefills)
         # These two checks run at every step, so they are made here and cost no call.
         if (moment := self.kv_cache_manager._core.moment_to_answer) is not None:
@@ -120,6 +129,26 @@ class Scheduler(scheduler.Scheduler):
 
 class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):
     """vLLM's asynchronous scheduler on kvtide's cache. Takes the same arguments."""
+
+
+def blocks_for_a_step(scheduler: Scheduler) -> list[int]:
+    """For each group, the blocks that a step's tokens can fill."""
+    groups = scheduler.kv_cache_manager.layout.groups
+    return [cdiv(scheduler.max_num_scheduled_tokens, group.block_size) for group in groups]
+
+
+def make_elastic(
+    scheduler: Scheduler,
+    shares: Sequence[Share],
+    send: Send,
+    extent_size: int,
+    floor: int,
+    clock: Callable[[], float] = time.monotonic,
+) -> Controller:
+    """From now on the pool has only the extents that the controller has had mapped."""
+    core, for_a_step = scheduler.kv_cache_manager._core, blocks_for_a_step(scheduler)
+    scheduler._controller = Controller(core, shares, send, extent_size, floor, for_a_step, clock)
+    return scheduler._controller
 
 
 def _equip_workers(engine: EngineCore, scheduler: object) -> object:

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 SUPPORTED_VLLM = "0.35.0"
@@ -140,6 +141,29 @@ WORKER_SEAMS = (
     ),
     Seam("vllm.v1.worker.gpu.buffer_utils:StagedWriteTensor.stage_write", "self index start x"),
 )
+
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_EXTENSIBLE = "vllm.v1.worker.extensible_kv_cache:ExtensibleKVCache"
+_LOOP = "vllm.v1.engine.core:EngineCoreProc"
+
+# Checked in each worker of an elastic engine.
+ELASTIC_SEAMS = (
+    Seam("vllm.v1.engine.core:EngineCore.__init__", uses="collect_stats"),
+    Seam(f"{_LOOP}._process_input_queue", uses="has_work input_queue"),
+    Seam(f"{_LOOP}._handle_client_request", uses="WAKEUP"),
+    Seam(f"{_WORKER}.extend_kv_cache", "self num_blocks"),
+    Seam(f"{_WORKER}.determine_available_memory", "self"),
+    Seam(f"{_RUNNER}.initialize_kv_cache", uses="ExtensibleKVCache extensible_kv_cache"),
+    Seam(f"{_EXTENSIBLE}.__init__", uses="ExtensibleTensor segment_offsets segment_strides buffer"),
+    Seam("vllm.v1.worker.extensible_kv_cache:measure_kv_cache_bytes"),
+    Seam("vllm.v1.worker.gpu.block_table:BlockTables.clear_input_block_tables", "self"),
+    Seam(f"{_EXTENSIBLE}.commit", uses="resize_segments_ num_committed_blocks"),
+    Seam(f"{_EXTENSIBLE}.release_physical", uses="release_physical"),
+)
+
+
+def first_fault(seams: Iterable[Seam]) -> str | None:
+    return next(filter(None, (seam.fault() for seam in seams)), None)
 
 
 def is_supported(version: str) -> bool:

@@ -7,6 +7,8 @@ from vllm.config import SchedulerConfig, VllmConfig
 from vllm.v1.core.sched import async_scheduler, prefix_lm_scheduler, scheduler
 from vllm.v1.core.sched.interface import SchedulerInterface
 
+from kvtide.vllm._elastic import engine as elastic
+from kvtide.vllm._options import Options
 from kvtide.vllm._scheduler import AsyncScheduler, Scheduler
 from kvtide.vllm._support import require_supported_config
 
@@ -28,6 +30,8 @@ class KvtideSchedulerConfig(SchedulerConfig):
 def select_kvtide(config: VllmConfig) -> None:
     require_supported_config(config)
     _retype_scheduler_config(config, KvtideSchedulerConfig)
+    if Options.of(config.additional_config).is_elastic:
+        elastic.install()
     # Refuse a scheduler that cannot work now, not after the weights have loaded.
     config.scheduler_config.get_scheduler_cls()
 

@@ -5,6 +5,7 @@ from typing import NoReturn
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.platforms import current_platform
 
 from kvtide.vllm._options import Options
 
@@ -19,7 +20,8 @@ _READERS_OF_BLOCK_OBJECTS = {"OffloadingConnector", "DecodeBenchConnector"}
 
 def require_supported_config(config: VllmConfig) -> None:
     """The checks that need no model, so that they can fail before one loads."""
-    Options.of(config.additional_config)
+    if Options.of(config.additional_config).is_elastic and (reason := _why_not_elastic(config)):
+        refuse_elastic(reason)
     if config.cache_config.kv_offloading_size is not None:
         refuse("KV offloading", "Drop --kv-offloading-size")
     if (transfer := config.kv_transfer_config) is not None and _needs_more_than_ids(transfer):
@@ -31,6 +33,36 @@ def require_supported_config(config: VllmConfig) -> None:
         refuse("auxiliary output (routed experts)", "Drop --enable-return-routed-experts")
     if config.observability_config.kv_cache_metrics:
         refuse("block residency metrics", "Drop --kv-cache-metrics")
+
+
+def _why_not_elastic(config: VllmConfig) -> str | None:
+    parallel = config.parallel_config
+    if (transfer := config.kv_transfer_config) is not None:
+        connector = KVConnectorFactory.get_connector_class(transfer)
+        if connector.register_kv_caches is not KVConnectorBase_V1.register_kv_caches:
+            return f"{transfer.kv_connector} registers the KV memory, which must then stay mapped"
+    if parallel.data_parallel_size > 1 or parallel.enable_elastic_ep:
+        return "it does not support data parallelism yet"
+    if parallel.nnodes > 1 or parallel.distributed_executor_backend not in ("uni", "mp"):
+        return 'it needs all workers on one host, under the executor "uni" or "mp"'
+    if parallel.assigned_physical_gpu_ids is not None:
+        return "it finds its devices by CUDA_VISIBLE_DEVICES, and not by --device-ids"
+    if getattr(config.speculative_config, "enable_adaptive_verification", False):
+        return "adaptive verification profiles itself on the whole pool"
+    # vLLM hides a window's freed blocks from the kernels, which load whole tiles, except here.
+    model, is_sharded = config.model_config, parallel.decode_context_parallel_size > 1
+    if model.rswa_window is not None or (is_sharded and model.get_sliding_window() is not None):
+        return "this model's attention kernels may load blocks that have left their window"
+    if not (current_platform.is_cuda() or current_platform.is_cpu()):
+        return f"it needs CUDA, and this platform is {current_platform.device_name}"
+    return None
+
+
+def refuse_elastic(reason: str) -> NoReturn:
+    raise ValueError(
+        f"kvtide's memory cannot be elastic: {reason}. Run without the options "
+        '"memory", "pool", "budget", "min" and "max".'
+    )
 
 
 def _needs_more_than_ids(transfer: KVTransferConfig) -> bool:

@@ -1,0 +1,304 @@
+"""Elastic memory under vLLM's scheduler, with the real ledger. The oracle checks every touch."""
+
+import threading
+import time
+from collections import Counter
+from concurrent.futures import Future
+
+import pytest
+from vllm.v1.request import RequestStatus
+
+from bare_elastic import share_memory
+from kvtide._native import list_engines, set_limit
+from kvtide.vllm._elastic.geometry import Geometry, choose_extent_size
+from kvtide.vllm._elastic.share import Share
+from oracle.elastic import PLENTY, Device, Neighbour, UnmappedError
+from oracle.engine import CheckedEngine
+from oracle.memory import continuation
+from oracle.traffic import MODELS, Traffic, random_engine
+
+pytestmark = pytest.mark.usefixtures("ledger")
+MIB = 2**20
+
+
+class CrowdedTraffic(Traffic):
+    """Beside a neighbour whose needs come and go, on a driver that sometimes has no memory."""
+
+    def __init__(self, engine):
+        super().__init__(engine)
+        size = self.rng.choice([1, 2, 3, 5])
+        self.budget = -(-self.scheduler.kv_cache_config.num_blocks // size) * size
+        self.device = Device(engine, size, self.budget, failure_rate=0.03)
+        self.neighbour, self.need = Neighbour(self.budget), 0
+
+    def _disturb(self):
+        super()._disturb()
+        if self.rng.random() < 0.1:
+            self.need = self.rng.choice([0, self.rng.randrange(self.budget // 2), self.budget // 2])
+        self.neighbour.want(self.need)
+        assert self.device.account.mapped + self.neighbour.account.mapped <= self.budget
+
+    def run(self, num_steps):
+        try:
+            return super().run(num_steps) + self.device.seen
+        finally:
+            self.device.account.close()
+            self.neighbour.account.close()
+
+
+def crowded(model, seed, **fixed):
+    return CrowdedTraffic(random_engine(model, seed, pool_factors=(2, 3), **fixed))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_random_traffic_touches_only_mapped_memory(model, pytestconfig):
+    seen = Counter()
+    for seed in range(pytestconfig.getoption("--oracle-seeds") // 4):
+        print("seed", seed)
+        seen += crowded(model, seed).run(500)
+    assert min(seen["maps"], seen["unmaps"]) > 20
+
+
+class Hasty:
+    """A core that does not wait for the steps in flight."""
+
+    def __init__(self, core):
+        self._core = core
+
+    def __getattr__(self, name):
+        return getattr(self._core, name)
+
+    def take_unmaps(self, is_idle):
+        return self._core.take_unmaps(is_idle=True)
+
+
+def test_the_oracle_catches_an_early_unmap():
+    def run(seed):
+        traffic = crowded("dense", seed, async_scheduling=True)
+        traffic.device.controller._core = Hasty(traffic.device.controller._core)
+        traffic.run(500)
+
+    with pytest.raises(UnmappedError, match="under a step in flight"):
+        list(map(run, range(8)))
+
+
+def elastic(budget, extent_size=4, name="engine", max_model_len=48, **settings):
+    settings = {"max_num_batched_tokens": 16, "max_num_seqs": 8} | settings
+    engine = CheckedEngine("kvtide", budget, max_model_len=max_model_len, **settings)
+    return engine, Device(engine, extent_size, budget, name)
+
+
+def prefix(index):
+    """One block, and a token."""
+    return [index + 10] * 17
+
+
+def test_memory_taken_between_check_and_use_is_an_ordinary_miss():
+    engine, device = elastic(80, max_model_len=160, max_num_batched_tokens=1280)
+    neighbour, floor = Neighbour(80), device.account.mapped
+    share = device.controller._shares[0]
+
+    def charge_too_late(extent, is_owed):
+        if device.account.mapped == 72:
+            assert neighbour.account.charge(8 - neighbour.account.mapped)
+        return Share.charge(share, extent, is_owed)
+
+    share.charge = charge_too_late
+    for index in range(8):
+        engine.add(str(index), [index] * 140, 4)
+    for _ in range(3):
+        engine.step()
+        engine.manager.check_integrity()
+    assert floor < device.account.mapped == 72
+    assert len(engine.scheduler.running) == 7
+
+    del share.charge
+    assert neighbour.want(0)
+    engine.drain()
+    assert all(engine.answers[str(it)] == continuation([it] * 140, 4) for it in range(8))
+
+
+def test_a_map_that_fails_on_one_rank_is_undone_on_all():
+    engine, device = elastic(64)
+    before, device.failure_rate = device.account.mapped, 1.0
+    device.ranks[0] = lucky = type("Lucky", (set,), {})(device.ranks[0])
+    stock_map = device._map
+
+    def map_on_the_first_rank(commands):
+        answers = stock_map(commands)
+        lucky.update(extent for extent, is_map in commands if is_map)
+        return [[True] * len(commands), answers[1]]
+
+    device._map = map_on_the_first_rank
+    for index in range(6):
+        engine.serve(prefix(index))
+    device.idle()
+    assert device.seen["maps"] > 0
+    assert device.ranks[0] == device.ranks[1]
+    assert device.account.mapped == before
+
+
+def test_a_slow_worker_is_waited_for_and_a_silent_one_is_an_error():
+    def send(commands):
+        answer = Future()
+        if is_silent:
+            error = TimeoutError("RPC call timed out")
+            threading.Timer(0.2, answer.set_exception, [error]).start()
+        else:
+            threading.Timer(0.2, answer.set_result, [[[True] * len(commands)]]).start()
+        return answer
+
+    is_silent = False
+    engine = CheckedEngine("kvtide", 64, max_model_len=48, max_num_batched_tokens=64)
+    _, account = share_memory(engine.scheduler, "engine", 64, 4, send)
+    engine.add("first", range(40), 1)
+    assert engine.step().total_num_scheduled_tokens == 40
+
+    is_silent = True
+    with pytest.raises(TimeoutError):
+        list(map(engine.serve, ([it] * 40 for it in range(9))))
+    assert account.mapped == 4 * engine.manager._core.num_open_extents
+
+
+@pytest.mark.parametrize("page", [2 * MIB, 4 * MIB])
+def test_blocks_that_do_not_fit_a_page_are_all_obtainable_and_all_given_back(page):
+    block = int(3.06 * MIB)
+    geometry = Geometry(page, 64 * MIB // block, layers=((0, block),))
+    size, account = choose_extent_size([geometry]), Neighbour(64 * MIB).account
+    share, extents = Share(account, [geometry], size), range(-(-geometry.num_blocks // size))
+    assert all(share.charge(extent, is_owed=True) for extent in extents)
+    assert geometry.num_blocks * block <= account.mapped <= 64 * MIB
+    for extent in extents:
+        share.credit(extent)
+    assert account.mapped == 0
+
+
+def test_an_extent_stays_mapped_under_a_queued_batch():
+    engine, device = elastic(16, extent_size=1, max_model_len=32, async_scheduling=True)
+    engine.serve(prefix(0))
+    engine.add("short", range(20), 8)
+    for _ in range(3):
+        engine.step()
+    tail = engine.manager.get_block_ids("short")[0][-1]
+    engine.dispatch()
+    engine.settle()
+    engine.scheduler.finish_requests("short", RequestStatus.FINISHED_ABORTED)
+    (row,), _ = list_engines()
+    set_limit(row["seat"], 0)
+    device.controller._floor = 1
+    device.account.set_terms(1, PLENTY, 0, PLENTY)
+    for _ in range(3):
+        device.controller.tend(has_work=True)
+    assert tail in device.mapped
+    assert device.account.mapped == len(device.mapped)
+
+    engine.settle()
+    for _ in range(12):
+        engine.dispatch()
+        engine.settle()
+    assert device.mapped == {0}
+    assert device.seen["unmaps"] == device.seen["maps"]
+
+
+def test_scattered_cached_blocks_do_not_pin_their_pages():
+    engine, device = elastic(36)
+    for index in range(32):
+        engine.serve(prefix(index))
+    for index in range(0, 32, 4):
+        assert engine.serve(prefix(index)) == 16
+    assert len(device.mapped) == 9
+    neighbour = Neighbour(36)
+    assert not neighbour.want(24)
+    device.idle()
+    assert len(device.mapped) == 3
+    assert neighbour.want(24)
+
+
+def test_the_coldest_extents_go_first_and_only_as_many_as_are_needed():
+    engine, device = elastic(36)
+    for index in range(23):
+        engine.serve(prefix(index))
+    device.idle()
+    neighbour = Neighbour(36)
+    assert neighbour.want(36 - device.account.mapped)
+    before = len(device.mapped)
+    assert not neighbour.want(neighbour.account.mapped + 8)
+    device.idle()
+    assert len(device.mapped) == before - 2
+    assert [engine.serve(prefix(index)) for index in range(22, 10, -1)] == [16] * 12
+
+
+def test_eviction_inside_an_engine_ignores_pages():
+    engine, _ = elastic(20)
+    fixed = CheckedEngine("kvtide", 20, max_model_len=48, max_num_batched_tokens=16)
+    order = [index * index % 31 + index % 3 for index in range(120)]
+    hits = [engine.serve(prefix(index)) for index in order]
+    assert hits == [fixed.serve(prefix(index)) for index in order]
+    assert 0 < hits.count(16) < 120 - len(set(order))
+
+
+def test_blocks_in_use_are_never_taken():
+    engine, device = elastic(32)
+    floor = device.account.mapped
+    requests = [engine.add(str(index), [index] * 33, 15) for index in range(4)]
+    while any(it.num_output_tokens == 0 for it in requests):
+        engine.step()
+    (row,), _ = list_engines()
+    set_limit(row["seat"], 4)
+    engine.drain()
+    assert not any(request.num_preemptions for request in requests)
+    device.idle()
+    assert device.account.mapped == floor
+
+
+def keep_busy(engine, num_requests, start):
+    while len(engine.scheduler.requests) < num_requests:
+        name = f"{start} {len(engine.scheduler.requests)} {time.monotonic_ns()}"
+        engine.add(name, [start + len(engine.scheduler.requests) * 10_000] * 20, 25)
+    engine.step()
+
+
+@pytest.mark.parametrize("num_requests", [2, 16], ids=["for cache", "for requests"])
+def test_two_busy_engines_settle_on_halves_and_then_map_nothing(num_requests):
+    first, first_device = elastic(48, name="first")
+    for step in range(600):
+        keep_busy(first, num_requests, step)
+    assert first_device.account.mapped == 48
+    neighbour = Neighbour(48)
+    neighbour.account.set_terms(4, PLENTY, 0, PLENTY)
+    while first_device.account.mapped > 44:
+        keep_busy(first, num_requests, step := step + 1)
+    neighbour.account.close()
+
+    second, second_device = elastic(48, name="second")
+    history = []
+    for later in range(step + 1, step + 900):
+        keep_busy(first, num_requests, later)
+        keep_busy(second, num_requests, later)
+        history.append(first_device.seen + second_device.seen)
+    assert (first_device.account.mapped, second_device.account.mapped) == (24, 24)
+    assert history[-1] == history[-400]
+
+
+def test_an_engine_holds_still_while_a_neighbour_measures_the_device():
+    engine, device = elastic(32)
+    neighbour, before = Neighbour(32), set(device.mapped)
+    neighbour.account.hold(reclaim=False)
+    for index in range(8):
+        engine.serve(prefix(index))
+    assert device.mapped == before
+    neighbour.account.release_hold()
+    for index in range(8):
+        engine.serve(prefix(index))
+    assert device.mapped > before
+
+
+def test_an_idle_engine_keeps_its_cache_and_drops_its_empty_extents():
+    engine, device = elastic(64, max_num_batched_tokens=128)
+    for index in range(6):
+        engine.serve(prefix(index))
+    busy = len(device.mapped)
+    device.idle()
+    assert len(device.mapped) == 2 < busy
+    assert not device.controller.has_chores()
+    assert [engine.serve(prefix(index)) for index in range(6)] == [16] * 6
