@@ -1,11 +1,14 @@
-"""`make demo`: serve a small model through kvtide, and watch a shared prefix hit the cache."""
+"""`make demo`: a shared prefix hits the cache, and two servers trade one budget of memory."""
 
 import json
 import os
+import shlex
 import signal
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +18,7 @@ import torch
 from local_server import ServerError, vllm_serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAMES, POOL = ("ebb", "flood"), "demo"
 
 HANDBOOK = """\
 Answer in one short sentence, using this handbook of the Greywater ferry.
@@ -45,30 +49,61 @@ class Reply:
 
 
 def main() -> None:
-    # So that `kill` stops the server too, as Ctrl-C does.
+    # So that `kill` stops the servers too, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if not torch.cuda.is_available():
         os.environ["KVTIDE_CPU"] = "1"
-    log = Path(tempfile.mkdtemp(prefix="kvtide-demo-"), "server.log")
-    arguments = [MODEL, "--kv-cache-backend", "kvtide", "--enable-prompt-tokens-details"]
-    setting = "KVTIDE_CPU=1 " if os.environ.get("KVTIDE_CPU") == "1" else ""
-    print(f"$ {setting}vllm serve {' '.join(arguments)}")
-    print(f"Starting, which takes about a minute. The log is {log}", flush=True)
+    folder = Path(tempfile.mkdtemp(prefix="kvtide-demo-"))
+    # A GPU's pages are 32 times the host's.
+    budget = "96MiB" if os.environ.get("KVTIDE_CPU") == "1" else "1GiB"
 
-    with vllm_serve(arguments, log) as client:
-        lines = log.read_text(errors="replace").splitlines()
-        print(*(line.rpartition("] ")[2] for line in lines if "is the KV cache backend" in line))
+    with ExitStack() as stack:
+        clients = {name: stack.enter_context(serve(name, budget, folder)) for name in NAMES}
+        first = clients[NAMES[0]]
         # Keeps one-off start-up work out of the first time shown.
-        ask(client, "Be brief.", "Hello.")
+        ask(first, "Be brief.", "Hello.")
         for question in QUESTIONS:
-            reply = ask(client, HANDBOOK, question)
+            reply = ask(first, HANDBOOK, question)
             print(f"\nQ: {question}\nA: {reply.text}")
             print(
                 f"   {reply.cached_tokens} of {reply.prompt_tokens} prompt tokens cached, "
                 f"first token after {reply.seconds_to_first_token * 1000:.0f} ms",
                 flush=True,
             )
-    print("\nThe server has stopped.")
+        for name, client in clients.items():
+            print(f"\nNow {name} is busy with new prompts, and the other is idle:", flush=True)
+            fill_cache(name, client)
+    print("\nThe servers have stopped.")
+
+
+def serve(name: str, budget: str, folder: Path) -> AbstractContextManager[httpx.Client]:
+    options = json.dumps({"name": name, "pool": POOL, "budget": budget})
+    arguments = [MODEL, "--max-model-len", "320", "--enable-prompt-tokens-details"]
+    arguments += ["--kv-cache-backend", "kvtide", "--kv-cache-backend-config", options]
+    setting = "KVTIDE_CPU=1 " if os.environ.get("KVTIDE_CPU") == "1" else ""
+    log = folder / f"{name}.log"
+    print(f"$ {setting}vllm serve {shlex.join(arguments)}")
+    print(f"Starting, which takes about a minute. The log is {log}", flush=True)
+    return vllm_serve(arguments, log)
+
+
+def fill_cache(name: str, client: httpx.Client) -> None:
+    """Until the server holds two thirds of the budget."""
+    for edition in range(1000):
+        body = {"prompt": f"Edition {edition}. {HANDBOOK}", "max_tokens": 1}
+        client.post("/v1/completions", json=body).raise_for_status()
+        shares = shares_of_the_budget()
+        bars = (f"{it} {'#' * round(20 * shares[it]):.<20} {shares[it]:4.0%}" for it in NAMES)
+        print("  ", "    ".join(bars), flush=True)
+        if shares[name] >= 2 / 3:
+            return
+
+
+def shares_of_the_budget() -> dict[str, float]:
+    command = [str(Path(sys.prefix, "bin", "kvtide")), "status", "--json"]
+    status = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    ours = (engine for engine in status["engines"] if engine["pool"] == POOL)
+    return {engine["name"]: engine["mapped_bytes"] / engine["budget_bytes"] for engine in ours}
 
 
 def ask(client: httpx.Client, system: str, question: str) -> Reply:
@@ -101,4 +136,4 @@ if __name__ == "__main__":
     except ServerError as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
-        sys.exit("Interrupted. The server has stopped.")
+        sys.exit("Interrupted. The servers have stopped.")
