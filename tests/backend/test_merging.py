@@ -267,4 +267,4 @@ def test_a_remap_that_could_overlap_the_steps_own_writes_is_an_error():
     output = SchedulerOutput.make_empty()
     _remaps.attach(output, _remaps.Rider(1, [("a", 0, 1, [8, 9])]))
     with pytest.raises(RuntimeError, match="would remap blocks that 'a' does not have yet"):
-        _remaps._stage(runner, output)
+        _remaps._stage(runner, pytest.fail, output)
