@@ -56,8 +56,8 @@ def test_one_log_line_says_that_the_backend_is_on(server, log):
     (line,) = (line for line in log.read_text().splitlines() if "KV cache backend" in line)
     assert f"{SMALLEST_POOL} blocks of 16 tokens, prefix caching on" in line
     assert (
-        'scheduler AsyncScheduler, options {"eviction": "lru", "dedup": true, "memory": "auto"}'
-        in line
+        "scheduler AsyncScheduler, options "
+        '{"eviction": "lru", "dedup": true, "memory": "auto", "gdn": "auto"}' in line
     )
 
 

@@ -1,7 +1,6 @@
 """vLLM's description of a model's cache, put in the core's terms."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -9,35 +8,9 @@ from vllm.v1.core import single_type_kv_cache_manager as stock
 from vllm.v1.core.kv_cache_utils import partial_hash_hits_enabled
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
+from kvtide._layout import Group, Layout
+from kvtide.vllm._options import Options
 from kvtide.vllm._support import refuse
-
-
-@dataclass(frozen=True)
-class Group:
-    """The core's `Group`. `sizes` are the fields of its `LayerKind`."""
-
-    kind: str
-    sizes: tuple[int, ...]
-    block_size: int
-    is_cached: bool
-    is_zeroed: bool
-    max_held: int | None
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The core's `Layout` and `Settings`."""
-
-    num_blocks: int
-    groups: list[Group]
-    hash_size: int
-    hash_lookahead: int
-    hits_inside_blocks: bool
-    junctions_inside_blocks: bool
-    retention_interval: int | None
-    min_last_chunk: int
-    max_steps_in_flight: int
-
 
 _Rule = tuple[str, tuple[int, ...]]
 
@@ -102,6 +75,7 @@ def describe(config: VllmConfig, cache: KVCacheConfig, hash_size: int) -> Layout
         retention_interval=cache.prefix_cache_retention_interval,
         min_last_chunk=config.num_prefill_lookahead_tokens,
         max_steps_in_flight=config.max_concurrent_batches,
+        eviction=Options.of(config.additional_config).eviction,
     )
 
 

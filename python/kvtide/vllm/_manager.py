@@ -150,6 +150,7 @@ class CacheManager:
                 reserved=reserved_blocks,
                 unzeroed_groups=skip_zeroing_group_ids,
                 keeps_own_blocks=not self.is_merging or _shuns_the_cache(request),
+                skips_lookup=request.prefix_cache_hit_limit == 0,
             )
             if new_blocks is not None and not delay_cache_blocks:
                 self.cache_blocks(request, end)
@@ -260,6 +261,16 @@ class CacheManager:
     @property
     def num_merged_blocks(self) -> int:
         return self._core.num_merged
+
+    @property
+    def num_evicted(self) -> int:
+        """Cached blocks evicted so far to make room."""
+        return self._core.num_evicted
+
+    @property
+    def missed_tokens(self) -> dict[str, int]:
+        """The tokens that admissions have looked up and not found so far, by cause."""
+        return self._core.missed_tokens
 
     @property
     def smallest_roomy_pool(self) -> int:

@@ -19,6 +19,7 @@ _CHOICES: dict[str, tuple[str, ...] | tuple[bool, ...]] = {
     "eviction": ("lru",),
     "dedup": (True, False),
     "memory": ("auto", "fixed", "elastic"),
+    "gdn": ("auto", "kvtide", "stock"),
 }
 _NAMES = ("name", "pool")
 _SIZES = ("budget", "min", "max")
@@ -29,6 +30,7 @@ class Options:
     eviction: str = "lru"
     dedup: bool = True
     memory: str = "auto"
+    gdn: str = "auto"
     name: str | None = None
     pool: str | None = None
     budget: str | int | None = None

@@ -3,7 +3,7 @@
 from vllm.config import VllmConfig
 from vllm.utils.math_utils import cdiv
 
-from kvtide.vllm._layout import Layout
+from kvtide._layout import Layout
 
 
 def require_progress(config: VllmConfig, layout: Layout, step_budget: int) -> None:

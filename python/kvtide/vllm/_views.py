@@ -8,8 +8,8 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from kvtide._layout import Layout
 from kvtide._native import DetachedBlocks, Manager
-from kvtide.vllm._layout import Layout
 
 BlockIds = tuple[list[int], ...]
 

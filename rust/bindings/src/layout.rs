@@ -1,12 +1,12 @@
-//! A cache's layout, as `kvtide.vllm` describes it.
+//! A cache's layout, as `kvtide._layout` describes it.
 
-use kvtide_core::{Group, LayerKind, Layout, Retention, Settings, Window};
+use kvtide_core::{Cache, Eviction, Group, LayerKind, Layout, Retention, Settings, Window};
 use pyo3::prelude::*;
 
 use crate::arguments::Count;
 use crate::errors::{InvalidArgumentError, OrRaise};
 
-/// Read from the attributes of a `kvtide.vllm._layout.Layout`.
+/// Read from the attributes of a `kvtide._layout.Layout`.
 #[derive(FromPyObject)]
 pub struct LayoutArgument {
     num_blocks: Count,
@@ -18,6 +18,7 @@ pub struct LayoutArgument {
     retention_interval: Option<Count>,
     min_last_chunk: Count,
     max_steps_in_flight: Count,
+    eviction: String,
 }
 
 #[derive(FromPyObject)]
@@ -31,7 +32,15 @@ struct GroupArgument {
 }
 
 impl LayoutArgument {
-    pub fn build(self) -> PyResult<Layout> {
+    pub fn build(self) -> PyResult<Cache> {
+        let eviction = match self.eviction.as_str() {
+            "lru" => Eviction::Lru,
+            "adaptive" => Eviction::Adaptive,
+            other => {
+                let message = format!("eviction is \"adaptive\" or \"lru\", not {other:?}");
+                return Err(InvalidArgumentError::new_err(message));
+            }
+        };
         let settings = Settings {
             hash_size: self.hash_size.0,
             hash_lookahead: self.hash_lookahead.0,
@@ -46,7 +55,8 @@ impl LayoutArgument {
             max_steps_in_flight: self.max_steps_in_flight.0,
         };
         let groups: PyResult<_> = self.groups.into_iter().map(GroupArgument::build).collect();
-        Layout::new(self.num_blocks.0, groups?, settings).or_raise()
+        let layout = Layout::new(self.num_blocks.0, groups?, settings).or_raise()?;
+        Ok(Cache::with_history(layout, eviction))
     }
 }
 

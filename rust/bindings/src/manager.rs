@@ -6,13 +6,13 @@ use kvtide_core::{
     BlockId, Cache, Command, Demand, Detached, Error, Moment, NewBlocks, Prompt, Remap, Step,
 };
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict, PyList, PyTuple};
 
 use crate::arguments::{BlockIds, Count, Hashes};
 use crate::errors::{InvalidArgumentError, OrRaise, exception};
 use crate::layout::LayoutArgument;
 
-/// Private to `kvtide.vllm`. Each method is the core's of the same name.
+/// Private to `kvtide`. Each method is the core's of the same name.
 #[pyclass(module = "kvtide._native")]
 pub struct Manager(Cache);
 
@@ -86,7 +86,7 @@ fn grant<'py>(
 impl Manager {
     #[new]
     fn new(layout: LayoutArgument) -> PyResult<Self> {
-        Ok(Self(Cache::new(layout.build()?)))
+        layout.build().map(Self)
     }
 
     #[getter]
@@ -102,6 +102,24 @@ impl Manager {
     #[getter]
     fn num_merged(&self) -> u64 {
         self.0.num_merged()
+    }
+
+    #[getter]
+    fn num_evicted(&self) -> u64 {
+        self.0.num_evicted()
+    }
+
+    #[getter]
+    fn missed_tokens<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let misses = self.0.misses();
+        let by_cause = [
+            ("never_seen", misses.never_seen),
+            ("evicted", misses.evicted),
+            ("state_missing", misses.state_missing),
+            ("given_away", misses.given_away),
+            ("unaligned_tail", misses.unaligned_tail),
+        ];
+        by_cause.into_py_dict(py)
     }
 
     /// The hit's blocks, its length in tokens, and its junction.
@@ -152,6 +170,10 @@ impl Manager {
     }
 
     #[allow(clippy::too_many_arguments, reason = "the fields of a demand")]
+    #[pyo3(signature = (
+        request_id, hashes, step, prompt, num_reused, must_fit, headroom, reserved,
+        unzeroed_groups, keeps_own_blocks, skips_lookup = false
+    ))]
     fn allocate<'py>(
         &mut self,
         request_id: &str,
@@ -164,6 +186,7 @@ impl Manager {
         reserved: Count,
         unzeroed_groups: Vec<usize>,
         keeps_own_blocks: bool,
+        skips_lookup: bool,
     ) -> PyResult<Option<Bound<'py, PyTuple>>> {
         let demand = Demand {
             step: self::step(step),
@@ -174,6 +197,7 @@ impl Manager {
             reserved: reserved.0,
             unzeroed_groups: &unzeroed_groups,
             keeps_own_blocks,
+            skips_lookup,
         };
         grant(hashes.py(), self.0.allocate(request_id, &demand, &hashes))
     }

@@ -3,6 +3,15 @@
 use crate::BlockId;
 use crate::ring::{Links, Ring};
 
+/// How a cache chooses what to evict.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Eviction {
+    /// The block that has been idle longest.
+    Lru,
+    /// The block that promises the fewest hits.
+    Adaptive,
+}
+
 /// An order over the idle blocks: those that are cached and that no request holds.
 ///
 /// A policy only chooses. The pool does the evicting, so no policy can leave a stale hash.

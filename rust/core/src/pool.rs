@@ -17,6 +17,7 @@ use std::mem;
 use std::ops::Range;
 
 use crate::error::ensure;
+use crate::history::History;
 use crate::tree::{Key, Keys, NodeId, PrefixTree};
 use crate::{BlockId, EvictionPolicy, Layout, Result};
 
@@ -67,6 +68,8 @@ pub struct Pool {
     num_withheld: usize,
     policy: Box<dyn EvictionPolicy>,
     pub tree: PrefixTree,
+    pub history: Option<History>,
+    pub num_evicted: u64,
 }
 
 impl Pool {
@@ -81,6 +84,8 @@ impl Pool {
             num_withheld: 0,
             policy,
             tree: PrefixTree::new(layout),
+            history: None,
+            num_evicted: 0,
         }
     }
 
@@ -110,6 +115,7 @@ impl Pool {
     pub fn take(&mut self) -> BlockId {
         if self.free.is_empty() {
             self.evict_victim();
+            self.num_evicted += 1;
         }
         let block = self.free.pop().expect("an eviction frees a block");
         self.slots[block as usize] = Slot::Private { refs: 1 };
@@ -141,7 +147,7 @@ impl Pool {
                 self.policy.insert(block);
                 self.num_idle += 1;
                 if self.is_closed(block) {
-                    self.evict(block);
+                    self.give_away(block);
                 }
             }
             Slot::Private { ref mut refs } | Slot::Published { ref mut refs, .. } => *refs -= 1,
@@ -206,6 +212,14 @@ impl Pool {
         self.release(block);
     }
 
+    #[cold]
+    fn give_away(&mut self, block: BlockId) {
+        if let (Some(keys), Some(history)) = (self.keys(block), &mut self.history) {
+            history.give_away(self.tree.hash(keys.last()));
+        }
+        self.evict(block);
+    }
+
     /// The one way back to the allocator.
     #[inline(always)]
     fn release(&mut self, block: BlockId) {
@@ -246,7 +260,7 @@ impl Pool {
             self.is_closed[block as usize] = true;
             match self.slots[block as usize] {
                 Slot::Free => self.withhold(block),
-                Slot::Idle { .. } => self.evict(block),
+                Slot::Idle { .. } => self.give_away(block),
                 _ => {}
             }
         }

@@ -4,6 +4,7 @@ use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
+use crate::history::Stretch;
 use crate::states::States;
 use crate::tree::{NodeId, ROOT};
 use crate::{BlockId, Error, Group, Moment, NULL_BLOCK, Prompt, Result, Step};
@@ -29,6 +30,8 @@ pub struct Table {
     pub duplicates: Vec<Duplicate>,
     /// Duplicates that its rows no longer name, each with the moment that releases it.
     pub replaced: Vec<(Moment, BlockId)>,
+    /// What the history made of it at its admission. Empty if there is no history.
+    pub stretches: Vec<Stretch>,
 }
 
 pub struct Duplicate {
@@ -89,6 +92,12 @@ impl Row {
 #[must_use = "the blocks stay held until this is released"]
 #[derive(Debug)]
 pub struct Detached(usize);
+
+impl Detached {
+    pub(crate) fn place(&self) -> usize {
+        self.0
+    }
+}
 
 /// A name that no table has, already hashed.
 pub struct UnusedName<'a> {
@@ -160,6 +169,7 @@ impl Tables {
             keeps_own_blocks: false,
             duplicates: Vec::new(),
             replaced: Vec::new(),
+            stretches: Vec::new(),
         });
         self.tables.len() - 1
     }
@@ -191,6 +201,7 @@ impl Tables {
         (table.num_reused, table.num_published, table.last_state) = (0, 0, 0);
         table.tip = ROOT;
         table.replaced.clear();
+        table.stretches.clear();
         self.closed.push(place);
     }
 

@@ -6,7 +6,7 @@
 //! forks without being split or copied, and node ids stay valid throughout.
 
 use std::hash::BuildHasher;
-use std::iter::repeat_n;
+use std::iter::{repeat_n, successors};
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
@@ -44,6 +44,15 @@ impl Keys {
             (node, ROOT)
         };
         Self { group, end, inside }
+    }
+
+    /// The longer of its prefixes.
+    pub fn last(self) -> NodeId {
+        if self.end == ROOT {
+            self.inside
+        } else {
+            self.end
+        }
     }
 
     /// Both sets of keys. Where both have one, it is `newer`'s.
@@ -110,6 +119,14 @@ impl PrefixTree {
 
     pub fn ancestor(&self, node: NodeId, generations: usize) -> NodeId {
         (0..generations).fold(node, |node, _| self.node(node).parent)
+    }
+
+    /// The nodes after the root, down to `node`.
+    pub fn path_to(&self, node: NodeId) -> Vec<NodeId> {
+        let upwards = successors(Some(node), |&it| Some(self.node(it).parent));
+        let mut path: Vec<_> = upwards.take_while(|&it| it != ROOT).collect();
+        path.reverse();
+        path
     }
 
     pub fn child(&self, parent: NodeId, hash: &BlockHash) -> Option<NodeId> {

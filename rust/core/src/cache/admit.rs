@@ -27,6 +27,8 @@ pub struct Demand<'a> {
     pub unzeroed_groups: &'a [usize],
     /// Never merge its blocks with other copies.
     pub keeps_own_blocks: bool,
+    /// It did not look for a hit, so it misses nothing.
+    pub skips_lookup: bool,
 }
 
 impl Demand<'_> {
@@ -71,11 +73,7 @@ impl Cache {
     ) -> Result<NewBlocks<'_>> {
         let place = match self.tables.find(request) {
             Ok(place) => self.resume(place, demand),
-            Err(name) if demand.step.start == 0 => {
-                let room = self.check_room(demand, 0, |_| Shape::default());
-                room.map(|()| self.tables.open(name))
-            }
-            Err(name) => self.open_on_hit(name, demand, chain),
+            Err(name) => self.open(name, demand, chain),
         };
         let place = place.inspect_err(|error| self.extents.note_refusal(error))?;
         let table = &mut self.tables[place];
@@ -94,6 +92,34 @@ impl Cache {
             shape.unwrap_or_default().to_peak(group, step, &prompt)
         });
         each.sum()
+    }
+
+    #[inline(always)]
+    fn open(
+        &mut self,
+        name: UnusedName<'_>,
+        demand: &Demand<'_>,
+        chain: &(impl Chain + ?Sized),
+    ) -> Result<usize> {
+        if demand.step.start > 0 {
+            return self.open_on_hit(name, demand, chain);
+        }
+        self.check_room(demand, 0, |_| Shape::default())?;
+        self.open_table(name, demand, chain)
+    }
+
+    /// The last thing that can fail in an admission, and the first that changes the cache.
+    #[inline(always)]
+    fn open_table(
+        &mut self,
+        name: UnusedName<'_>,
+        demand: &Demand<'_>,
+        chain: &(impl Chain + ?Sized),
+    ) -> Result<usize> {
+        match self.pool.history {
+            None => Ok(self.tables.open(name)),
+            Some(_) => self.open_with_history(name, demand, chain),
+        }
     }
 
     #[inline(never)]
@@ -127,9 +153,9 @@ impl Cache {
         let num_own = seeds.iter().filter(|it| it.last != Last::Untouched).count();
         self.check_room(demand, num_idle + num_own, |id| seeds[id].shape())?;
 
+        let place = self.open_table(name, demand, chain)?;
         shared().for_each(|block| self.pool.retain(block));
         self.pool.tree.move_pin(ROOT, tip);
-        let place = self.tables.open(name);
         let table = &mut self.tables[place];
         (table.num_reused, table.num_published) = (demand.num_reused, demand.num_reused);
         table.tip = tip;

@@ -67,6 +67,9 @@ impl Cache {
     /// The second half of a deferred [`Cache::free`], once no step can touch the blocks.
     #[inline]
     pub fn release(&mut self, detached: Detached) {
+        if !self.tables[detached.place()].stretches.is_empty() {
+            self.record_departure(detached.place());
+        }
         self.tables.close(detached, |table| {
             (table.replaced.iter()).for_each(|&(_, block)| self.pool.put(block));
             for row in &table.rows {

@@ -120,7 +120,7 @@ impl<'a> Path<'a> {
     }
 
     /// The hit of the groups that keep the most: full attention, if there is any.
-    fn longest_shared(&self) -> usize {
+    pub fn longest_shared(&self) -> usize {
         let groups = self.cache.layout.cached_groups();
         let lead = groups.clone().min_by_key(|(_, group)| !group.is_dense());
         let alike = groups.filter(|&(_, group)| lead.is_some_and(|(_, lead)| lead == group));

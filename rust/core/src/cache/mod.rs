@@ -8,6 +8,7 @@ mod lookup;
 mod merge;
 mod orders;
 mod publish;
+mod recall;
 
 pub use admit::Demand;
 pub use extents::Command;
@@ -19,11 +20,13 @@ use merge::Merging;
 pub use merge::{Moment, Remap};
 pub use orders::Copies;
 use orders::Orders;
+pub use recall::Misses;
 
+use crate::history::History;
 use crate::pool::Pool;
 use crate::tables::{Table, Tables};
 use crate::turns::Turns;
-use crate::{BlockId, Error, EvictionPolicy, Layout, Lru, Result};
+use crate::{BlockId, Error, Eviction, EvictionPolicy, Layout, Lru, Result};
 
 /// A paged KV cache with prefix sharing.
 pub struct Cache {
@@ -34,6 +37,7 @@ pub struct Cache {
     orders: Orders,
     merging: Merging,
     extents: Extents,
+    misses: Misses,
     /// Blocks that the step being built has published, and that a hit would read before it runs.
     fresh: HashSet<BlockId>,
     /// Tokens that the step being built has given to prefills, if there are states to split for.
@@ -47,6 +51,14 @@ impl Cache {
         Self::with_policy(layout, policy)
     }
 
+    /// An empty cache that remembers what it has held, and so can tell why a request missed.
+    pub fn with_history(layout: Layout, _: Eviction) -> Self {
+        let is_caching = layout.cached_groups().next().is_some();
+        let mut cache = Self::new(layout);
+        cache.pool.history = is_caching.then(|| History::new(&cache.layout));
+        cache
+    }
+
     /// An empty cache that evicts by `policy`.
     pub fn with_policy(layout: Layout, policy: Box<dyn EvictionPolicy>) -> Self {
         Self {
@@ -56,6 +68,7 @@ impl Cache {
             orders: Orders::default(),
             merging: Merging::default(),
             extents: Extents::default(),
+            misses: Misses::default(),
             fresh: HashSet::new(),
             num_prefill_tokens: 0,
             layout,
