@@ -112,7 +112,12 @@ def stock_hasher(block_size: int, algorithm: str = "sha256", lookahead: int = 0)
 
 
 def new_request(
-    name: str, prompt: Any, max_tokens: int, hasher: RequestHasher | None, **fields: Any
+    name: str,
+    prompt: Any,
+    max_tokens: int,
+    hasher: RequestHasher | None,
+    xargs: dict[str, Any] | None = None,
+    **fields: Any,
 ) -> Request:
-    params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+    params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=xargs)
     return Request(name, prompt, params, None, block_hasher=hasher, **fields)  # type: ignore[arg-type]

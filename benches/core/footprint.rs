@@ -5,7 +5,7 @@ mod traffic;
 use std::alloc::System;
 
 use cap::Cap;
-use traffic::{POOL_SIZES, chain, full_cache, serve};
+use traffic::{CACHES, POOL_SIZES, chain, full_cache, serve};
 
 #[global_allocator]
 static HEAP: Cap<System> = Cap::new(System, usize::MAX);
@@ -15,19 +15,22 @@ const REQUEST_BLOCKS: [usize; 2] = [100, 1];
 
 fn main() {
     println!(
-        "{:>12}{:>18}{:>18}",
-        "pool", "request's blocks", "bytes a block"
+        "{:>12}{:>12}{:>18}{:>18}",
+        "cache", "pool", "request's blocks", "bytes a block"
     );
-    for num_blocks in POOL_SIZES {
-        for request_blocks in REQUEST_BLOCKS {
+    for (name, build) in CACHES {
+        for (num_blocks, request_blocks) in POOL_SIZES
+            .into_iter()
+            .flat_map(|size| REQUEST_BLOCKS.map(|it| (size, it)))
+        {
             let before = HEAP.allocated();
-            let mut cache = full_cache(num_blocks, request_blocks);
+            let mut cache = full_cache(build, num_blocks, request_blocks);
             // Replace every block once, so that whatever churn leaves behind is counted too.
             for request in 0..num_blocks / request_blocks {
                 serve(&mut cache, &chain(!request as u64, request_blocks));
             }
             let bytes = (HEAP.allocated() - before) as f64 / cache.num_idle() as f64;
-            println!("{num_blocks:>12}{request_blocks:>18}{bytes:>18.1}");
+            println!("{name:>12}{num_blocks:>12}{request_blocks:>18}{bytes:>18.1}");
         }
     }
 }

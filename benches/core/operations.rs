@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use kvtide_core::Cache;
-use traffic::{POOL_SIZES, allocate, chain, full_cache};
+use traffic::{Build, CACHES, POOL_SIZES, allocate, chain, full_cache};
 
 const REQUEST_BLOCKS: usize = 100;
 
@@ -46,9 +46,9 @@ impl Traffic {
 
         let (look_up, hit) = timed(|| cache.lookup(&old, usize::MAX, usize::MAX).unwrap());
         assert_eq!(hit.blocks[0].len(), REQUEST_BLOCKS);
-        let (evict, ()) = timed(|| allocate(cache, "request", REQUEST_BLOCKS));
+        let (evict, ()) = timed(|| allocate(cache, "request", &new));
         cache.free("request").unwrap();
-        let (allocate, ()) = timed(|| allocate(cache, "request", REQUEST_BLOCKS));
+        let (allocate, ()) = timed(|| allocate(cache, "request", &new));
         let (publish, ()) = timed(|| cache.publish("request", usize::MAX, &new).unwrap());
         let (free, ()) = timed(|| cache.free("request").unwrap());
         [look_up, evict, allocate, publish, free]
@@ -62,14 +62,20 @@ fn timed<T>(call: impl FnOnce() -> T) -> (Duration, T) {
 }
 
 fn operations(criterion: &mut Criterion) {
-    let mut group = criterion.benchmark_group("core");
+    for (name, build) in CACHES {
+        operations_of(criterion, name, build);
+    }
+}
+
+fn operations_of(criterion: &mut Criterion, name: &str, build: Build) {
+    let mut group = criterion.benchmark_group(name);
     group.throughput(Throughput::Elements(REQUEST_BLOCKS as u64));
     group.warm_up_time(Duration::from_millis(500));
     group.measurement_time(Duration::from_secs(2));
     for num_blocks in POOL_SIZES {
         let num_cached = (num_blocks / REQUEST_BLOCKS) as u64;
         let mut traffic = Traffic {
-            cache: full_cache(num_blocks, REQUEST_BLOCKS),
+            cache: full_cache(build, num_blocks, REQUEST_BLOCKS),
             next_request: num_cached,
             num_cached,
             rng: fastrand::Rng::with_seed(0),

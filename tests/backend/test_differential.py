@@ -249,6 +249,9 @@ LAYOUTS = {
 
 def config_for(backend, groups, shards=1, **settings):
     block_size = min(group.block_size for group in groups)
+    # Only LRU has stock's order.
+    options = {"kv_cache_backend": backend, "kv_cache_backend_config": {"eviction": "lru"}}
+    settings["additional_config"] = options
     config = checked_config(backend, block_size=block_size, max_model_len=MAX_MODEL_LEN, **settings)
     config.parallel_config.decode_context_parallel_size = shards
     return config

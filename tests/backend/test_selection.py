@@ -110,7 +110,7 @@ def test_dedup_is_on_unless_a_flag_or_a_file_turns_it_off(configure, tmp_path):
     ("options", "message"),
     [
         ('{"evicton": "lru"}', "Unknown kvtide option 'evicton'. Did you mean 'eviction'?"),
-        ('{"eviction": "fifo"}', "Unknown kvtide eviction 'fifo'. Choose from: lru."),
+        ('{"eviction": "fifo"}', "Unknown kvtide eviction 'fifo'. Choose from: adaptive, lru."),
         ('{"eviction": ["lru"]}', "Unknown kvtide eviction ['lru']."),
         ('{"dedup": "false"}', "dedup 'false'. Did you mean false, with no quotes?"),
         ('{"dedup": 0}', "Unknown kvtide dedup 0. Choose from: true, false."),

@@ -73,9 +73,9 @@ class CheckedEngine:
         self.scheduler.add_request(request)
         return request
 
-    def serve(self, prompt, max_tokens=1):
+    def serve(self, prompt, max_tokens=1, **fields):
         """Runs one request to its end, and returns the length of its hit."""
-        self.add(name := f"served {len(self.admitted_at)}", prompt, max_tokens)
+        self.add(name := f"served {len(self.admitted_at)}", prompt, max_tokens, **fields)
         self.drain()
         return self.admitted_at[name][0]
 

@@ -12,6 +12,11 @@ from oracle.engine import CheckedEngine, checked_config, image
 from oracle.memory import continuation
 
 MAX_LENGTH = 96
+HINTS = {
+    1: {"kvtide_ttl_s": 3600},
+    3: {"kvtide_ttl_s": 3600, "kvtide_prefix_tokens": 17, "kvtide_release": 1},
+    5: {"kvtide_release": 1},
+}
 
 # Each gives the groups, and any engine arguments, for a number of drafts and a source of chance.
 MODELS = {
@@ -182,7 +187,7 @@ class Traffic:
 
     def _submit(self, prompt, max_tokens):
         name, priority = str(len(self._requests)), self.rng.randrange(4)
-        fields = {"priority": priority}
+        fields = {"priority": priority, "xargs": HINTS.get(len(self._requests) % 7)}
         if self.scheduler.max_num_encoder_input_tokens and self.rng.random() < 0.5:
             offset = self.rng.randrange(len(prompt))
             fields["mm_features"] = [image(name, offset, min(len(prompt) - offset, 20))]

@@ -16,6 +16,7 @@ from vllm.v1.request import Request, RequestStatus
 from kvtide._errors import BlocksInUseError
 from kvtide._native import Bookmark, DetachedBlocks, Manager
 from kvtide.vllm import _remaps
+from kvtide.vllm._hints import Hint, hint_of, priority_of
 from kvtide.vllm._layout import describe
 from kvtide.vllm._options import Options
 from kvtide.vllm._views import BlockIds, Blocks, CoordinatorView, NoBlocks, PoolView
@@ -58,6 +59,9 @@ class CacheManager:
         self.is_merging = Options.of(config.additional_config).dedup and self.enable_caching
         self._merges_logged, self._next_merge_log = 0, 0.0
         self._has_paused = False
+        self._is_adaptive = layout.eviction == "adaptive"
+        self._queues_by_priority = config.scheduler_config.policy == "priority"
+        self._last_deadline = 0
 
     # Lookups
 
@@ -103,6 +107,13 @@ class CacheManager:
         return tuple([] for _ in self.layout.groups)
 
     # A request's life
+
+    def expect(self, request: Request) -> None:
+        """Spare the hit of a request that has joined the queue, or is about to be preempted."""
+        if self._is_adaptive and self.prefix_cache_lookup_enabled(request):
+            priority = priority_of(request) if self._queues_by_priority else 0
+            hashes = request.block_hashes
+            self._core.expect(request.request_id, hashes, request.num_tokens, priority)
 
     def allocate_slots(
         self,
@@ -150,7 +161,7 @@ class CacheManager:
                 reserved=reserved_blocks,
                 unzeroed_groups=skip_zeroing_group_ids,
                 keeps_own_blocks=not self.is_merging or _shuns_the_cache(request),
-                skips_lookup=request.prefix_cache_hit_limit == 0,
+                is_uncounted=request.num_preemptions > 0 or request.prefix_cache_hit_limit == 0,
             )
             if new_blocks is not None and not delay_cache_blocks:
                 self.cache_blocks(request, end)
@@ -186,14 +197,30 @@ class CacheManager:
         """Begin a free, which `block_pool.free_blocks` ends."""
         # vLLM also frees requests that it aborts while they wait.
         if request.request_id not in self._core:
+            self._core.dismiss(request.request_id)
             return []
+        if self._is_adaptive and ((hint := hint_of(request)) or request.priority):
+            self._pass_on(request, hint if hint and request.is_finished() else Hint())
         settled = max(request.num_computed_tokens - request.num_in_flight_tokens, 0)
         return [self._core.detach(request.request_id, settled, request.status in _COMPLETE)]
+
+    def _pass_on(self, request: Request, hint: Hint) -> None:
+        deadline = None
+        if hint.ttl_s is not None:
+            deadline = time.monotonic_ns() + int(hint.ttl_s * 1e9)
+            self._last_deadline = max(self._last_deadline, deadline)
+        self._core.hint(
+            request.request_id, priority_of(request), deadline, hint.releases, hint.prefix_tokens
+        )
 
     # A step
 
     def new_step_starts(self) -> None:
         self._core.begin_step()
+        if self._last_deadline:
+            self._core.expire(now := time.monotonic_ns())
+            if now >= self._last_deadline:
+                self._last_deadline = 0
 
     def send_remaps_with(self, output: SchedulerOutput, moment: int) -> None:
         """Only for requests that the step continues.
@@ -269,7 +296,7 @@ class CacheManager:
 
     @property
     def missed_tokens(self) -> dict[str, int]:
-        """The tokens that admissions have looked up and not found so far, by cause."""
+        """The prompt tokens not found so far, by cause. A resumed request does not count again."""
         return self._core.missed_tokens
 
     @property

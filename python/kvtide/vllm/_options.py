@@ -16,7 +16,7 @@ BACKENDS = ("default", "kvtide")
 
 _KEYS = (BACKEND_KEY, OPTIONS_KEY)
 _CHOICES: dict[str, tuple[str, ...] | tuple[bool, ...]] = {
-    "eviction": ("lru",),
+    "eviction": ("adaptive", "lru"),
     "dedup": (True, False),
     "memory": ("auto", "fixed", "elastic"),
     "gdn": ("auto", "kvtide", "stock"),
@@ -27,7 +27,7 @@ _SIZES = ("budget", "min", "max")
 
 @dataclass(frozen=True)
 class Options:
-    eviction: str = "lru"
+    eviction: str = "adaptive"
     dedup: bool = True
     memory: str = "auto"
     gdn: str = "auto"

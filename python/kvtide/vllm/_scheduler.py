@@ -67,6 +67,13 @@ class Scheduler(scheduler.Scheduler):
             Options.of(vllm_config.additional_config),
         )
 
+    def add_request(self, request: Request) -> None:
+        # A known id brings the next turn of a session, which holds its blocks.
+        is_new = request.request_id not in self.requests
+        super().add_request(request)
+        if is_new:
+            self.kv_cache_manager.expect(request)
+
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         if self._controller is not None:
             self._controller.before_step(len(self.running))
@@ -117,6 +124,7 @@ class Scheduler(scheduler.Scheduler):
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         # The victim may already have a chunk in the step being built, which now will never run.
         self.kv_cache_manager.withdraw_unwritten(request)
+        self.kv_cache_manager.expect(request)
         super()._preempt_request(request, *args, **kwargs)
 
     def _handle_invalid_blocks(self, *args: Any, **kwargs: Any) -> set[str]:

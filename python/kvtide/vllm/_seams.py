@@ -71,6 +71,7 @@ SEAMS = (
         f"{_SCHEDULER}._mamba_block_aligned_split",
         "self request num_new_tokens num_new_local_computed_tokens num_external_computed_tokens",
     ),
+    Seam(f"{_SCHEDULER}.add_request", "self request", uses="requests"),
     Seam(f"{_SCHEDULER}._handle_stopped_request", "self request", uses="num_output_placeholders"),
     Seam(f"{_SCHEDULER}._handle_invalid_blocks", "self invalid_block_ids num_scheduled_tokens"),
     Seam(f"{_SCHEDULER}._request_remaining_blocks", uses="get_num_blocks_to_allocate"),

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use kvtide_core::{
-    BlockId, Cache, Command, Demand, Detached, Error, Moment, NewBlocks, Prompt, Remap, Step,
+    BlockId, Cache, Command, Demand, Detached, Error, Hint, Moment, NewBlocks, Prompt, Remap, Step,
 };
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyList, PyTuple};
@@ -145,6 +145,43 @@ impl Manager {
             .or_raise()
     }
 
+    fn expect(
+        &mut self,
+        request_id: &str,
+        hashes: Hashes<'_>,
+        length: Count,
+        priority: i16,
+    ) -> PyResult<()> {
+        self.0
+            .expect(request_id, &hashes, length.0, priority)
+            .or_raise()
+    }
+
+    fn dismiss(&mut self, request_id: &str) {
+        self.0.dismiss(request_id);
+    }
+
+    fn hint(
+        &mut self,
+        request_id: &str,
+        priority: i16,
+        keep_until: Option<u64>,
+        releases: bool,
+        num_tokens: Option<Count>,
+    ) -> PyResult<()> {
+        let hint = Hint {
+            priority,
+            keep_until,
+            releases,
+            num_tokens: num_tokens.map(|count| count.0),
+        };
+        self.0.hint(request_id, hint).or_raise()
+    }
+
+    fn expire(&mut self, now: u64) {
+        self.0.expire(now);
+    }
+
     fn split(&self, offer: StepArgument, prompt: PromptArgument, max_chunk: Count) -> usize {
         self.0
             .split(&step(offer), &self::prompt(prompt), max_chunk.0)
@@ -172,7 +209,7 @@ impl Manager {
     #[allow(clippy::too_many_arguments, reason = "the fields of a demand")]
     #[pyo3(signature = (
         request_id, hashes, step, prompt, num_reused, must_fit, headroom, reserved,
-        unzeroed_groups, keeps_own_blocks, skips_lookup = false
+        unzeroed_groups, keeps_own_blocks, is_uncounted = false
     ))]
     fn allocate<'py>(
         &mut self,
@@ -186,7 +223,7 @@ impl Manager {
         reserved: Count,
         unzeroed_groups: Vec<usize>,
         keeps_own_blocks: bool,
-        skips_lookup: bool,
+        is_uncounted: bool,
     ) -> PyResult<Option<Bound<'py, PyTuple>>> {
         let demand = Demand {
             step: self::step(step),
@@ -197,7 +234,7 @@ impl Manager {
             reserved: reserved.0,
             unzeroed_groups: &unzeroed_groups,
             keeps_own_blocks,
-            skips_lookup,
+            is_uncounted,
         };
         grant(hashes.py(), self.0.allocate(request_id, &demand, &hashes))
     }

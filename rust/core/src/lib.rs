@@ -1,7 +1,7 @@
 //! A paged KV cache as a state machine: no Python, no I/O, no threads, no clock.
 //!
 //! [`Cache`] is the entry point. It keeps a block table for each request, on top of a pool of
-//! reference-counted blocks, a prefix tree that finds them and an [`EvictionPolicy`] that gives
+//! reference-counted blocks, a prefix tree that finds them and an [`Eviction`] policy that gives
 //! them up. Each [`LayerKind`] is a rule for which blocks a table needs, and [`Layout::split`] ends
 //! prefill chunks where a recurrent state can be kept. [`BlockHasher`] computes the chained hashes
 //! that name prefixes.
@@ -10,6 +10,7 @@
 
 mod cache;
 mod chain;
+mod claims;
 mod error;
 mod eviction;
 mod hasher;
@@ -26,10 +27,12 @@ mod tables;
 mod tree;
 mod turns;
 
-pub use cache::{Bookmark, Cache, Command, Copies, Demand, Hit, Misses, Moment, NewBlocks, Remap};
+pub use cache::{
+    Bookmark, Cache, Command, Copies, Demand, Hint, Hit, Misses, Moment, NewBlocks, Remap,
+};
 pub use chain::{BlockHash, Chain};
 pub use error::{Error, Result};
-pub use eviction::{Eviction, EvictionPolicy, Lru};
+pub use eviction::Eviction;
 pub use hasher::{Algorithm, BlockHasher};
 pub use kinds::{Group, LayerKind, Window};
 pub use layout::{Layout, Settings};

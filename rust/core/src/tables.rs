@@ -7,7 +7,7 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 use crate::history::Stretch;
 use crate::states::States;
 use crate::tree::{NodeId, ROOT};
-use crate::{BlockId, Error, Group, Moment, NULL_BLOCK, Prompt, Result, Step};
+use crate::{BlockId, Error, Group, Hint, Moment, NULL_BLOCK, Prompt, Result, Step};
 
 /// What one request holds.
 pub struct Table {
@@ -32,6 +32,9 @@ pub struct Table {
     pub replaced: Vec<(Moment, BlockId)>,
     /// What the history made of it at its admission. Empty if there is no history.
     pub stretches: Vec<Stretch>,
+    pub hint: Hint,
+    /// It is about to wait, and to resume.
+    pub is_preempted: bool,
 }
 
 pub struct Duplicate {
@@ -105,6 +108,12 @@ pub struct UnusedName<'a> {
     bucket: u64,
 }
 
+impl UnusedName<'_> {
+    pub fn as_str(&self) -> &str {
+        self.name
+    }
+}
+
 /// Closed tables are reused with their buffers, so that steady traffic allocates nothing.
 pub struct Tables {
     tables: Vec<Table>,
@@ -170,6 +179,8 @@ impl Tables {
             duplicates: Vec::new(),
             replaced: Vec::new(),
             stretches: Vec::new(),
+            hint: Hint::default(),
+            is_preempted: false,
         });
         self.tables.len() - 1
     }
@@ -202,6 +213,7 @@ impl Tables {
         table.tip = ROOT;
         table.replaced.clear();
         table.stretches.clear();
+        (table.hint, table.is_preempted) = (Hint::default(), false);
         self.closed.push(place);
     }
 

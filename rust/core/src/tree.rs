@@ -55,6 +55,11 @@ impl Keys {
         }
     }
 
+    pub fn last_key(self) -> Key {
+        let (node, group) = (self.last(), self.group);
+        Key { node, group }
+    }
+
     /// Both sets of keys. Where both have one, it is `newer`'s.
     pub fn and(self, newer: Self) -> Self {
         let pick = |old, new| if new == ROOT { old } else { new };
@@ -121,12 +126,31 @@ impl PrefixTree {
         (0..generations).fold(node, |node, _| self.node(node).parent)
     }
 
+    /// `node` and its ancestors, without the root.
+    pub fn upwards(&self, node: NodeId) -> impl Iterator<Item = NodeId> {
+        successors(Some(node), |&it| Some(self.node(it).parent)).take_while(|&it| it != ROOT)
+    }
+
     /// The nodes after the root, down to `node`.
     pub fn path_to(&self, node: NodeId) -> Vec<NodeId> {
-        let upwards = successors(Some(node), |&it| Some(self.node(it).parent));
-        let mut path: Vec<_> = upwards.take_while(|&it| it != ROOT).collect();
+        let mut path: Vec<_> = self.upwards(node).collect();
         path.reverse();
         path
+    }
+
+    /// `node`, or if it has just been removed, the nearest ancestor that has not.
+    pub fn survivor(&self, node: NodeId) -> NodeId {
+        self.upwards(node)
+            .find(|&it| self.is_needed(it))
+            .unwrap_or(ROOT)
+    }
+
+    pub fn has_child(&self, node: NodeId) -> bool {
+        self.node(node).heir != ROOT || self.node(node).forks > 0
+    }
+
+    pub fn is_pinned(&self, node: NodeId) -> bool {
+        self.node(node).pins > 0
     }
 
     pub fn child(&self, parent: NodeId, hash: &BlockHash) -> Option<NodeId> {
@@ -180,6 +204,12 @@ impl PrefixTree {
         Some(link.checked_sub(self.num_blocks).unwrap_or(link))
     }
 
+    /// Whether more than one block has these contents.
+    pub fn has_copies(&self, key: Key) -> bool {
+        let ring = self.copies[self.ring_index(key)];
+        self.links.iter(ring).nth(1).is_some()
+    }
+
     /// Changes the keys under which `block` is found.
     #[inline(never)]
     pub fn rekey(&mut self, block: BlockId, old: Option<Keys>, new: Option<Keys>) {
@@ -226,9 +256,8 @@ impl PrefixTree {
     }
 
     fn is_needed(&self, id: NodeId) -> bool {
-        let node = self.node(id);
         let has_block = || self.keys(id).any(|key| self.block(key).is_some());
-        node.heir != ROOT || node.forks > 0 || node.pins > 0 || has_block()
+        self.has_child(id) || self.is_pinned(id) || has_block()
     }
 
     fn grow(&mut self) -> NodeId {

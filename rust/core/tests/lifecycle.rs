@@ -3,8 +3,7 @@
 use std::cell::Cell;
 
 use kvtide_core::{
-    BlockHash, BlockId, Bookmark, Cache, Chain, Demand, Error, EvictionPolicy, Group, LayerKind,
-    Layout, Settings,
+    BlockHash, BlockId, Bookmark, Cache, Chain, Demand, Error, Group, LayerKind, Layout, Settings,
 };
 
 const BLOCK_SIZE: usize = 4;
@@ -182,52 +181,4 @@ fn an_estimate_follows_the_end_of_a_hit_and_is_cheap_while_that_stands_still() {
     }
     cache.reset().unwrap();
     assert_eq!(cache.estimate_hit(&waiting, usize::MAX, &mut last), Ok(0));
-}
-
-/// Evicts the newest idle block. With `forgetful`, it loses track of them instead.
-struct Stack {
-    idle: Vec<BlockId>,
-    forgetful: bool,
-}
-
-impl EvictionPolicy for Stack {
-    fn insert(&mut self, block: BlockId) {
-        self.idle.extend((!self.forgetful).then_some(block));
-    }
-
-    fn remove(&mut self, block: BlockId) {
-        self.idle.retain(|&idle| idle != block);
-    }
-
-    fn demote(&mut self, _: BlockId) {}
-
-    fn victim(&mut self) -> Option<BlockId> {
-        self.idle.last().copied()
-    }
-
-    fn blocks(&self) -> Vec<BlockId> {
-        self.idle.clone()
-    }
-}
-
-fn cache_with_stack(forgetful: bool) -> Cache {
-    let idle = Vec::new();
-    let layout = Layout::dense(3, BLOCK_SIZE).unwrap();
-    Cache::with_policy(layout, Box::new(Stack { idle, forgetful }))
-}
-
-#[test]
-fn another_policy_chooses_the_victim_and_the_pool_clears_its_hash() {
-    let mut cache = cache_with_stack(false);
-    let (older, newer) = (serve(&mut cache, "a"), serve(&mut cache, "b"));
-    assert_eq!(serve(&mut cache, "c"), newer);
-    assert_eq!(found(&cache, "a"), older);
-    assert_forgotten(cache, "b");
-}
-
-#[test]
-fn the_integrity_check_catches_a_policy_that_loses_blocks() {
-    let mut cache = cache_with_stack(true);
-    serve(&mut cache, "a");
-    assert!(matches!(cache.check_integrity(), Err(Error::Corrupt(_))));
 }

@@ -27,8 +27,8 @@ pub struct Demand<'a> {
     pub unzeroed_groups: &'a [usize],
     /// Never merge its blocks with other copies.
     pub keeps_own_blocks: bool,
-    /// It did not look for a hit, so it misses nothing.
-    pub skips_lookup: bool,
+    /// Leave it out of [`Cache::misses`].
+    pub is_uncounted: bool,
 }
 
 impl Demand<'_> {
@@ -76,6 +76,9 @@ impl Cache {
             Err(name) => self.open(name, demand, chain),
         };
         let place = place.inspect_err(|error| self.extents.note_refusal(error))?;
+        if !self.pool.claims.waiting.is_empty() {
+            self.dismiss(request);
+        }
         let table = &mut self.tables[place];
         (table.prompt, table.keeps_own_blocks) = (demand.prompt, demand.keeps_own_blocks);
         table.is_cramped = self.layout.is_cramped(demand.step.length);
@@ -155,7 +158,7 @@ impl Cache {
 
         let place = self.open_table(name, demand, chain)?;
         shared().for_each(|block| self.pool.retain(block));
-        self.pool.tree.move_pin(ROOT, tip);
+        self.pool.move_pin(ROOT, tip);
         let table = &mut self.tables[place];
         (table.num_reused, table.num_published) = (demand.num_reused, demand.num_reused);
         table.tip = tip;

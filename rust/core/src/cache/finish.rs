@@ -68,7 +68,7 @@ impl Cache {
     #[inline]
     pub fn release(&mut self, detached: Detached) {
         if !self.tables[detached.place()].stretches.is_empty() {
-            self.record_departure(detached.place());
+            self.shelve(detached.place());
         }
         self.tables.close(detached, |table| {
             (table.replaced.iter()).for_each(|&(_, block)| self.pool.put(block));
@@ -76,7 +76,7 @@ impl Cache {
                 // Tails go first: a block is no use without those before it.
                 (row.blocks.iter().rev()).for_each(|&block| self.pool.put(block));
             }
-            self.pool.tree.move_pin(table.tip, ROOT);
+            self.pool.move_pin(table.tip, ROOT);
         });
     }
 }

@@ -3,7 +3,7 @@
 use super::Cache;
 use crate::step::floor_to;
 use crate::tree::{Key, NodeId, ROOT};
-use crate::{BlockId, Chain, Group, NULL_BLOCK, Result};
+use crate::{BlockHash, BlockId, Chain, Group, NULL_BLOCK, Result};
 
 /// The longest cached prefix that every group can serve.
 #[derive(Debug, PartialEq, Eq)]
@@ -44,6 +44,18 @@ impl Cache {
             blocks: rows.collect(),
             junction: if shared > num_tokens { shared } else { 0 },
         })
+    }
+
+    /// The node and the length of the hit that [`Cache::lookup`] would find.
+    pub(super) fn end_of_hit(
+        &self,
+        hashes: &[BlockHash],
+        max_tokens: usize,
+        length: usize,
+    ) -> (NodeId, usize) {
+        let path = Path::find(self, hashes, max_tokens, length).expect("these are hashes");
+        let hit = path.longest_hit(self.layout.cached_groups(), path.num_tokens());
+        (path.node_at(hit), hit)
     }
 
     /// An upper bound on a hit that changes when the hit can have, for a request that asks at

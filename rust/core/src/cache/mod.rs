@@ -3,16 +3,19 @@
 mod admit;
 mod extents;
 mod finish;
+mod foresee;
 mod grow;
 mod lookup;
 mod merge;
 mod orders;
 mod publish;
 mod recall;
+mod shelve;
 
 pub use admit::Demand;
 pub use extents::Command;
 use extents::Extents;
+pub use foresee::Hint;
 pub use grow::NewBlocks;
 use hashbrown::HashSet;
 pub use lookup::{Bookmark, Hit};
@@ -26,7 +29,7 @@ use crate::history::History;
 use crate::pool::Pool;
 use crate::tables::{Table, Tables};
 use crate::turns::Turns;
-use crate::{BlockId, Error, Eviction, EvictionPolicy, Layout, Lru, Result};
+use crate::{BlockId, Error, Eviction, Layout, Result};
 
 /// A paged KV cache with prefix sharing.
 pub struct Cache {
@@ -45,24 +48,24 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// An empty cache that evicts by [`Lru`].
+    /// An empty cache that evicts by LRU, and has no history.
     pub fn new(layout: Layout) -> Self {
-        let policy = Box::new(Lru::new(layout.num_blocks));
-        Self::with_policy(layout, policy)
+        Self::with_pool(Pool::new(&layout, Eviction::Lru), layout)
     }
 
     /// An empty cache that remembers what it has held, and so can tell why a request missed.
-    pub fn with_history(layout: Layout, _: Eviction) -> Self {
-        let is_caching = layout.cached_groups().next().is_some();
-        let mut cache = Self::new(layout);
-        cache.pool.history = is_caching.then(|| History::new(&cache.layout));
-        cache
+    pub fn with_history(layout: Layout, eviction: Eviction) -> Self {
+        if layout.cached_groups().next().is_none() {
+            return Self::new(layout);
+        }
+        let mut pool = Pool::new(&layout, eviction);
+        pool.history = Some(History::new(&layout));
+        Self::with_pool(pool, layout)
     }
 
-    /// An empty cache that evicts by `policy`.
-    pub fn with_policy(layout: Layout, policy: Box<dyn EvictionPolicy>) -> Self {
+    fn with_pool(pool: Pool, layout: Layout) -> Self {
         Self {
-            pool: Pool::new(&layout, policy),
+            pool,
             tables: Tables::new(layout.groups.len()),
             turns: Turns::default(),
             orders: Orders::default(),
@@ -140,7 +143,8 @@ impl Cache {
     /// Checks that the tables, the slots, the tree and the policy all agree. Takes linear time.
     pub fn check_integrity(&self) -> Result<()> {
         let copied = self.orders.copies.iter().flat_map(|&(from, to)| [from, to]);
-        let pins: Vec<_> = self.tables.iter().map(|table| table.tip).collect();
+        let tips = self.tables.iter().map(|table| table.tip);
+        let pins: Vec<_> = tips.chain(self.pool.claims.pins()).collect();
         let held = self.tables.iter().flat_map(Table::held).chain(copied);
         self.pool.check_integrity(held, &pins)?;
         self.check_extents()

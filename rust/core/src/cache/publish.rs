@@ -66,7 +66,7 @@ impl Cache {
                 }
             }
         }
-        self.pool.tree.move_pin(tip, node);
+        self.pool.move_pin(tip, node);
         let table = &mut self.tables[place];
         (table.num_published, table.tip) = (end, node);
         Ok(())
@@ -141,7 +141,7 @@ impl Cache {
             unwritten.for_each(|&block| self.pool.unpublish(block));
         }
         let tip = self.node_at(table, start);
-        self.pool.tree.move_pin(table.tip, tip);
+        self.pool.move_pin(table.tip, tip);
         let table = &mut self.tables[place];
         (table.num_published, table.tip) = (start, tip);
         table.last_state = table.last_state.min(start);

@@ -21,7 +21,7 @@ pub struct Misses {
 }
 
 impl Cache {
-    /// What admissions have missed so far. A request that resumes is counted again.
+    /// What admissions have missed so far.
     pub fn misses(&self) -> Misses {
         self.misses
     }
@@ -58,8 +58,11 @@ impl Cache {
             .map(|it| chain.hash_at(it))
             .collect::<Result<_>>()?;
 
+        // To come back after a preemption is no sign of reuse.
+        let resumed = self.pool.claims.take_stretches(name.as_str());
         let place = self.tables.open(name);
-        self.tables[place].stretches = history.admit(&trail, cached / hash_size, length);
+        self.tables[place].stretches =
+            resumed.unwrap_or_else(|| history.admit(&trail, cached / hash_size, length));
         // One block that is gone makes all after it useless.
         let mut given_from = seen;
         for (index, hash) in suspects.iter().enumerate() {
@@ -67,7 +70,7 @@ impl Cache {
                 given_from = given_from.min(self.layout.align_down(hit + index * hash_size));
             }
         }
-        if !demand.skips_lookup {
+        if !demand.is_uncounted {
             let cached = cached.min(given_from);
             self.misses.state_missing += (cached - hit) as u64;
             self.misses.evicted += (given_from - cached) as u64;
@@ -75,18 +78,9 @@ impl Cache {
             self.misses.never_seen += (reusable - seen) as u64;
             self.misses.unaligned_tail += length.saturating_sub(reusable) as u64;
         }
-        Ok(place)
-    }
-
-    /// Tells the history of a request that is being released.
-    #[inline(never)]
-    pub(super) fn record_departure(&mut self, place: usize) {
-        let (table, pool) = (&self.tables[place], &mut self.pool);
-        let nodes = pool.tree.path_to(table.tip);
-        if let Some(history) = &mut pool.history {
-            history.leave(&table.stretches, nodes.len(), |it| {
-                pool.tree.hash(nodes[it])
-            });
+        if let Some(adaptive) = self.pool.policy.adaptive() {
+            adaptive.learn(history);
         }
+        Ok(place)
     }
 }

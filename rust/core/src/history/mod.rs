@@ -6,6 +6,8 @@
 
 mod class;
 mod marks;
+mod novelty;
+mod odds;
 
 use std::collections::VecDeque;
 use std::mem;
@@ -13,6 +15,9 @@ use std::mem;
 pub use class::Class;
 use hashbrown::HashSet;
 use marks::{Marks, Serial, fingerprint};
+use novelty::Novelty;
+pub use odds::Worth;
+use odds::{NUM_BINS, Odds, bin, first_age};
 
 use crate::{BlockHash, Chain, Layout, Result};
 
@@ -32,6 +37,7 @@ pub struct Stretch {
     pub class: Class,
     /// How many earlier requests led up to it.
     num_uses: u8,
+    pace: f32,
 }
 
 /// Positions are in hashes.
@@ -41,8 +47,11 @@ struct Visit {
     end: u32,
     /// As it was made.
     length: u32,
+    /// When it was made.
+    time: u32,
     class: Class,
     num_uses: u8,
+    pace: f32,
 }
 
 /// How far a chain follows each visit, first to last.
@@ -60,6 +69,14 @@ pub struct History {
     /// The fingerprints of blocks that went with their memory: the latest, and those before.
     given_away: [HashSet<u64>; 2],
     num_blocks: usize,
+    now: u64,
+    odds: Odds,
+    faded_at: u64,
+    /// By bin of ages: the number of the first visit that has not outlived it.
+    frontiers: [u64; NUM_BINS - 1],
+    /// Of late, how often a prompt that was continued had its answer repeated too.
+    answer_reuse: f32,
+    novelty: Novelty,
 }
 
 impl History {
@@ -81,7 +98,35 @@ impl History {
             hash_size,
             given_away: Default::default(),
             num_blocks: layout.num_blocks,
+            now: 0,
+            odds: Odds::new(),
+            faded_at: 0,
+            frontiers: [0; NUM_BINS - 1],
+            answer_reuse: 1.0,
+            novelty: Novelty::default(),
         }
+    }
+
+    /// How many requests have been admitted.
+    pub fn now(&self) -> u64 {
+        self.now
+    }
+
+    /// The age past which visits have been forgotten.
+    pub fn horizon(&self) -> u32 {
+        let oldest = self.visits.front().filter(|_| self.num_forgotten > 0);
+        oldest.map_or(u32::MAX, |visit| visit.age(self.now))
+    }
+
+    pub fn are_answers_reused(&self) -> bool {
+        self.answer_reuse > 0.25
+    }
+
+    /// What blocks are worth, by the evidence so far.
+    pub fn worth(&mut self) -> Worth {
+        self.odds
+            .fade((self.now - mem::replace(&mut self.faded_at, self.now)) as u32);
+        self.odds.worth()
     }
 
     /// Follows the first `depth` hashes of `chain`, of which `num_cached` are known to have come
@@ -117,12 +162,16 @@ impl History {
     /// Admits a prompt of `length` tokens that followed `trail`, and divides it into stretches.
     pub fn admit(&mut self, trail: &Trail, num_cached: usize, length: usize) -> Vec<Stretch> {
         let (mut stretches, mut num_turns) = (Vec::new(), 0);
+        let mut pace = 0.0;
         for &(serial, reached) in &trail.0 {
             let place = self.place(serial);
             let visit = &mut self.visits[place];
             let num_left = visit.end.saturating_sub(reached as u32);
             // A chat template may rewrite a prompt's last tokens in the next turn.
             let is_continued = num_left <= visit.length / 8;
+            if visit.class != Class::ANSWER && visit.start < visit.end {
+                pace = visit.pace_until(self.now);
+            }
             let num_uses = visit.num_uses.saturating_add(1);
             if visit.class.is_shared() || !(is_continued || visit.class == Class::ANSWER) {
                 Stretch::shared(reached, num_uses).append_to(&mut stretches);
@@ -130,8 +179,20 @@ impl History {
             } else {
                 num_turns = num_uses;
             }
+            let (class, bin, before) = (visit.class, bin(visit.age(self.now)), visit.weight());
             visit.cut(reached);
+            self.odds.reuse(class, bin, before - visit.weight());
+            if class.is_own() && visit.weight() < before {
+                visit.class = Class::LEFTOVER;
+                self.odds.cross(visit.class, bin, visit.weight());
+                let next = self.visits.get(place + 1).filter(|_| num_left == 0);
+                if next.is_some_and(|it| it.class == Class::ANSWER) {
+                    let is_repeated = trail.0.iter().any(|it| it.0 == serial.wrapping_add(1));
+                    self.answer_reuse += (f32::from(is_repeated) - self.answer_reuse) / 32.0;
+                }
+            }
         }
+        self.grow_older();
         if num_cached > trail.depth() {
             // A running request has it, and leaves its visits only when it ends.
             match num_turns {
@@ -140,9 +201,14 @@ impl History {
             }
         }
         let num_added = length.saturating_sub(trail.depth().max(num_cached) * self.hash_size);
+        let is_new = num_turns == 0 && num_added > length / 2;
         let own = Stretch {
             end: length / self.hash_size,
-            class: Class::own(num_turns, num_added),
+            class: match self.novelty.is_burst(is_new) {
+                true => Class::BURST,
+                false => Class::own(num_turns, num_added, pace),
+            },
+            pace,
             num_uses: num_turns,
         };
         own.append_to(&mut stretches);
@@ -199,6 +265,21 @@ impl History {
         latest.remove(&print) | earlier.remove(&print)
     }
 
+    /// Lets one admission pass, and counts the visits that it takes into the next bin of ages.
+    fn grow_older(&mut self) {
+        self.now += 1;
+        for (bin, frontier) in self.frontiers.iter_mut().enumerate() {
+            *frontier = self.num_forgotten.max(*frontier);
+            while let Some(visit) = self.visits.get((*frontier - self.num_forgotten) as usize)
+                && visit.age(self.now) >= first_age(bin + 1)
+            {
+                self.odds.cross(visit.class, bin, visit.weight());
+                self.odds.cross(visit.class, bin + 1, visit.weight());
+                *frontier += 1;
+            }
+        }
+    }
+
     fn push(&mut self, start: usize, end: usize, stretch: &Stretch) -> Serial {
         if self.visits.len() == self.max_visits {
             self.visits.pop_front();
@@ -207,12 +288,15 @@ impl History {
             let room = self.max_visits - self.visits.len();
             (self.visits).reserve_exact(room.min(self.visits.len() + 64));
         }
+        self.odds.cross(stretch.class, 0, 1.0);
         self.visits.push_back(Visit {
             start: start as u32,
             end: end as u32,
             length: (end - start) as u32,
+            time: self.now as u32,
             class: stretch.class,
             num_uses: stretch.num_uses,
+            pace: stretch.pace,
         });
         (self.num_forgotten + self.visits.len() as u64 - 1) as Serial
     }
@@ -234,6 +318,21 @@ impl Trail {
 }
 
 impl Visit {
+    fn age(&self, now: u64) -> u32 {
+        (now as u32).wrapping_sub(self.time)
+    }
+
+    /// Its conversation's pace, if the next turn comes `now`. The last four pauses count most.
+    fn pace_until(&self, now: u64) -> f32 {
+        let pause = (1.0 + self.age(now) as f32).log2();
+        self.pace + (pause - self.pace) / f32::from(self.num_uses.min(3) + 1)
+    }
+
+    /// The part of it that no later request has taken.
+    fn weight(&self) -> f32 {
+        (self.end - self.start) as f32 / self.length as f32
+    }
+
     /// Hands what lies before `depth` to a later request.
     fn cut(&mut self, depth: usize) {
         self.start = (depth as u32).clamp(self.start, self.end);
@@ -245,6 +344,7 @@ impl Stretch {
         Self {
             end,
             class: Class::shared(num_uses),
+            pace: 0.0,
             num_uses,
         }
     }

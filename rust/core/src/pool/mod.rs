@@ -12,14 +12,20 @@
 //! `Withheld` in an elastic pool.
 //! So a block that returns to the allocator has no hash.
 
+mod guard;
+
 use std::cmp::Reverse;
 use std::mem;
 use std::ops::Range;
 
+use guard::Roles;
+
+use crate::claims::Claims;
 use crate::error::ensure;
+use crate::eviction::Policy;
 use crate::history::History;
-use crate::tree::{Key, Keys, NodeId, PrefixTree};
-use crate::{BlockId, EvictionPolicy, Layout, Result};
+use crate::tree::{Key, Keys, NodeId, PrefixTree, ROOT};
+use crate::{BlockId, Eviction, Layout, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Slot {
@@ -66,14 +72,16 @@ pub struct Pool {
     /// By block: whether it is withheld once no request holds it. Empty for a fixed pool.
     is_closed: Vec<bool>,
     num_withheld: usize,
-    policy: Box<dyn EvictionPolicy>,
+    roles: Roles,
+    pub policy: Policy,
+    pub claims: Claims,
     pub tree: PrefixTree,
     pub history: Option<History>,
     pub num_evicted: u64,
 }
 
 impl Pool {
-    pub fn new(layout: &Layout, policy: Box<dyn EvictionPolicy>) -> Self {
+    pub fn new(layout: &Layout, eviction: Eviction) -> Self {
         let mut slots = vec![Slot::Free; layout.num_blocks];
         slots[0] = Slot::Null;
         Self {
@@ -82,7 +90,9 @@ impl Pool {
             num_idle: 0,
             is_closed: Vec::new(),
             num_withheld: 0,
-            policy,
+            roles: Roles::new(layout),
+            policy: Policy::new(eviction, layout.num_blocks),
+            claims: Claims::default(),
             tree: PrefixTree::new(layout),
             history: None,
             num_evicted: 0,
@@ -188,7 +198,7 @@ impl Pool {
         match *slot {
             Slot::Published { refs, keys } => {
                 *slot = Slot::Private { refs };
-                self.tree.rekey(block, Some(keys), None);
+                self.remove_keys(block, keys);
             }
             Slot::Idle { .. } => self.release(block),
             Slot::Null | Slot::Free | Slot::Withheld | Slot::Private { .. } => {}
@@ -196,13 +206,16 @@ impl Pool {
     }
 
     pub fn evict_all_idle(&mut self) {
+        while let Some(node) = self.claims.give_way() {
+            self.move_pin(node, ROOT);
+        }
         while self.num_idle > 0 {
             self.evict_victim();
         }
     }
 
     fn evict_victim(&mut self) {
-        let victim = self.policy.victim().expect("a block is idle");
+        let victim = self.choose_victim();
         self.evict(victim);
     }
 
@@ -226,8 +239,8 @@ impl Pool {
         match mem::replace(&mut self.slots[block as usize], Slot::Free) {
             Slot::Private { refs: 1 } => {}
             Slot::Idle { keys } => {
-                self.tree.rekey(block, Some(keys), None);
                 self.policy.remove(block);
+                self.remove_keys(block, keys);
                 self.num_idle -= 1;
             }
             other => unreachable!("block {block} is to be released, yet {other:?}"),
@@ -237,6 +250,13 @@ impl Pool {
         } else {
             self.free.push(block);
         }
+    }
+
+    #[inline(never)]
+    fn remove_keys(&mut self, block: BlockId, keys: Keys) {
+        self.tree.rekey(block, Some(keys), None);
+        self.review(keys.end);
+        self.review(keys.inside);
     }
 
     #[inline]
@@ -364,19 +384,17 @@ impl Pool {
             Corrupt,
             "the free list's blocks are not the free blocks"
         );
-        Ok(())
+        self.check_parked()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Lru;
-    use crate::tree::ROOT;
 
     /// What the check says of a pool with block 1 idle and block 2 held, after `damage`.
     fn verdict(damage: impl FnOnce(&mut Pool)) -> String {
-        let mut pool = Pool::new(&Layout::dense(4, 1).unwrap(), Box::new(Lru::new(4)));
+        let mut pool = Pool::new(&Layout::dense(4, 1).unwrap(), Eviction::Lru);
         let (idle, held) = (pool.take(), pool.take());
         let node = pool.tree.descend(ROOT, &[1; 32]);
         pool.publish(idle, Keys::one(Key { node, group: 0 }, false));
@@ -393,6 +411,7 @@ mod tests {
         assert!(stale_hash.contains("block 1 is Free, but 0 tables hold it and the tree has Some"));
         assert!(verdict(|pool| pool.put(2)).contains("block 2 is Free, but 1 tables hold it"));
         assert!(verdict(|pool| pool.retain(1)).contains("but 0 tables hold it"));
+        assert!(verdict(|pool| pool.policy.remove(1)).contains("policy"));
         assert!(verdict(|pool| pool.free.push(3)).contains("free list"));
         assert!(verdict(|pool| pool.free.clear()).contains("free list"));
         assert!(verdict(|pool| pool.tree.move_pin(ROOT, 1)).contains("pins"));
