@@ -1,5 +1,7 @@
 //! Handing an ended request's blocks to the history and to adaptive eviction.
 
+use std::cmp::Reverse;
+
 use super::Cache;
 use crate::eviction::Shelf;
 use crate::history::{Class, Stretch};
@@ -37,7 +39,7 @@ impl Cache {
         let mut partings = self.take_rows(place);
         self.take_passed(place, &path, &mut partings);
         // Tails first, and a state before the attention that it serves.
-        partings.sort_by(|a, b| (b.end, b.is_sparse).cmp(&(a.end, a.is_sparse)));
+        partings.sort_by_key(|it| Reverse((it.end, it.is_sparse)));
         let mut partings = partings.into_iter().peekable();
         while let Some((start, shelf)) = shelves.pop() {
             self.pool.fill(shelf);
