@@ -11,7 +11,10 @@ _UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate(_PREFIXES, start=1)
     for suffix, base in [("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000)]
 }
-_SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(%|[a-z]*)", re.ASCII)
+_NUMBER = r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})"
+_SIZE = re.compile(_NUMBER + r"\s*(%|[a-z]*)", re.ASCII)
+_TOKENS = re.compile(_NUMBER + r"\s*+(k|m|e\d|)\s*+(?:tokens)?", re.ASCII)
+_POWERS_OF_TEN = {"": 0, "k": 3, "m": 6} | {f"e{power}": power for power in range(10)}
 _MAX_BYTES = 2**63 - 1
 
 
@@ -59,3 +62,19 @@ def format_size(n: int) -> str:
             break
         amount, unit = amount / 1024, f"{prefix}iB"
     return f"{amount:.2f}".rstrip("0").rstrip(".") + f" {unit}"
+
+
+def parse_tokens(text: str) -> int | None:
+    """Reads `500k`, `1.5M`, `1e6` or `4096`, in either case. None for anything else."""
+    if (match := _TOKENS.fullmatch(text.strip().lower().replace("_", ""))) is None:
+        return None
+    return int(Fraction(match[1]) * 10 ** _POWERS_OF_TEN[match[2]])
+
+
+def format_tokens(n: int) -> str:
+    """Like `512`, `500k` or `1.25M`, to three digits, which `parse_tokens` reads back."""
+    rounded = float(f"{n:.3g}")
+    for unit, scale in [("M", 10**6), ("k", 10**3)]:
+        if rounded >= scale:
+            return f"{rounded / scale:f}".rstrip("0").rstrip(".") + unit
+    return str(n)

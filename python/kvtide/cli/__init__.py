@@ -2,10 +2,13 @@
 
 import argparse
 import logging
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 
 from kvtide import __version__
+from kvtide.cli import _replay
 from kvtide.cli._limit import limit
 from kvtide.cli._status import status
 from kvtide.cli._top import top
@@ -17,9 +20,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     run: Callable[..., int] = options.pop("run")
     try:
         return run(**options)
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would flush into the pipe again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except (ValueError, OSError) as error:
         print(f"kvtide: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,6 +53,9 @@ def _parser() -> argparse.ArgumentParser:
         help="like 8GiB, or 50%% of what its pool may map, or `none` to lift the limit",
     )
     command.add_argument("--device", help="only on this device, as `kvtide status` shows it")
+    _replay.add_arguments(
+        add("replay", _replay.replay, "show the hit rate that each pool size gives on a trace")
+    )
     return parser
 
 

@@ -1,0 +1,1 @@
+"""What is behind `kvtide replay`. Only the command is public."""

@@ -1,0 +1,68 @@
+"""Hit rate against pool size, as a picture."""
+
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+from kvtide._sizes import format_size, format_tokens
+from kvtide.replay._sweep import Pool, Sweep
+
+_FORMATS = (".png", ".svg", ".pdf")
+_MAX_TICKS = 10
+_STYLE = {
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    # A file's name is not mathematics, even with two dollar signs in it.
+    "text.parse_math": False,
+    # These two keep an SVG small, and the same from run to run.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "kvtide",
+}
+
+
+def require_chart(path: Path) -> None:
+    """Finds before a long run what would stop `save_chart` after it."""
+    if path.suffix.lower() not in _FORMATS:
+        raise ValueError(f"--plot takes a file name that ends in {', '.join(_FORMATS)}")
+    if not path.parent.is_dir():
+        raise ValueError(f"there is no folder {str(path.parent)!r} for the chart")
+    if find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib: run `pip install matplotlib`")
+
+
+def save_chart(sweep: Sweep, title: str, path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    pools = sweep.pools
+    sizes = [pool.tokens for pool in pools]
+    with rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+        axes = figure.subplots()
+        ceiling = sweep.max_hit_rate
+        axes.axhline(ceiling, color="0.6", linestyle=":", label="Every repeated prefix")
+        if best := [it.optimum_hit_rate for it in pools if it.optimum_hit_rate is not None]:
+            axes.plot(sizes, best, "^--", color="0.4", markersize=4, label="Offline optimum")
+        adaptive, lru = [it.adaptive.hit_rate for it in pools], [it.lru.hit_rate for it in pools]
+        axes.plot(sizes, adaptive, "o-", color="#0072b2", linewidth=2, label="Adaptive", zorder=3)
+        axes.plot(sizes, lru, "s-", color="#d55e00", markersize=4, label="LRU")
+        axes.set_xscale("log")
+        axes.minorticks_off()
+        marked = pools[:: -(-len(pools) // _MAX_TICKS)]
+        axes.set_xticks([pool.tokens for pool in marked], [_label(pool) for pool in marked])
+        axes.set_ylim(0, 1.08 * ceiling or 1)
+        axes.yaxis.set_major_formatter(PercentFormatter(1, 0 if ceiling > 0.2 else None))
+        unit = "tokens" if sweep.block_bytes is None else "tokens and memory"
+        axes.set(xlabel=f"Pool size, in {unit}", ylabel="Prompt tokens that hit")
+        axes.set_title(title, loc="left")
+        axes.grid(color="0.92")
+        axes.legend(frameon=False)
+        is_svg = path.suffix.lower() == ".svg"
+        figure.savefig(path, dpi=150, metadata={"Date": None} if is_svg else None)
+
+
+def _label(pool: Pool) -> str:
+    memory = "" if pool.bytes is None else f"\n{format_size(pool.bytes)}"
+    return format_tokens(pool.tokens) + memory

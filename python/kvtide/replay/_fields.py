@@ -1,0 +1,58 @@
+"""Values in a user's JSON, however they are spelt."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+
+# Past this, neighbouring whole numbers are one float.
+_MAX_EXACT_FLOAT = 2**53
+
+
+def whole_number(name: str, value: object, least: int, most: int) -> int:
+    """Reads 7, 7.0 and "7" alike."""
+    number = value
+    if isinstance(value, str):
+        with suppress(ValueError):
+            number = float(value)
+    if isinstance(number, int | float) and not isinstance(number, bool):  # noqa: SIM102
+        if least <= number <= most and number == int(number):
+            return int(number)
+    raise ValueError(f"{name} must be a whole number from {least} to {most:,}, got {show(value)}")
+
+
+def identifier(name: str, value: object) -> str:
+    """One spelling for 7, 7.0 and "7". Any other text is an id too."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < _MAX_EXACT_FLOAT:
+        value = int(value)
+    if type(value) in (int, str) and (text := str(value).strip()):
+        return text
+    raise ValueError(f"{name} must hold whole numbers or strings, got {show(value)}")
+
+
+def moment(value: object) -> float:
+    """A number in any unit, or an ISO 8601 time as seconds. Nanoseconds keep every digit."""
+    if type(value) is int:
+        return value
+    if isinstance(value, str | float):
+        for read in (int, float, _seconds) if isinstance(value, str) else (float,):
+            with suppress(ValueError, OverflowError):
+                if math.isfinite(number := read(value)):  # type: ignore[arg-type]
+                    return number
+    raise ValueError(f"timestamp must be a number or an ISO 8601 time, got {show(value)}")
+
+
+def _seconds(text: str) -> float:
+    time = datetime.fromisoformat(text.strip())
+    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+
+
+def first_key(fields: Mapping[str, object], *keys: str) -> str | None:
+    """The first of `keys` that has a value."""
+    return next((key for key in keys if fields.get(key) is not None), None)
+
+
+def show(value: object) -> str:
+    """Short, and safe in a terminal."""
+    return "nothing" if value is None else reprlib.repr(value)

@@ -1,0 +1,95 @@
+"""The pool sizes to try."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvtide._sizes import Size, parse_tokens
+from kvtide.replay._geometry import Geometry
+from kvtide.replay._optimum import Optimum
+from kvtide.replay._prompts import Prompt
+
+MAX_POOLS = 64
+# The null block and one to use, and the core's limit.
+MIN_POOL_BLOCKS, MAX_POOL_BLOCKS = 2, 1 << 26
+
+_NUM_USUAL_POOLS = 8
+# A real policy needs several times the memory in which the optimum gets every hit.
+_DOUBLINGS_PAST_THE_OPTIMUM = 3
+_SEPARATOR = re.compile(r"[,;]|\s(?=[\d.])")
+
+
+class PoolSize(NamedTuple):
+    """Tokens or bytes are as they were asked for, and hold a whole number of blocks."""
+
+    blocks: int
+    tokens: int
+    bytes: int | None
+
+
+def parse_pools(text: str, geometry: Geometry) -> list[PoolSize]:
+    """Reads a list like `500k,1M,24GiB`."""
+    if re.search(r"\d[,\s]0\d\d", text):
+        raise ValueError(f"commas and spaces part the sizes in {text!r}: write 1M for 1,000,000")
+    sizes = [size.strip() for size in _SEPARATOR.split(text) if size.strip()]
+    if not 1 <= len(sizes) <= MAX_POOLS:
+        raise ValueError(f"give from 1 to {MAX_POOLS} sizes, like 500k,1M,2M")
+    return sorted({_parse(size, geometry) for size in sizes})
+
+
+def usual_pools(prompts: Sequence[Prompt], geometry: Geometry) -> list[PoolSize]:
+    """Round sizes that double, each with room for the longest prompt, to where more is no use."""
+    if geometry.block_bytes is None:
+        rounds = [1000**power << bit for power in range(1, 6) for bit in range(10)]
+        sizes = [_of_tokens(num_tokens, geometry) for num_tokens in rounds]
+    else:
+        sizes = [_of_bytes(1 << bit, geometry.block_bytes, geometry) for bit in range(128)]
+    sizes = [size for size in sizes if size.blocks <= MAX_POOL_BLOCKS]
+    longest = geometry.blocks_held(max(prompt.length for prompt in prompts))
+    optimum = Optimum(prompts, geometry.block_size)
+    chosen, num_ample = [], 0
+    for size in [size for size in sizes if size.blocks > longest] or sizes[-1:]:
+        chosen.append(size)
+        best = optimum.hit_tokens(size.tokens // geometry.block_size)
+        num_ample += best == optimum.max_hit_tokens
+        if num_ample > _DOUBLINGS_PAST_THE_OPTIMUM:
+            break
+    return chosen[-_NUM_USUAL_POOLS:]
+
+
+def _parse(text: str, geometry: Geometry) -> PoolSize:
+    if (num_tokens := parse_tokens(text)) is not None:
+        size = _of_tokens(num_tokens, geometry)
+    else:
+        num_bytes = _parse_bytes(text)
+        if geometry.block_bytes is None:
+            raise ValueError(f"{text!r} is in bytes, which needs --model. Or give tokens, like 1M")
+        size = _of_bytes(num_bytes, geometry.block_bytes, geometry)
+    if not MIN_POOL_BLOCKS <= size.blocks <= MAX_POOL_BLOCKS:
+        raise ValueError(
+            f"{text!r} is {size.blocks:,} blocks of {geometry.block_size} tokens, and a pool has "
+            f"from {MIN_POOL_BLOCKS} to {MAX_POOL_BLOCKS:,}"
+        )
+    return size
+
+
+def _parse_bytes(text: str) -> int:
+    try:
+        size = Size.parse(text)
+    except ValueError:
+        size = None
+    if size is None or size.is_share:
+        raise ValueError(f"{text!r} is not a pool size: write one like 500k, 1M or 24GiB")
+    return size.bytes(of_total=0)
+
+
+def _of_tokens(num_tokens: int, geometry: Geometry) -> PoolSize:
+    num_blocks = geometry.blocks_for(num_tokens)
+    return PoolSize(
+        num_blocks, num_tokens, geometry.block_bytes and geometry.block_bytes * num_blocks
+    )
+
+
+def _of_bytes(num_bytes: int, block_bytes: int, geometry: Geometry) -> PoolSize:
+    num_blocks = num_bytes // block_bytes
+    return PoolSize(num_blocks, geometry.tokens_in(num_blocks), num_bytes)
