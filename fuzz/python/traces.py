@@ -1,0 +1,64 @@
+"""A trace is refused with a reason, or else it replays, and every token is accounted for."""
+
+import gzip
+import io
+import json
+
+import atheris
+from mutations import damaged, edited, fuzz, require_explained
+
+with atheris.instrument_imports(include=["kvtide"]):
+    from kvtide.replay._geometry import Geometry
+    from kvtide.replay._model import CHUNKED, FULL, STATE, WINDOW, Model
+    from kvtide.replay._pools import PoolSize
+    from kvtide.replay._prompts import hash_prompts
+    from kvtide.replay._sweep import sweep
+    from kvtide.replay._trace import read_trace
+
+WORDS = ["timestamp", "input_length", "output_length", "hash_ids", "prompt", "2025-01-01T00:00Z"]
+
+
+def row(source, unit, has_tokens):
+    ids = [source.ConsumeIntInRange(0, 2) for _ in range(source.ConsumeIntInRange(1, 12))]
+    length = len(ids) * unit - source.ConsumeIntInRange(0, unit - 1)
+    fields = {"prompt": ids} if has_tokens else {"input_length": length, "hash_ids": ids}
+    fields["timestamp"] = source.ConsumeIntInRange(0, 9)
+    return edited(source, fields, WORDS) if source.ConsumeIntInRange(0, 7) == 7 else fields
+
+
+def saved(source, unit):
+    has_tokens = source.ConsumeBool()
+    rows = [row(source, unit, has_tokens) for _ in range(source.ConsumeIntInRange(0, 10))]
+    text = json.dumps(rows) if source.ConsumeBool() else "\n".join(map(json.dumps, rows))
+    data = damaged(source, text.encode(source.PickValueInList(["utf-8", "utf-8-sig", "utf-16"])))
+    return damaged(source, gzip.compress(data, mtime=0)) if source.ConsumeBool() else data
+
+
+def geometry(source, unit):
+    layers = {kind: source.ConsumeIntInRange(0, 3) for kind in (CHUNKED, FULL, WINDOW, STATE)}
+    reach = source.ConsumeIntInRange(1, 4 * unit)
+    layers = {kind: count for kind, count in layers.items() if count} or {FULL: 1}
+    model = Model(layers, values_per_token=1, window=reach, chunk=reach, state_bytes=1)
+    return Geometry.of(model, source.ConsumeIntInRange(-(-unit // 4), 3 * unit), 2)
+
+
+def check(source):
+    unit = source.PickValueInList([1, 4, 512, 4000])
+    shape, num_blocks = geometry(source, unit), source.ConsumeIntInRange(2, 100)
+    file = io.BufferedReader(io.BytesIO(saved(source, unit)))
+    try:
+        trace = read_trace(file, unit, shape.block_size, lambda _: None)
+    except ValueError as error:
+        require_explained(error)
+        return
+    prompts = hash_prompts(trace, shape)
+    result = sweep(prompts, shape, [PoolSize(num_blocks, 0, None)], lambda _: None)
+    (pool,) = result.pools
+    for run in (pool.lru, pool.adaptive):
+        assert min(run.missed_tokens.values()) >= 0
+        assert run.hit_tokens + sum(run.missed_tokens.values()) == trace.num_tokens
+        assert pool.optimum_hit_rate is None or run.hit_rate <= pool.optimum_hit_rate
+
+
+if __name__ == "__main__":
+    fuzz(check)
