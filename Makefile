@@ -17,7 +17,7 @@ demo: install
 
 test: install
 	cargo test --locked --package kvtide-core --package kvtide-memory
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	cargo fmt --check
@@ -49,6 +49,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
 	@test -f $(NATIVE) || { echo 'build the extension first, with make install' >&2; exit 1; }
 	PYTHONPATH=python $(GPU_PYTHON) -m pytest tests/gpu
+	PYTHONPATH=python $(GPU_PYTHON) benches/gdn_kernels.py
 
 install-check: install
 	tests/install_check.sh

@@ -6,8 +6,8 @@ import pytest
 
 from local_server import LOOPBACK_ONLY
 
-# vLLM reads these as it is imported. With KVTIDE_CPU the tests are the same on every machine.
-os.environ.update(LOOPBACK_ONLY, KVTIDE_CPU="1", OMP_NUM_THREADS="1")
+# vLLM and Triton read these as they are imported. They make the tests the same on every machine.
+os.environ.update(LOOPBACK_ONLY, KVTIDE_CPU="1", TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
 
 
 def pytest_addoption(parser):

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -14,18 +15,20 @@ import tiny_models
 from kvtide.vllm._cpu.attention import TorchAttentionBackend
 from reference_model import ReferenceModel, greedy_params
 
-ADDITIONAL_CONFIG = {"kv_cache_backend": "kvtide"}
-
 
 class Case(NamedTuple):
     save_model: Callable
     block_size: int
     options: dict
+    kernels: str = "auto"
 
 
-def gdn(num_blocks, **options):
+def gdn(num_blocks, kernels="auto", **options):
     options["num_gpu_blocks_override"] = num_blocks
-    return Case(tiny_models.save_gated_delta_net, 32, options)
+    # The interpreter runs kvtide's kernels a head at a time.
+    is_replayed = kernels == "auto" and "speculative_config" in options
+    save = partial(tiny_models.save_gated_delta_net, key_heads=1 if is_replayed else 2)
+    return Case(save, 32, options, kernels)
 
 
 def window(num_blocks, **options):
@@ -40,9 +43,10 @@ NGRAM = MTP | {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3
 CASES = {
     "gdn": gdn(33),
     "gdn-partial": gdn(36, prefix_match_unit=8),
-    "gdn-ngram": gdn(64, speculative_config=NGRAM),
-    "gdn-mtp-async": gdn(51, speculative_config=MTP, async_scheduling=True),
-    "gdn-mtp-partial": gdn(47, speculative_config=MTP, prefix_match_unit=8),
+    "gdn-ngram": gdn(34, speculative_config=NGRAM),
+    "gdn-mtp-async": gdn(26, speculative_config=MTP, prefix_match_unit=8, async_scheduling=True),
+    "snapshots-ngram": gdn(64, "stock", speculative_config=NGRAM, prefix_match_unit=8),
+    "snapshots-mtp-async": gdn(51, "stock", speculative_config=MTP, async_scheduling=True),
     "window": window(28),
     "window-dense-async": window(30, prefix_cache_retention_interval=16, async_scheduling=True),
 }
@@ -63,14 +67,22 @@ class Engine:
         self.llm, self.reference, self.prompt = llm, reference, reference.prompt
         self.config = llm.llm_engine.vllm_config
         self.scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-        self.steps = []
+        self.steps, self.most_states = [], 0
         schedule = self.scheduler.schedule
 
         def recording_schedule(*args, **kwargs):
             self.steps.append(schedule(*args, **kwargs))
+            self.most_states = max([self.most_states, *self._states_held()])
             return self.steps[-1]
 
         self.scheduler.schedule = recording_schedule
+
+    def _states_held(self):
+        manager = self.scheduler.kv_cache_manager
+        for request in self.scheduler.running:
+            rows = manager.get_block_ids(request.request_id)
+            for row, group in zip(rows, manager.layout.groups, strict=True):
+                yield sum(map(bool, row)) if group.kind == "state" else 0
 
     def generate(self, prompts, num_tokens):
         self.steps.clear()
@@ -100,24 +112,28 @@ def started(case, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         # vLLM writes into what it is given.
-        options = deepcopy(COMMON_OPTIONS | case.options | {"additional_config": ADDITIONAL_CONFIG})
-        llm = LLM(model, **options)
+        options = deepcopy(COMMON_OPTIONS | case.options)
+        chosen = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": {"gdn": case.kernels}}
+        llm = LLM(model, additional_config=chosen, **options)
     yield Engine(llm, ReferenceModel(model, text, tolerance=1e-4))
     llm.llm_engine.engine_core.shutdown()
 
 
 @pytest.fixture
-def engine(started):
+def engine(started, case):
     """A reset leaves old states in memory, so each test also takes text of its own."""
     assert started.llm.reset_prefix_cache()
     yield started
     started.scheduler.kv_cache_manager.check_integrity()
+    assert started.most_states <= (6 if case.kernels == "stock" else 3)
 
 
 def test_the_engine_is_as_the_case_means(engine, case):
     assert engine.config.cache_config.block_size == case.block_size
     assert len(engine.scheduler.kv_cache_config.kv_cache_groups) > 1
     assert engine.config.scheduler_config.async_scheduling == ("async_scheduling" in case.options)
+    states = (it for it in engine.scheduler.kv_cache_manager.layout.groups if it.kind == "state")
+    assert all(it.max_held == (6 if case.kernels == "stock" else 3) for it in states)
 
 
 def test_a_hit_on_what_a_prefill_kept_on_its_way(engine):

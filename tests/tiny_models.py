@@ -22,7 +22,7 @@ _SHAPE = {
 }
 
 
-def save_gated_delta_net(folder):
+def save_gated_delta_net(folder, key_heads=2):
     """Qwen3.5 with three GDN layers, one of attention and an MTP head.
 
     A state takes more room than the keys and values of 16 tokens, so vLLM derives blocks of 32.
@@ -30,10 +30,10 @@ def save_gated_delta_net(folder):
     config = transformers.Qwen3_5TextConfig(
         **_SHAPE,
         layer_types=["linear_attention"] * 3 + ["full_attention"],
-        linear_num_key_heads=2,
-        linear_num_value_heads=4,
+        linear_num_key_heads=key_heads,
+        linear_num_value_heads=2 * key_heads,
         linear_key_head_dim=8,
-        linear_value_head_dim=24,
+        linear_value_head_dim=48 // key_heads,
         mtp_num_hidden_layers=1,
         rope_parameters={"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
     )

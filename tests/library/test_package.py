@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -25,8 +26,19 @@ def test_the_stubs_match_the_extension():
     assert "Success" in python("-m", "mypy.stubtest", "kvtide._native")
 
 
-def test_the_manuals_examples_print_what_they_say():
-    manual = (ROOT / "docs" / "library.md").read_text()
+def test_the_wheel_has_the_kernels_and_they_need_no_vllm(tmp_path):
+    environment = os.environ | {"PYTHONPATH": str(site := tmp_path / "site")}
+    python("-m", "maturin", "build", "--release", "--out", tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    python("-m", "uv", "pip", "install", "--no-deps", "--target", site, wheel)
+    code = "import sys, kvtide.kernels as it; print(it.__file__, 'vllm' in sys.modules)"
+    found = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert found.split() == [str(site / "kvtide" / "kernels" / "__init__.py"), "False"]
+
+
+@pytest.mark.parametrize("page", ["library.md", "kernels.md"])
+def test_the_manuals_examples_print_what_they_say(page):
+    manual = (ROOT / "docs" / page).read_text()
     examples = re.findall(r"```python\n(.*?)```.*?```text\n(.*?)```", manual, re.DOTALL)
     assert len(examples) == manual.count("```python") > 0
     for code, output in examples:

@@ -162,6 +162,24 @@ ELASTIC_SEAMS = (
     Seam(f"{_EXTENSIBLE}.release_physical", uses="release_physical"),
 )
 
+_MODEL_STATE = "vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState"
+_GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention"
+_GDN_BUILDER = "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder"
+
+# Checked in each worker before it takes kvtide's Gated DeltaNet kernels.
+GDN_SEAMS = (
+    Seam(f"{_GDN}._forward_core", "self mixed_qkv b a core_attn_out", uses="attn_metadata prefix"),
+    Seam(f"{_GDN}.forward_cuda", uses="enable_fused_gdn_spec_decode qwen_gdn_attention_core"),
+    Seam(f"{_GDN}.get_kv_cache_config", "self vllm_config"),
+    Seam(f"{_GDN_BUILDER}.build", uses="num_speculative_blocks num_accepted_tokens"),
+    Seam(f"{_MODEL_STATE}.add_request", "self req_index new_req_data"),
+    Seam(f"{_MODEL_STATE}.initialize_kv_cache", "self kv_cache_config block_tables"),
+    Seam(f"{_MODEL_STATE}.preprocess_state", uses="_mamba_state_idx_gpu run_fused_precopy"),
+    Seam(f"{_MODEL_STATE}.prepare_attn", uses="num_accepted_tokens_gpu idx_mapping"),
+    Seam(f"{_MODEL_STATE}.postprocess_state", "self idx_mapping num_sampled num_computed_tokens"),
+    Seam(f"{_RUNNER}.postprocess_sampled", uses="post_update postprocess_state"),
+)
+
 
 def first_fault(seams: Iterable[Seam]) -> str | None:
     return next(filter(None, (seam.fault() for seam in seams)), None)

@@ -8,6 +8,7 @@ from vllm.v1.core.sched import async_scheduler, prefix_lm_scheduler, scheduler
 from vllm.v1.core.sched.interface import SchedulerInterface
 
 from kvtide.vllm._elastic import engine as elastic
+from kvtide.vllm._gdn import choice as gdn
 from kvtide.vllm._options import Options
 from kvtide.vllm._scheduler import AsyncScheduler, Scheduler
 from kvtide.vllm._support import require_supported_config
@@ -30,6 +31,7 @@ class KvtideSchedulerConfig(SchedulerConfig):
 def select_kvtide(config: VllmConfig) -> None:
     require_supported_config(config)
     _retype_scheduler_config(config, KvtideSchedulerConfig)
+    gdn.install(config)
     if Options.of(config.additional_config).is_elastic:
         elastic.install()
     # Refuse a scheduler that cannot work now, not after the weights have loaded.

@@ -9,11 +9,12 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import conv1d, silu, softplus
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
+
+from kvtide.kernels import Gates, Tokens, reference
 
 # vLLM rounds the block size up to this. The GPU kernels' 64 would rule out small blocks.
 _CHECKPOINT_ALIGNMENT = 16
@@ -53,12 +54,10 @@ class TorchGatedDeltaNet(QwenGatedDeltaNetAttention):
             return  # A profiling run, before there is a cache.
         batch = layers[self.prefix]
         assert isinstance(batch, GDNAttentionMetadata)
-        decay = torch.exp(-self.A_log.exp() * softplus(a + self.dt_bias))
-        strength = b.sigmoid()
         history = self.conv_kernel_size - 1
         for run in (*_speculative_runs(batch, history), *_plain_runs(batch, history)):
             mixed = self._convolve(run, mixed_qkv[run.rows])
-            core_attn_out[run.rows] = self._recur(run, mixed, decay[run.rows], strength[run.rows])
+            core_attn_out[run.rows] = self._recur(run, mixed, a[run.rows], b[run.rows])
 
     def _convolve(self, run: _Run, inputs: torch.Tensor) -> torch.Tensor:
         blocks = self.kv_cache[0].mT if is_conv_state_dim_first() else self.kv_cache[0]
@@ -70,38 +69,23 @@ class TorchGatedDeltaNet(QwenGatedDeltaNetAttention):
         for block, span in run.write_inputs.items():
             kept = inputs[span]
             blocks[block, : len(kept)] = kept
-        taps = self.conv1d.get_parameter("weight")
-        return silu(conv1d(inputs.T, taps, groups=len(taps))).T
+        return reference.convolve(inputs, self.conv1d.get_parameter("weight")[:, 0])
 
     def _recur(
-        self, run: _Run, mixed: torch.Tensor, decay: torch.Tensor, strength: torch.Tensor
+        self, run: _Run, mixed: torch.Tensor, a: torch.Tensor, b: torch.Tensor
     ) -> torch.Tensor:
-        blocks = self.kv_cache[1]  # [block, head, value, key]
-        (queries,), (keys,), (values,) = self.rearrange_mixed_qkv(mixed)  # type: ignore[no-untyped-call]
-        heads_per_key = self.num_v_heads // self.num_k_heads
-        queries = _unit(queries).repeat_interleave(heads_per_key, dim=1) * self.head_k_dim**-0.5
-        keys = _unit(keys).repeat_interleave(heads_per_key, dim=1)
-
-        matrix = mixed.new_zeros(blocks.shape[1:])
+        blocks = self.kv_cache[1]
+        (q,), (k,), (v,) = self.rearrange_mixed_qkv(mixed)  # type: ignore[no-untyped-call]
+        first = mixed.new_zeros(blocks.shape[1:])
         if run.read_matrix is not None:
-            matrix.copy_(blocks[run.read_matrix])
-        outputs = torch.empty_like(values)
-        for token, (query, key, value) in enumerate(zip(queries, keys, values, strict=True)):
-            matrix *= decay[token, :, None, None]
-            correction = strength[token, :, None] * (value - _apply(matrix, key))
-            matrix += correction[:, :, None] * key[:, None, :]
-            outputs[token] = _apply(matrix, query)
+            first.copy_(blocks[run.read_matrix])
+        steps = reference.recur(Tokens(q, k, v, a, b), Gates(self.A_log, self.dt_bias), first)
+        outputs = torch.empty_like(v)
+        for token, (output, matrix) in enumerate(steps):
+            outputs[token] = output
             if token + 1 in run.write_matrix:
                 blocks[run.write_matrix[token + 1]] = matrix
         return outputs
-
-
-def _unit(vectors: torch.Tensor) -> torch.Tensor:
-    return vectors / (vectors.square().sum(dim=-1, keepdim=True) + 1e-6).sqrt()
-
-
-def _apply(matrices: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
-    return (matrices * vectors[:, None, :]).sum(dim=-1)
 
 
 def _speculative_runs(batch: GDNAttentionMetadata, history: int) -> Iterator[_Run]:

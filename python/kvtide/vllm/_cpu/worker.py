@@ -9,6 +9,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu.sample import sampler
 
+from kvtide.vllm._cpu import interpreter
 from kvtide.vllm._cpu.gdn import TorchGatedDeltaNet
 
 _DEFAULT_KV_BYTES = 1 << 30
@@ -16,6 +17,7 @@ _DEFAULT_KV_BYTES = 1 << 30
 
 class TorchCpuWorker(CPUWorker):
     def init_device(self) -> None:
+        interpreter.hasten()
         vars(sampler)["gumbel_sample"] = _sample
         # The interpreter cannot run the top-k kernel. This selects vLLM's torch version.
         vars(topk_topp_sampler)["HAS_TRITON"] = False

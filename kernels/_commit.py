@@ -1,0 +1,155 @@
+"""Whole states from a slot and its records, for checkpoints and for any other reader."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvtide.kernels._operands import HISTORY, INTEGERS, States
+from kvtide.kernels._records import Records
+from kvtide.kernels._tiles import NUM_WARPS, find_tile, in_slot, replay, tiling_of
+
+# Most rows have nothing to commit, and each of their programs still costs a little.
+_TILES_A_PROGRAM = 8
+_CHANNELS_A_PASS = 1024
+
+
+class Committer:
+    """Commits in all layers with one launch. `layers` are in the order of the records' layers.
+
+    If a request has different slots in different layers, `groups` numbers each layer's group, and
+    slots are given as `[group, row]`.
+    """
+
+    def __init__(
+        self, records: Records, layers: Sequence[States], groups: Sequence[int] | None = None
+    ) -> None:
+        self._records, self._layers = records, list(layers)
+        self._group_axis = () if groups is None else (max(groups, default=0) + 1,)
+        groups = [0] * len(layers) if groups is None else groups
+        if not len(layers) == len(groups) == records._num_layers or min(groups) < 0:
+            raise ValueError(
+                f"the records have {records._num_layers} layers, and each needs states and a "
+                f"group from 0 up: got {len(layers)} states and the groups {list(groups)}"
+            )
+        for inputs, matrices in layers:
+            records._checker.inputs(inputs)
+            records._checker.matrices(matrices)
+        if len({tuple((it.dtype, it.shape, it.stride()) for it in layer) for layer in layers}) > 1:
+            raise ValueError("all layers' states must have the same dtypes, shapes and strides")
+        addresses = [[tensor.data_ptr() for tensor in layer] for layer in layers]
+        self._alignment = math.gcd(16, *(address for pair in addresses for address in pair))
+        self._directory = torch.tensor(
+            [[*pair, group] for pair, group in zip(addresses, groups, strict=True)],
+            device=layers[0].matrices.device,
+        )
+
+    def commit(self, requests: Tensor, sources: Tensor, targets: Tensor, counts: Tensor) -> None:
+        """After `accept`, gives each target slot the state after `counts[row]` tokens of the step.
+
+        A count must not exceed the accepted one, and 0 skips the row. `sources` are the requests'
+        own slots. Where that is the target too, the request goes on from the committed state.
+        """
+        records, (inputs, matrices) = self._records, self._layers[0]
+        checker, tiling = records._checker, tiling_of(records._shape, matrices)
+        checker.requests(requests)
+        checker.tensor("counts", counts, INTEGERS, len(requests), is_dense=True)
+        checker.tensor(
+            "sources", sources, INTEGERS, *self._group_axis, len(requests), is_dense=True
+        )
+        checker.tensor("targets", targets, INTEGERS, *sources.shape, is_dense=True)
+        num_parts = triton.cdiv(tiling.value_heads * tiling.tiles_a_head, _TILES_A_PROGRAM)
+        _commit[num_parts, len(requests), len(self._layers)](
+            self._directory,
+            inputs,
+            inputs.stride(),
+            matrices,
+            matrices.stride(0),
+            requests,
+            sources,
+            targets,
+            counts,
+            len(requests),
+            min(len(inputs), len(matrices)),
+            records._max_requests,
+            records._buffers,
+            tiling,
+            self._alignment,
+            HISTORY,
+            _CHANNELS_A_PASS,
+            num_warps=NUM_WARPS,
+        )
+
+    def flush(self, requests: Tensor, slots: Tensor) -> None:
+        """Applies all that is pending, so that other code can read these slots or use them."""
+        self._records._checker.requests(requests)
+        pending = self._records._buffers.pending[requests.clamp(0, self._records._max_requests - 1)]
+        self.commit(requests, slots, slots, pending + 1)
+
+
+@triton.jit(do_not_specialize=["num_rows", "num_slots"])
+def _commit(
+    directory: tl.tensor,
+    first_inputs: tl.tensor,
+    input_strides: tl.tuple,
+    first_matrices: tl.tensor,
+    matrix_stride: tl.tensor,
+    requests: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    counts: tl.tensor,
+    num_rows: tl.tensor,
+    num_slots: tl.tensor,
+    max_requests: tl.tensor,
+    records: tl.tuple,
+    tiling: tl.constexpr,
+    alignment: tl.constexpr,
+    history: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    part, row, layer = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2)
+    count = tl.load(counts + row)
+    if (count < 1) | (count > 1 + tiling.max_drafts):
+        return
+    group = tl.load(directory + 3 * layer + 2)
+    source = tl.load(sources + group * num_rows + row).to(tl.int64)
+    target = tl.load(targets + group * num_rows + row).to(tl.int64)
+    request = tl.load(requests + row).to(tl.int64)
+    is_live = (tl.minimum(source, target) > 0) & (tl.maximum(source, target) < num_slots)
+    if not (is_live & (request >= 0) & (request < max_requests)):
+        return
+    num_drafts = count - 1
+    if source == target:
+        tl.store(records.pending + request, 0)
+        if num_drafts == 0:
+            return
+
+    matrices = tl.load(directory + 3 * layer + 1).to(first_matrices.dtype)
+    matrices = tl.multiple_of(matrices, alignment)
+    owner, side = layer.to(tl.int64) * max_requests + request, tl.load(records.sides + request)
+    for tile in range(part, tiling.value_heads * tiling.tiles_a_head, tl.num_programs(0)):
+        head, values, keys = find_tile(tile, tiling)
+        offsets, has_cell = in_slot(head, values, keys, tiling)
+        matrix = tl.load(matrices + source * matrix_stride + offsets, has_cell, 0.0).to(tl.float32)
+        matrix = replay(matrix, records, owner, side, num_drafts, head, values, keys, tiling)
+        tl.store(matrices + target * matrix_stride + offsets, matrix, has_cell)
+
+    inputs = tl.multiple_of(tl.load(directory + 3 * layer).to(first_inputs.dtype), alignment)
+    step = tl.cast(input_strides[1], tl.int64)
+    num_channels = 2 * tiling.key_heads * tiling.key_dim + tiling.value_heads * tiling.value_dim
+    for first in range(part * block, num_channels, tl.num_programs(0) * block):
+        channels = first + tl.arange(0, block)
+        places, is_channel = (
+            inputs + channels.to(tl.int64) * input_strides[2],
+            channels < num_channels,
+        )
+        # Oldest first, so that a shift inside one slot reads each input before overwriting it.
+        for age in tl.static_range(history):
+            kept = tl.load(
+                places + source * input_strides[0] + (num_drafts + age) * step, is_channel
+            )
+            tl.debug_barrier()
+            tl.store(places + target * input_strides[0] + age * step, kept, is_channel)

@@ -1,0 +1,118 @@
+"""The causal convolution before the recurrence. It rolls back by where it starts to read."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvtide.kernels._operands import FLOATS, HISTORY, Rows, Tokens
+from kvtide.kernels._records import Records
+from kvtide.kernels._rows import UNSPECIALIZED, find_row, find_token, row_arguments
+from kvtide.kernels._tiles import tiling_of
+
+_CHANNELS_A_PROGRAM = 256
+
+
+def convolve(tokens: Tokens, taps: Tensor, inputs: Tensor, rows: Rows, records: Records) -> None:
+    """Replaces the rows' q, k and v with the SiLU of their convolution. `taps` is `[channel, 4]`.
+
+    A slot of `inputs` is left with the history after the first token, and then the drafts' inputs.
+    """
+    checker, shape = records._checker, records._shape
+    q, k, v, _, _ = checker.tokens(tokens)
+    checker.tensor("taps", taps, FLOATS, shape.channels, HISTORY + 1, is_dense=True)
+    checker.inputs(inputs)
+    checker.rows(rows)
+    _convolve[triton.cdiv(shape.channels, _CHANNELS_A_PROGRAM), len(rows.slots)](
+        *(operand for tensor in (q, k, v, inputs) for operand in (tensor, tensor.stride())),
+        taps,
+        *row_arguments(rows, q, inputs),
+        records._max_requests,
+        records._buffers.pending,
+        tiling_of(shape, inputs),
+        _CHANNELS_A_PROGRAM,
+        num_warps=_CHANNELS_A_PROGRAM // 32,
+    )
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def _convolve(
+    q: tl.tensor,
+    q_strides: tl.tuple,
+    k: tl.tensor,
+    k_strides: tl.tuple,
+    v: tl.tensor,
+    v_strides: tl.tuple,
+    inputs: tl.tensor,
+    input_strides: tl.tuple,
+    taps: tl.tensor,
+    starts: tl.tensor,
+    slots: tl.tensor,
+    requests: tl.tensor,
+    index: tl.tensor,
+    slot_stride: tl.tensor,
+    num_slots: tl.tensor,
+    num_indexed: tl.tensor,
+    num_tokens: tl.tensor,
+    max_requests: tl.tensor,
+    pending: tl.tensor,
+    tiling: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    start, stop, slot, request, is_live = find_row(
+        starts,
+        slots,
+        requests,
+        slot_stride,
+        (num_indexed, num_slots, max_requests),
+        tiling.max_drafts,
+    )
+    if not is_live:
+        return
+
+    channels = tl.program_id(0) * block + tl.arange(0, block)
+    num_keys = tiling.key_heads * tiling.key_dim
+    is_channel = channels < 2 * num_keys + tiling.value_heads * tiling.value_dim
+    is_q, is_v = channels < num_keys, channels >= 2 * num_keys
+    q += _key_offsets(channels, q_strides, tiling)
+    k += _key_offsets(channels - num_keys, k_strides, tiling)
+    v += _value_offsets(channels - 2 * num_keys, v_strides, tiling)
+    first_token = tl.where(is_q, q, tl.where(is_v, v, k))
+    token_stride = tl.where(is_q, q_strides[0], tl.where(is_v, v_strides[0], k_strides[0]))
+
+    taps += channels * 4
+    tap_3 = tl.load(taps, is_channel, 0.0).to(tl.float32)
+    tap_2 = tl.load(taps + 1, is_channel, 0.0).to(tl.float32)
+    tap_1 = tl.load(taps + 2, is_channel, 0.0).to(tl.float32)
+    tap_0 = tl.load(taps + 3, is_channel, 0.0).to(tl.float32)
+
+    step = tl.cast(input_strides[1], tl.int64)
+    inputs += slot * input_strides[0] + channels.to(tl.int64) * input_strides[2]
+    history = inputs + tl.load(pending + request) * step
+    ago_3 = tl.load(history, is_channel, 0.0).to(tl.float32)
+    ago_2 = tl.load(history + step, is_channel, 0.0).to(tl.float32)
+    ago_1 = tl.load(history + 2 * step, is_channel, 0.0).to(tl.float32)
+    tl.debug_barrier()  # Every thread has read the history that is overwritten below.
+    tl.store(inputs, ago_2, is_channel)
+    tl.store(inputs + step, ago_1, is_channel)
+
+    for position in range(start, stop):
+        token, exists = find_token(index, position, num_tokens)
+        places = first_token + token * token_stride
+        now = tl.load(places, exists & is_channel, 0.0).to(tl.float32)
+        mixed = ago_3 * tap_3 + ago_2 * tap_2 + ago_1 * tap_1 + now * tap_0
+        tl.store(places, mixed * tl.sigmoid(mixed), exists & is_channel)
+        tl.store(inputs + (2 + position - start) * step, now, is_channel)
+        ago_3, ago_2, ago_1 = ago_2, ago_1, now
+
+
+@triton.jit
+def _key_offsets(channels: tl.tensor, strides: tl.tuple, tiling: tl.constexpr) -> tl.tensor:
+    head, place = channels // tiling.key_dim, channels % tiling.key_dim
+    return head.to(tl.int64) * strides[1] + place.to(tl.int64) * strides[2]
+
+
+@triton.jit
+def _value_offsets(channels: tl.tensor, strides: tl.tuple, tiling: tl.constexpr) -> tl.tensor:
+    head, place = (channels // tiling.value_dim).to(tl.int64), channels % tiling.value_dim
+    group = tiling.value_heads // tiling.key_heads
+    return head // group * strides[1] + head % group * strides[2] + place.to(tl.int64) * strides[3]

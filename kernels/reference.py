@@ -1,0 +1,39 @@
+"""Gated DeltaNet for one sequence in plain torch, in whatever precision it is given."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from kvtide.kernels._operands import Gates, Tokens
+
+__all__ = ["convolve", "recur"]
+
+
+def convolve(inputs: Tensor, taps: Tensor) -> Tensor:
+    """`inputs` is `[history + token, channel]`, and the result `[token, channel]`."""
+    return silu((inputs.unfold(0, taps.shape[1], 1) * taps).sum(dim=-1))
+
+
+def recur(tokens: Tokens, gates: Gates, matrix: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each token's output, and the state after it."""
+    q, k, v, a, b = tokens
+    group = v.shape[1] // k.shape[1]
+    queries = _unit(q).repeat_interleave(group, dim=1) * q.shape[-1] ** -0.5
+    keys = _unit(k).repeat_interleave(group, dim=1)
+    decays = torch.exp(-gates.a_log.exp() * softplus(a + gates.dt_bias))
+    strengths = b.sigmoid() * gates.beta_scale
+    for query, key, value, decay, strength in zip(queries, keys, v, decays, strengths, strict=True):
+        matrix = matrix * decay[:, None, None]
+        update = strength[:, None] * (value - _apply(matrix, key))
+        matrix = matrix + update[:, :, None] * key[:, None, :]
+        yield _apply(matrix, query), matrix
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return vectors / (vectors.square().sum(dim=-1, keepdim=True) + 1e-6).sqrt()
+
+
+def _apply(matrices: Tensor, vectors: Tensor) -> Tensor:
+    return (matrices * vectors[:, None, :]).sum(dim=-1)

@@ -1,0 +1,90 @@
+"""Whose kernels verify the drafts. All ranks take kvtide's, or none does."""
+
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+
+from kvtide.vllm import _cpu, _patches
+from kvtide.vllm._options import Options, is_selected
+
+logger = init_logger("vllm.kvtide")
+
+
+def install(config: VllmConfig) -> None:
+    if _is_wanted(config) and _insists(config) and (reason := _why_not(config)):
+        raise _refusal(reason)
+    _patches.filter_engine_attribute("model_executor", _before_the_cache_is_planned)
+
+
+def _before_the_cache_is_planned(engine: Any, executor: Any) -> object:
+    config = engine.vllm_config
+    if not is_selected(config.additional_config):
+        return executor
+    if not (_is_wanted(config) and any(executor.collective_rpc(_has_layers))):
+        if _insists(config):
+            logger.info('"gdn" has no effect: no Gated DeltaNet layer has drafts to verify')
+        return executor
+    reason = _why_not(config) or next(filter(None, executor.collective_rpc(_examine)), None)
+    if reason is None:
+        num_bytes = max(executor.collective_rpc(_adopt))
+        logger.info(
+            "kvtide's kernels verify the drafts in Gated DeltaNet layers, with %.1f MiB of records",
+            num_bytes / 2**20,
+        )
+    elif _insists(config):
+        executor.shutdown()
+        raise _refusal(reason)
+    else:
+        logger.warning("kvtide leaves Gated DeltaNet to vLLM's kernels: %s.", reason)
+    return executor
+
+
+def _insists(config: VllmConfig) -> bool:
+    return Options.of(config.additional_config).gdn == "kvtide"
+
+
+def _is_wanted(config: VllmConfig) -> bool:
+    # On a GPU, "auto" waits until the kernels have been checked and timed on one.
+    is_default = Options.of(config.additional_config).gdn == "auto" and _cpu.is_requested()
+    has_drafts_and_states = config.num_speculative_tokens > 0 and config.model_config.is_hybrid
+    return has_drafts_and_states and (is_default or _insists(config))
+
+
+def _why_not(config: VllmConfig) -> str | None:
+    parallel = config.parallel_config
+    if parallel.pipeline_parallel_size > 1:
+        return "under pipeline parallelism, a stage learns too late which drafts were accepted"
+    if parallel.prefill_context_parallel_size > 1 or parallel.use_ubatching:
+        return "prefill context parallelism and microbatches split a step's rows"
+    if not (current_platform.is_cuda() or _cpu.is_requested()):
+        return f"they need CUDA, and this platform is {current_platform.device_name}"
+    return None
+
+
+def _refusal(reason: str) -> ValueError:
+    return ValueError(
+        f'kvtide cannot run its Gated DeltaNet kernels: {reason}. Set "gdn" to "auto" or "stock".'
+    )
+
+
+# These three run in each worker. The engine's process has no use for the modules behind them.
+
+
+def _has_layers(worker: Any) -> bool:
+    from kvtide.vllm._gdn.layer import find_layers
+
+    return bool(find_layers(worker.vllm_config))
+
+
+def _examine(worker: Any) -> str | None:
+    from kvtide.vllm._gdn.worker import examine
+
+    return examine(worker.model_runner)
+
+
+def _adopt(worker: Any) -> int:
+    from kvtide.vllm._gdn.worker import adopt
+
+    return adopt(worker.model_runner)
