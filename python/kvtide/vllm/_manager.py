@@ -61,7 +61,7 @@ class CacheManager:
         self._has_paused = False
         self._is_adaptive = layout.eviction == "adaptive"
         self._queues_by_priority = config.scheduler_config.policy == "priority"
-        self._last_deadline = 0
+        self._has_had_keeps = False
 
     # Lookups
 
@@ -208,7 +208,7 @@ class CacheManager:
         deadline = None
         if hint.ttl_s is not None:
             deadline = time.monotonic_ns() + int(hint.ttl_s * 1e9)
-            self._last_deadline = max(self._last_deadline, deadline)
+            self._has_had_keeps = True
         self._core.hint(
             request.request_id, priority_of(request), deadline, hint.releases, hint.prefix_tokens
         )
@@ -217,10 +217,8 @@ class CacheManager:
 
     def new_step_starts(self) -> None:
         self._core.begin_step()
-        if self._last_deadline:
-            self._core.expire(now := time.monotonic_ns())
-            if now >= self._last_deadline:
-                self._last_deadline = 0
+        if self._has_had_keeps:
+            self._core.expire(time.monotonic_ns())
 
     def send_remaps_with(self, output: SchedulerOutput, moment: int) -> None:
         """Only for requests that the step continues.
