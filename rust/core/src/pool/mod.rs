@@ -24,7 +24,7 @@ use guard::Roles;
 use crate::claims::Claims;
 use crate::eviction::Policy;
 use crate::history::History;
-use crate::tree::{Key, Keys, NodeId, PrefixTree, ROOT};
+use crate::tree::{Key, Keys, PrefixTree, ROOT};
 use crate::{BlockId, Eviction, Layout};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
