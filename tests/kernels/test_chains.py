@@ -67,6 +67,8 @@ def test_a_count_out_of_range_is_clamped_to_its_row(device, given, kept):
     accept = chain.records.accept
     chain.records.accept = lambda *rows: accept(*rows[:2], integers([given, 2], device))
     chain.step({0: (3, kept), 1: (4, 2)})
+    chain.records.accept = accept
+    chain.step({0: (1, 1)})
     chain.flush([0, 1])
 
 

@@ -22,6 +22,11 @@ def test_importing_brings_in_neither_torch_nor_vllm(module):
     assert not {"torch", "vllm", "numpy"} & set(loaded)
 
 
+def test_the_checkout_does_not_hide_the_kernels_package_that_transformers_imports():
+    code = "import importlib.util; print(importlib.util.find_spec('kernels').origin)"
+    assert "site-packages" in python("-c", code)
+
+
 def test_the_stubs_match_the_extension():
     assert "Success" in python("-m", "mypy.stubtest", "kvtide._native")
 
