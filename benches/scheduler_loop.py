@@ -23,8 +23,8 @@ from bare_scheduler import (
     state_group,
     stock_hasher,
 )
+from kvtide.replay._trace import TOKENS_PER_ID, Request
 from kvtide.vllm._hashing import RequestHasher, hash_in_rust
-from workloads import TOKENS_PER_ID, Row
 
 POOL_TOKENS = 3_000_000
 MAX_OUTPUT_TOKENS = 400
@@ -55,7 +55,7 @@ KVTIDE_ELASTIC: Side = {**KVTIDE, "kv_cache_backend_config": {"memory": "elastic
 @dataclass(frozen=True)
 class Workload:
     label: str
-    rows: Sequence[Row]
+    rows: Sequence[Request]
     block_size: int = 16
     max_running: int = 128
     num_state_groups: int = 0
@@ -97,12 +97,12 @@ def compare(workload: Workload, *sides: Side) -> list[Tally]:
 def _steps(
     scheduler: Scheduler,
     hasher: RequestHasher,
-    rows: Sequence[Row],
+    rows: Sequence[Request],
     prompts: Sequence[NDArray[np.int32]],
     tally: Tally,
 ) -> Iterator[None]:
     arrivals = (
-        new_request(str(index), prompt, min(row.output_length, MAX_OUTPUT_TOKENS) or 1, hasher)
+        new_request(str(index), prompt, min(row.num_output_tokens, MAX_OUTPUT_TOKENS) or 1, hasher)
         for index, (row, prompt) in enumerate(zip(rows, prompts, strict=True))
     )
     while True:
@@ -131,9 +131,7 @@ def _steps(
         yield
 
 
-def _prompt(row: Row) -> NDArray[np.int32]:
-    noise = b"".join(
-        hashlib.shake_128(ascii(i).encode()).digest(4 * TOKENS_PER_ID) for i in row.hash_ids
-    )
-    tokens = np.frombuffer(noise, np.uint32)[: row.input_length] % VOCAB_SIZE
+def _prompt(row: Request) -> NDArray[np.int32]:
+    noise = b"".join(hashlib.shake_128(it).digest(4 * TOKENS_PER_ID) for it in row.prefixes)
+    tokens = np.frombuffer(noise, np.uint32)[: row.num_tokens] % VOCAB_SIZE
     return tokens.astype(np.int32)

@@ -3,12 +3,11 @@
 import argparse
 import os
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 
 import workloads
+from kvtide.replay._trace import Request
 from private_ledger import private_ledger
-from workloads import Row
 
 # No model runs, so any machine will do. vLLM reads these as it is imported.
 os.environ["KVTIDE_CPU"] = "1"
@@ -23,12 +22,9 @@ def main() -> None:
     if args.requests < 1:
         parser.error("--requests must be at least 1")
     try:
-        source = workloads.read_trace(args.trace) if args.trace else None
-        rows = list(islice(source or workloads.conversations(args.requests), args.requests))
+        rows = workloads.first_requests(args.trace, args.requests)
     except ValueError as error:
         parser.error(str(error))
-    if not rows:
-        parser.error(f"{str(args.trace)!r} has no requests")
 
     print(f"{'':<46}{'stock, us':>12}{'kvtide, us':>12}{'ratio':>8}")
     with private_ledger():
@@ -36,7 +32,7 @@ def main() -> None:
     _report_calls()
 
 
-def _report_loops(rows: Sequence[Row]) -> None:
+def _report_loops(rows: Sequence[Request]) -> None:
     from scheduler_loop import KVTIDE, KVTIDE_ELASTIC, KVTIDE_UNMERGED, STOCK, Workload, compare
 
     def report(workload: Workload, *sides: Mapping[str, object]) -> None:

@@ -1,50 +1,22 @@
-"""The traces that `make bench TRACE=...` reads."""
+"""The traces that `make bench TRACE=...` runs. `tests/replay` tests their reader."""
 
-import gzip
+import json
 
 import pytest
 
-from workloads import Row, read_trace
-
-CLEAN = (
-    '{"timestamp": 0, "input_length": 600, "output_length": 9, "hash_ids": [1, 2]}\n'
-    '{"timestamp": 5, "input_length": 512, "output_length": 0, "hash_ids": [1]}\n'
-)
+from workloads import first_requests
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(data):
-        (tmp_path / "trace").write_bytes(data)
-        return list(read_trace(tmp_path / "trace"))
-
-    return read
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        CLEAN.encode(),
-        gzip.compress(CLEAN.encode()),
-        CLEAN.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("600", "600.0").replace("[1]", '["1"]').strip().encode(),
-    ],
-    ids=["clean", "gzip", "windows", "utf-16", "respelt"],
-)
-def test_a_trace_reads_alike_however_it_was_saved(read, data):
-    assert read(data) == [Row(600, 9, ("1", "2")), Row(512, 0, ("1",))]
+def test_only_the_requests_that_run_must_fit_the_model(tmp_path):
+    rows = [
+        {"input_length": 600, "output_length": 9, "hash_ids": [1, 2]},
+        {"input_length": 2**18, "output_length": 1, "hash_ids": [1] * 512},
+    ]
+    (trace := tmp_path / "trace").write_text(json.dumps(rows))
+    assert [request[:2] for request in first_requests(trace, 1)] == [(600, 9)]
+    with pytest.raises(ValueError, match="262144 tokens; the limit is 262143"):
+        first_requests(trace, 2)
 
 
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (CLEAN[:-9].encode(), "line 2: expected one JSON object"),
-        (CLEAN.replace("512", "513").encode(), "line 2: input_length is 513"),
-        (CLEAN.replace(": 9", ": -9").encode(), "line 1: output_length must be a whole number"),
-        (gzip.compress(CLEAN.encode())[:-20], "cannot read"),
-    ],
-)
-def test_a_broken_trace_is_reported_with_its_cause(read, data, message):
-    with pytest.raises(ValueError, match=message):
-        read(data)
+def test_with_no_trace_the_requests_are_synthetic():
+    assert len(first_requests(None, 50)) == 50
