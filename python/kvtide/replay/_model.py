@@ -101,7 +101,7 @@ def _layer_kinds(config: _Config) -> list[str]:
     kinds = _implied_kinds(config) if listed is None else _listed_kinds(listed)
     if STATE not in kinds and listed is None:
         for key in filter(_RECURRENT.fullmatch, config.keys):
-            raise ValueError(f"it has {key}, but no layer_types to say which layers are recurrent")
+            raise ValueError(f"it has {show(key)}, but no layer_types to place recurrent layers")
     return kinds
 
 
