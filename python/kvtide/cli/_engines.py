@@ -1,8 +1,16 @@
 """The ledger's engines, as the operators' commands see them."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
 
 from kvtide import _native
+
+# What each of an engine's workers on one device has a part of.
+_PARTS = [
+    f"{it}_bytes"
+    for it in ("mapped", "in_use", "cached", "needed", "overhead", "min", "max", "limit")
+]
 
 
 @dataclass(frozen=True)
@@ -34,8 +42,35 @@ class Engine:
         return min((bound for bound in bounds if bound is not None), default=None)
 
 
-def read_engines() -> tuple[list[Engine], list[str]]:
-    """The live engines, and a warning for each whose record cannot be read."""
+@dataclass(frozen=True)
+class Tenancy:
+    """An engine on a device, and its workers there. On a GPU it has one."""
+
+    engine: Engine
+    seats: list[str]
+    identity: object
+    """The same on all the engine's devices."""
+
+
+def read_tenancies() -> tuple[list[Tenancy], list[str]]:
+    """The live engines, and a warning for each record that cannot be read."""
     rows, warnings = _native.list_engines()
-    engines = [Engine(**row) for row in rows]
-    return sorted(engines, key=lambda it: (it.device, it.pool, it.name)), warnings
+    workers = defaultdict[tuple[object, str, str], list[Engine]](list)
+    for row in sorted(rows, key=lambda it: (it["device"], it["pool"], it["name"], it["pid"])):
+        identity = row.pop("engine_id") or (row["pid"], row["pid_namespace"])
+        workers[identity, row["device"], row["name"]].append(Engine(**row))
+    return [
+        Tenancy(_together(group), [it.seat for it in group], identity)
+        for (identity, _, _), group in workers.items()
+    ], warnings
+
+
+def read_engines() -> tuple[list[Engine], list[str]]:
+    tenancies, warnings = read_tenancies()
+    return [it.engine for it in tenancies], warnings
+
+
+def _together(workers: list[Engine]) -> Engine:
+    parts = {key: [getattr(worker, key) for worker in workers] for key in _PARTS}
+    sums: dict[str, Any] = {key: None if None in it else sum(it) for key, it in parts.items()}
+    return replace(workers[0], **sums)

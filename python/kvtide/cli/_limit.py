@@ -2,31 +2,35 @@
 
 from kvtide import _native
 from kvtide._sizes import Size, format_size
-from kvtide.cli._engines import Engine, read_engines
+from kvtide.cli._engines import Engine, Tenancy, read_tenancies
 
 
 def limit(name: str, size: str, device: str | None) -> int:
     wanted = None if size.lower() == "none" else Size.parse(size)
     # Every device is checked before any is changed.
-    limits = [(it, None if wanted is None else _bytes(wanted, it)) for it in _find(name, device)]
-    for engine, n in limits:
-        _native.set_limit(engine.seat, n)
+    found = _find(name, device)
+    limits = [None if wanted is None else _bytes(wanted, it.engine) for it in found]
+    for tenancy, n in zip(found, limits, strict=True):
+        for seat in tenancy.seats:
+            _native.set_limit(seat, None if n is None else n // len(tenancy.seats))
         outcome = "has no limit" if n is None else f"is limited to {format_size(n)}"
-        print(f"{engine.name} on {engine.device} {outcome}.")
+        print(f"{name} on {tenancy.engine.device} {outcome}.")
     return 0
 
 
-def _find(name: str, device: str | None) -> list[Engine]:
+def _find(name: str, device: str | None) -> list[Tenancy]:
     """One engine's rows: it has one for each of its devices."""
-    engines, warnings = read_engines()
-    found = [it for it in engines if it.name == name and device in (None, it.device)]
+    tenancies, warnings = read_tenancies()
+    found = [
+        it for it in tenancies if it.engine.name == name and device in (None, it.engine.device)
+    ]
     if not found:
         place = "" if device is None else f" on {device!r}"
-        running = ", ".join(f"{it.name} on {it.device}" for it in engines) or "none"
+        running = ", ".join(f"{it.engine.name} on {it.engine.device}" for it in tenancies) or "none"
         problem = f"no engine{place} is named {name!r}. Running: {running}"
         raise ValueError("\n".join([problem, *warnings]))
-    if len({(it.pid, it.pid_namespace) for it in found}) > 1:
-        places = ", ".join(f"{it.device} (pid {it.pid})" for it in found)
+    if len({it.identity for it in found}) > 1:
+        places = ", ".join(f"{it.engine.device} (pid {it.engine.pid})" for it in found)
         raise ValueError(f"several engines are named {name!r}. Choose with --device: {places}")
     return found
 

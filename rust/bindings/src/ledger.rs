@@ -32,9 +32,21 @@ impl Account {
         name: &str,
         budget: Option<u64>,
     ) -> PyResult<Self> {
+        Self::_of_worker(py, device, pool, name, budget, None)
+    }
+
+    #[staticmethod]
+    fn _of_worker(
+        py: Python<'_>,
+        device: &str,
+        pool: &str,
+        name: &str,
+        budget: Option<u64>,
+        engine_id: Option<u64>,
+    ) -> PyResult<Self> {
         let folder = default_folder();
-        let account = py.detach(|| ledger::Account::join(&folder, device, pool, name, budget));
-        account.map(Self).map_err(exception)
+        let join = || ledger::Account::join(&folder, device, pool, name, budget, engine_id);
+        py.detach(join).map(Self).map_err(exception)
     }
 
     #[getter]
@@ -69,6 +81,10 @@ impl Account {
 
     fn charge(&self, py: Python<'_>, n: u64) -> bool {
         py.detach(|| self.0.charge(n))
+    }
+
+    fn _room(&self, py: Python<'_>) -> u64 {
+        py.detach(|| self.0.room())
     }
 
     fn credit(&self, py: Python<'_>, n: u64) -> PyResult<()> {
@@ -139,6 +155,7 @@ fn row<'py>(py: Python<'py>, engine: &ledger::Engine) -> PyResult<Bound<'py, PyD
     row.set_item("name", &record.name)?;
     row.set_item("device", &record.device)?;
     row.set_item("pool", &record.pool)?;
+    row.set_item("engine_id", &record.engine_id)?;
     row.set_item("seat", &engine.seat)?;
     row.set_item("is_busy", record.usage.is_busy)?;
     for (key, number) in [

@@ -9,7 +9,7 @@ use std::thread;
 use kvtide_memory::ledger::Account;
 
 fn join(folder: &Path) -> Account {
-    Account::join(folder, "cpu", "pool", "engine", Some(16)).unwrap()
+    Account::join(folder, "cpu", "pool", "engine", Some(16), None).unwrap()
 }
 
 /// Each asks for over half of the budget, again and again, while `meanwhile` runs.

@@ -167,3 +167,20 @@ fn random_devices_keep_every_bound_waste_nothing_and_agree() {
         );
     }
 }
+
+#[test]
+fn workers_of_one_engine_take_nothing_from_each_other() {
+    let worker = |is_busy| {
+        let mut record = engine(1, 1, 40, is_busy);
+        (record.engine_id, record.terms.stride) = ("one".into(), 100);
+        record
+    };
+    // One has reported that the engine is idle, and the other is about to.
+    let [first, second] = fair_shares(&[worker(false), worker(true)])[..] else {
+        unreachable!()
+    };
+    assert!(first >= 40 && first == second);
+
+    let shares = fair_shares(&[worker(false), worker(false), engine(1, 100, 0, false)]);
+    assert_eq!(shares, [30, 30, 100]);
+}

@@ -26,17 +26,21 @@ struct State {
 
 impl Account {
     /// Joins the ledger in `folder`, as `name-2` and so on if `name` is taken on the device.
+    ///
+    /// Accounts with one `engine_id` share their name and their turn to hold the device.
     pub fn join(
         folder: &Path,
         device: &str,
         pool: &str,
         name: &str,
         budget: Option<u64>,
+        engine_id: Option<u64>,
     ) -> Result<Self, Error> {
         let name = names::checked("engine", &names::shortened(name))?;
         let own = Record {
             device: names::checked("device", device)?,
             pool: names::checked("pool", pool)?,
+            engine_id: engine_id.map(|id| format!("{id:x}")).unwrap_or_default(),
             pid: std::process::id().into(),
             pid_namespace: std::fs::metadata("/proc/self/ns/pid").map_or(0, |it| it.ino()),
             budget: budget.unwrap_or(UNLIMITED),
@@ -53,7 +57,8 @@ impl Account {
         // A name is ours once we have published it and then seen nobody else with it.
         loop {
             state.look_patiently()?;
-            let is_taken = |name: &str| state.neighbours.iter().any(|it| it.name == name);
+            let strangers = (state.neighbours.iter()).filter(|it| !it.is_sibling_of(&state.own));
+            let is_taken = |name: &str| strangers.clone().any(|it| it.name == name);
             if !state.own.name.is_empty() && !is_taken(&state.own.name) {
                 return Ok(Self(Arc::new(Mutex::new(state))));
             }
@@ -116,6 +121,13 @@ impl Account {
         }
         state.publish();
         is_granted
+    }
+
+    /// The most that a charge could claim now.
+    pub fn room(&self) -> u64 {
+        let mut state = self.state();
+        let most = state.most_to_map().unwrap_or(0);
+        most.saturating_sub(state.own.mapped)
     }
 
     /// Gives `bytes` back, after they are unmapped.
@@ -248,8 +260,13 @@ impl State {
     }
 
     fn may_map(&mut self, bytes: u64) -> bool {
-        self.look()
-            .is_ok_and(|all| neighbours_hold(&all).is_none() && rules::has_room(&all, bytes))
+        self.most_to_map().is_some_and(|most| bytes <= most)
+    }
+
+    /// Nothing while a neighbour holds the device, or is in doubt.
+    fn most_to_map(&mut self) -> Option<u64> {
+        let engines = self.look().ok()?;
+        rules::most_beside_the_rest(&engines).filter(|_| neighbours_hold(&engines).is_none())
     }
 
     fn renew_hold(&mut self, reclaims: bool) {
@@ -284,7 +301,7 @@ impl State {
 /// The hold that is in force, unless it is the first engine's own.
 fn neighbours_hold(engines: &[Record]) -> Option<Hold> {
     rules::holder(engines, sys::now())
-        .filter(|&index| index != 0)
+        .filter(|&index| index != 0 && !engines[index].is_sibling_of(&engines[0]))
         .and_then(|it| engines[it].hold)
 }
 

@@ -65,15 +65,17 @@ pub struct Hold {
     pub reclaims: bool,
 }
 
-/// One engine on one device.
+/// One of an engine's workers, on its device.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
     /// The device that it is on.
     pub device: String,
     /// The pool whose budget it shares.
     pub pool: String,
-    /// Unique on the device.
+    /// No other engine on the device has it.
     pub name: String,
+    /// The same in all the accounts of an engine's workers. Empty if it has no others.
+    pub engine_id: String,
     /// Its process id, as it sees it.
     pub pid: u64,
     /// With `pid`, tells the processes of different containers apart.
@@ -102,6 +104,11 @@ impl Record {
         self.terms.ceiling.min(self.limit).max(self.terms.floor)
     }
 
+    /// Whether both are workers of one engine.
+    pub(super) fn is_sibling_of(&self, other: &Self) -> bool {
+        !self.engine_id.is_empty() && self.engine_id == other.engine_id
+    }
+
     pub(super) fn encode(&self) -> Page {
         let Terms {
             floor,
@@ -128,7 +135,7 @@ impl Record {
         ];
         seal(
             numbers.as_flattened(),
-            &[&self.device, &self.pool, &self.name],
+            &[&self.device, &self.pool, &self.name, &self.engine_id],
         )
     }
 
@@ -143,6 +150,7 @@ impl Record {
             device: fields.text()?,
             pool: fields.text()?,
             name: fields.text()?,
+            engine_id: fields.text()?,
             pid,
             pid_namespace,
             budget,

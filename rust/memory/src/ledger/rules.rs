@@ -39,8 +39,8 @@ pub fn device_room(engines: &[Record]) -> u64 {
     }
 }
 
-/// Whether the first engine may have `mapped` bytes beside the rest.
-pub fn has_room(engines: &[Record], mapped: u64) -> bool {
+/// The most that the first engine may have mapped beside the rest, if they leave it anything.
+pub fn most_beside_the_rest(engines: &[Record]) -> Option<u64> {
     let (own, neighbours) = (&engines[0], &engines[1..]);
     let reserved = |it: &Record| it.mapped.saturating_add(it.pending).max(it.terms.floor);
     let in_pool = total(
@@ -50,9 +50,13 @@ pub fn has_room(engines: &[Record], mapped: u64) -> bool {
             .map(reserved),
     );
     let on_device = total(neighbours.iter().map(reserved));
-    mapped <= own.most()
-        && mapped.saturating_add(in_pool) <= pool_budget(engines, &own.pool)
-        && mapped.saturating_add(on_device) <= device_room(engines)
+    let left = |bound: u64, taken| match bound {
+        UNLIMITED => Some(UNLIMITED),
+        _ => bound.checked_sub(taken),
+    };
+    let in_pool = left(pool_budget(engines, &own.pool), in_pool)?;
+    let on_device = left(device_room(engines), on_device)?;
+    Some(own.most().min(in_pool).min(on_device))
 }
 
 /// Whose turn it is to hold the device. Later holders wait, or they would block each other.

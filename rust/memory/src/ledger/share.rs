@@ -14,26 +14,33 @@ const STEPS_PER_POOL: u64 = 16;
 /// Floors come first; then what requests need, max-min fair; then cache for busy engines, max-min
 /// fair; then idle engines keep what they have, the one that has been idle longest losing first.
 pub fn fair_shares(engines: &[Record]) -> Vec<u64> {
+    // An engine's workers report one after another, and none may gain by what another loses.
+    let together = |a: usize, b: usize| a == b || engines[a].is_sibling_of(&engines[b]);
+    let is_busy = |a| (0..engines.len()).any(|b| together(a, b) && engines[b].usage.is_busy);
     let mut split = Split::of_floors(engines);
     split.raise(|_, engine| engine.usage.needed);
     let room = split.room;
-    split.raise(|_, engine| {
+    split.raise(|index, engine| {
         let step = pool_budget(engines, &engine.pool)
             .min(room)
             .div_ceil(STEPS_PER_POOL);
         let has = engine.mapped.max(engine.usage.needed);
-        if engine.usage.is_busy {
+        if is_busy(index) {
             has.saturating_add(step.max(engine.terms.stride))
         } else {
             0
         }
     });
-    let mut idle: Vec<_> = (0..engines.len())
-        .filter(|&i| !engines[i].usage.is_busy)
-        .collect();
+    let mut idle: Vec<_> = (0..engines.len()).filter(|&i| !is_busy(i)).collect();
     idle.sort_by_key(|&i| (Reverse(engines[i].idle_since), &engines[i].name));
     for keeper in idle {
-        split.raise(|index, engine| if index == keeper { engine.mapped } else { 0 });
+        split.raise(|index, engine| {
+            if together(index, keeper) {
+                engine.mapped
+            } else {
+                0
+            }
+        });
     }
     split.shares
 }
