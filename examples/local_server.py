@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -27,34 +27,53 @@ class ServerError(RuntimeError):
 
 @contextmanager
 def vllm_serve(
-    arguments: Sequence[str], log: Path, environment: Path = Path(sys.prefix)
+    arguments: Sequence[str],
+    log: Path,
+    environment: Path = Path(sys.prefix),
+    variables: Mapping[str, str] = {},
 ) -> Iterator[httpx.Client]:
     """Run the `vllm` of a Python `environment`, and yield a client once it answers."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     address = ["--host", "127.0.0.1", "--port", str(port)]
+    command = [str(environment / "bin" / "vllm"), "serve", *arguments, *address]
+    with (
+        running(command, log, variables) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as client,
+    ):
+        _wait_until_healthy(server, client, log)
+        yield client
+
+
+@contextmanager
+def running(
+    command: Sequence[str], log: Path, variables: Mapping[str, str] = {}
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A process, which ends with all its children."""
     with log.open("wb") as output:
-        server = subprocess.Popen(
-            [str(environment / "bin" / "vllm"), "serve", *arguments, *address],
+        process = subprocess.Popen(
+            command,
             stdout=output,
             stderr=subprocess.STDOUT,
             cwd=log.parent,
-            env=os.environ | LOOPBACK_ONLY,
+            env={**os.environ, **LOOPBACK_ONLY, **variables},
             process_group=0,
         )
     try:
-        url = f"http://127.0.0.1:{port}"
-        with httpx.Client(base_url=url, timeout=300, trust_env=False) as client:
-            _wait_until_healthy(server, client, log)
-            yield client
+        yield process
     finally:
-        server.terminate()
+        process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            server.wait(_STOP_SECONDS)
+            process.wait(_STOP_SECONDS)
         # The engine is a child process, and outlives a server that is stopped while it starts.
         with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port: int = probe.getsockname()[1]
+    return port
 
 
 def _wait_until_healthy(server: subprocess.Popen[bytes], client: httpx.Client, log: Path) -> None:

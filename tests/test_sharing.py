@@ -2,82 +2,19 @@
 
 import json
 import random
-import subprocess
-import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import count
-from pathlib import Path
 
 import pytest
 
 import tiny_models
+from elastic_server import Server, eventually, kvtide
 from kvtide._native import list_engines
 from local_server import vllm_serve
 from reference_model import ReferenceModel
 
 BUDGET = 3 * 2**20
-
-
-def row_of(name):
-    (row,) = (row for row in list_engines()[0] if row["name"] == name)
-    return row
-
-
-def eventually(is_true, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not is_true():
-        assert time.monotonic() < deadline, list_engines()
-        time.sleep(0.02)
-
-
-def kvtide(*arguments):
-    command = [Path(sys.prefix, "bin", "kvtide"), *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
-class Server:
-    def __init__(self, name, client, reference, prompt_length, batch_size):
-        self.name, self.client, self.reference = name, client, reference
-        self._prompt_length, self._batch_size, self._starts = prompt_length, batch_size, count()
-        descriptors = Path(f"/proc/{row_of(name)['pid']}/fd").iterdir()
-        (self._memory,) = (it for it in descriptors if _is_kv_memory(it))
-
-    @property
-    def resident_bytes(self):
-        """By the operating system's count."""
-        return self._memory.stat().st_blocks * 512
-
-    def new_prompt(self):
-        return self.reference.prompt(next(self._starts), self._prompt_length)
-
-    def complete(self, *prompts):
-        """Checks the first answer and the last, and returns the cached tokens."""
-        options = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
-        body = {"prompt": prompts, "max_tokens": 4, "return_tokens_as_token_ids": True, **options}
-        reply = self.client.post("/v1/completions", json=body).raise_for_status().json()
-        for index in {0, len(prompts) - 1}:
-            choice = reply["choices"][index]
-            logprobs = choice["logprobs"]["token_logprobs"]
-            self.reference.assert_agrees(prompts[index], choice["token_ids"], logprobs)
-        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-    def fill(self, num_bytes):
-        """Returns the last prompt."""
-        for _ in range(20):
-            self.complete(*(prompts := [self.new_prompt() for _ in range(self._batch_size)]))
-            if row_of(self.name)["cached_bytes"] >= num_bytes:
-                return prompts[-1]
-        raise AssertionError(f"{self.name} did not grow: {list_engines()}")
-
-
-def _is_kv_memory(descriptor):
-    try:
-        return "memfd:kvtide" in str(descriptor.readlink())
-    except FileNotFoundError:
-        return False
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +92,6 @@ def test_a_sleeping_engine_gives_its_memory_back_and_wakes_with_no_stale_hit(ser
     _, hybrid = servers
     latest = hybrid.fill(BUDGET * 0.1)
     hybrid.client.post("/sleep").raise_for_status()
-    assert hybrid.resident_bytes < row_of("hybrid")["min_bytes"]
+    assert hybrid.resident_bytes < hybrid.total("min_bytes")
     hybrid.client.post("/wake_up").raise_for_status()
     assert [hybrid.complete(latest) for _ in range(2)] == [0, 128]

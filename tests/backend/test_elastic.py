@@ -4,15 +4,18 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import Future
+from functools import partial
+from itertools import count, takewhile
 
 import pytest
 from vllm.v1.request import RequestStatus
 
-from bare_elastic import share_memory
-from kvtide._native import list_engines, set_limit
+from bare_elastic import NoPages, floor_of, new_share
+from kvtide._native import Account, list_engines, set_limit
+from kvtide.vllm._elastic.engine import make_elastic
 from kvtide.vllm._elastic.geometry import Geometry, choose_extent_size
-from kvtide.vllm._elastic.share import Share
-from oracle.elastic import PLENTY, Device, Neighbour, UnmappedError
+from kvtide.vllm._elastic.share import Share, Usage
+from oracle.elastic import DEVICES, PLENTY, Device, Neighbour, UnmappedError
 from oracle.engine import CheckedEngine
 from oracle.memory import continuation
 from oracle.traffic import MODELS, Traffic, random_engine
@@ -22,28 +25,31 @@ MIB = 2**20
 
 
 class CrowdedTraffic(Traffic):
-    """Beside a neighbour whose needs come and go, on a driver that sometimes has no memory."""
+    """Each rank has a neighbour whose needs come and go, and a driver that sometimes fails."""
 
     def __init__(self, engine):
         super().__init__(engine)
         size = self.rng.choice([1, 2, 3, 5])
         self.budget = -(-self.scheduler.kv_cache_config.num_blocks // size) * size
         self.device = Device(engine, size, self.budget, failure_rate=0.03)
-        self.neighbour, self.need = Neighbour(self.budget), 0
+        self.needs = {Neighbour(self.budget, device=it): 0 for it in DEVICES}
 
     def _disturb(self):
         super()._disturb()
-        if self.rng.random() < 0.1:
-            self.need = self.rng.choice([0, self.rng.randrange(self.budget // 2), self.budget // 2])
-        self.neighbour.want(self.need)
-        assert self.device.account.mapped + self.neighbour.account.mapped <= self.budget
+        for rank, neighbour in zip(self.device.ranks, self.needs, strict=True):
+            if self.rng.random() < 0.1:
+                half = self.budget // 2
+                self.needs[neighbour] = self.rng.choice([0, 0, self.rng.randrange(half), half])
+            neighbour.want(self.needs[neighbour])
+            assert rank.account.mapped + neighbour.account.mapped <= self.budget
 
     def run(self, num_steps):
         try:
             return super().run(num_steps) + self.device.seen
         finally:
-            self.device.account.close()
-            self.neighbour.account.close()
+            self.device.close()
+            for neighbour in self.needs:
+                neighbour.account.close()
 
 
 def crowded(model, seed, **fixed):
@@ -88,6 +94,11 @@ def elastic(budget, extent_size=4, name="engine", max_model_len=48, **settings):
     return engine, Device(engine, extent_size, budget, name)
 
 
+def limit_the_first_rank(num_bytes):
+    (row,) = (it for it in list_engines()[0] if it["device"] == DEVICES[0])
+    set_limit(row["seat"], num_bytes)
+
+
 def prefix(index):
     """One block, and a token."""
     return [index + 10] * 17
@@ -96,12 +107,12 @@ def prefix(index):
 def test_memory_taken_between_check_and_use_is_an_ordinary_miss():
     engine, device = elastic(80, max_model_len=160, max_num_batched_tokens=1280)
     neighbour, floor = Neighbour(80), device.account.mapped
-    share = device.controller._shares[0]
+    share = device.ranks[0].share
 
-    def charge_too_late(extent, is_owed):
+    def charge_too_late(extent):
         if device.account.mapped == 72:
             assert neighbour.account.charge(8 - neighbour.account.mapped)
-        return Share.charge(share, extent, is_owed)
+        return Share.charge(share, extent)
 
     share.charge = charge_too_late
     for index in range(8):
@@ -109,7 +120,7 @@ def test_memory_taken_between_check_and_use_is_an_ordinary_miss():
     for _ in range(3):
         engine.step()
         engine.manager.check_integrity()
-    assert floor < device.account.mapped == 72
+    assert floor < device.account.mapped == device.ranks[1].account.mapped == 72
     assert len(engine.scheduler.running) == 7
 
     del share.charge
@@ -120,44 +131,75 @@ def test_memory_taken_between_check_and_use_is_an_ordinary_miss():
 
 def test_a_map_that_fails_on_one_rank_is_undone_on_all():
     engine, device = elastic(64)
-    before, device.failure_rate = device.account.mapped, 1.0
-    device.ranks[0] = lucky = type("Lucky", (set,), {})(device.ranks[0])
-    stock_map = device._map
-
-    def map_on_the_first_rank(commands):
-        answers = stock_map(commands)
-        lucky.update(extent for extent, is_map in commands if is_map)
-        return [[True] * len(commands), answers[1]]
-
-    device._map = map_on_the_first_rank
+    lucky, unlucky = device.ranks
+    before, unlucky.failure_rate = set(lucky), 1.0
     for index in range(6):
         engine.serve(prefix(index))
     device.idle()
-    assert device.seen["maps"] > 0
-    assert device.ranks[0] == device.ranks[1]
-    assert device.account.mapped == before
+    assert device.seen["unmaps"] > 0
+    assert lucky == unlucky == before
+    assert lucky.account.mapped == unlucky.account.mapped == 4 * len(before)
+
+
+def test_no_rank_maps_while_another_waits_for_a_neighbour_to_give():
+    engine, device = elastic(64)
+    stubborn = Neighbour(64, device=DEVICES[1])
+    assert stubborn.want(64 - device.account.mapped)
+    stubborn.account.report(0, 0, 0, False)
+    before = device.seen.copy()
+    for index in range(24):
+        engine.serve(prefix(index))
+    assert device.ranks[1].account.target() > device.account.mapped
+    assert device.seen == before
+
+
+def test_a_full_engine_asks_its_workers_seldom_and_never_waits_for_them():
+    def send(commands, usage):
+        answer = stock_send(commands, usage)
+        answer.done, answer.result = (
+            lambda: device.now > sent_at[-1],
+            partial(result, answer.result),
+        )
+        sent_at.append(device.now)
+        return answer
+
+    def result(stock):
+        assert device.now > sent_at[-1], "a step waited for the workers"
+        return stock()
+
+    engine, device = elastic(48)
+    for step in range(400):
+        keep_busy(engine, 2, step)
+    device.controller._collect(wait=True)
+    stock_send, device.controller._send, sent_at = device.controller._send, send, []
+    for step in range(400, 600):
+        keep_busy(engine, 2, step)
+    # The 200 steps take four seconds.
+    assert 30 <= len(sent_at) <= 41
 
 
 def test_a_slow_worker_is_waited_for_and_a_silent_one_is_an_error():
-    def send(commands):
+    def send(commands, usage):
         answer = Future()
         if is_silent:
             error = TimeoutError("RPC call timed out")
-            threading.Timer(0.2, answer.set_exception, [error]).start()
+            threading.Timer(0.1, answer.set_exception, [error]).start()
         else:
-            threading.Timer(0.2, answer.set_result, [[[True] * len(commands)]]).start()
+            threading.Timer(0.1, answer.set_result, [[share.carry_out(commands, usage)]]).start()
         return answer
 
     is_silent = False
     engine = CheckedEngine("kvtide", 64, max_model_len=48, max_num_batched_tokens=64)
-    _, account = share_memory(engine.scheduler, "engine", 64, 4, send)
-    engine.add("first", range(40), 1)
-    assert engine.step().total_num_scheduled_tokens == 40
+    share = new_share(engine.scheduler, Account("cpu", "default", "engine", 64), 4, NoPages())
+    make_elastic(engine.scheduler, send, 4, floor_of(engine.scheduler, 4))
+    for name in "abc":
+        engine.add(name, [ord(name)] * 20, 1)
+    assert engine.step().total_num_scheduled_tokens == 60
 
-    is_silent = True
+    is_silent, deadline = True, time.monotonic() + 30
+    prompts = ([it] * 40 for it in takewhile(lambda _: time.monotonic() < deadline, count()))
     with pytest.raises(TimeoutError):
-        list(map(engine.serve, ([it] * 40 for it in range(9))))
-    assert account.mapped == 4 * engine.manager._core.num_open_extents
+        list(map(engine.serve, prompts))
 
 
 @pytest.mark.parametrize("page", [2 * MIB, 4 * MIB])
@@ -165,11 +207,13 @@ def test_blocks_that_do_not_fit_a_page_are_all_obtainable_and_all_given_back(pag
     block = int(3.06 * MIB)
     geometry = Geometry(page, 64 * MIB // block, layers=((0, block),))
     size, account = choose_extent_size([geometry]), Neighbour(64 * MIB).account
-    share, extents = Share(account, [geometry], size), range(-(-geometry.num_blocks // size))
-    assert all(share.charge(extent, is_owed=True) for extent in extents)
+    share, extents = Share(account, geometry, size, NoPages()), -(-geometry.num_blocks // size)
+    usage = Usage(0, 0, extents, is_busy=True)
+    for extent in range(extents):
+        assert share.carry_out([], usage).standing.num_obtainable > 0
+        assert share.carry_out([(extent, True)], usage).outcomes == [True]
     assert geometry.num_blocks * block <= account.mapped <= 64 * MIB
-    for extent in extents:
-        share.credit(extent)
+    share.carry_out([(extent, False) for extent in range(extents)], usage)
     assert account.mapped == 0
 
 
@@ -183,12 +227,12 @@ def test_an_extent_stays_mapped_under_a_queued_batch():
     engine.dispatch()
     engine.settle()
     engine.scheduler.finish_requests("short", RequestStatus.FINISHED_ABORTED)
-    (row,), _ = list_engines()
-    set_limit(row["seat"], 0)
+    limit_the_first_rank(0)
     device.controller._floor = 1
     device.account.set_terms(1, PLENTY, 0, PLENTY)
-    for _ in range(3):
+    for _ in range(12):
         device.controller.tend(has_work=True)
+    assert engine.manager._core.num_open_extents == 1
     assert tail in device.mapped
     assert device.account.mapped == len(device.mapped)
 
@@ -196,8 +240,7 @@ def test_an_extent_stays_mapped_under_a_queued_batch():
     for _ in range(12):
         engine.dispatch()
         engine.settle()
-    assert device.mapped == {0}
-    assert device.seen["unmaps"] == device.seen["maps"]
+    assert device.ranks == [{0}, {0}]
 
 
 def test_scattered_cached_blocks_do_not_pin_their_pages():
@@ -243,8 +286,7 @@ def test_blocks_in_use_are_never_taken():
     requests = [engine.add(str(index), [index] * 33, 15) for index in range(4)]
     while any(it.num_output_tokens == 0 for it in requests):
         engine.step()
-    (row,), _ = list_engines()
-    set_limit(row["seat"], 4)
+    limit_the_first_rank(4)
     engine.drain()
     assert not any(request.num_preemptions for request in requests)
     device.idle()
@@ -300,5 +342,4 @@ def test_an_idle_engine_keeps_its_cache_and_drops_its_empty_extents():
     busy = len(device.mapped)
     device.idle()
     assert len(device.mapped) == 2 < busy
-    assert not device.controller.has_chores()
     assert [engine.serve(prefix(index)) for index in range(6)] == [16] * 6

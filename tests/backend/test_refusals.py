@@ -12,11 +12,13 @@ import kvtide.vllm
 from bare_scheduler import attention_group, build_scheduler, engine_config, state_group
 from kvtide.vllm import _layout
 from kvtide.vllm._options import Options
+from kvtide.vllm._support import require_supported_config
 from oracle.connector import transfer_config
 from oracle.engine import checked_config
 from oracle.models import hybrid, window_group
 
 FLAG = ("--kv-cache-backend", "kvtide")
+EXPERTS = {"architectures": ["MixtralForCausalLM"], "num_local_experts": 4}
 
 
 def connector_flags(name):
@@ -51,14 +53,31 @@ def elastic_flags(**options):
     ("flags", "cause"),
     [
         (connector_flags("LMCacheConnectorV1"), "LMCacheConnectorV1 registers the KV memory"),
-        (["--data-parallel-size", "2"], "data parallelism"),
-        (["--distributed-executor-backend", "external_launcher"], "on one host"),
-        (["--device-ids", "0"], "--device-ids"),
+        (["--distributed-executor-backend", "external_launcher"], "each rank has a scheduler"),
     ],
 )
 def test_what_cannot_be_elastic_is_refused_with_the_reason(configure, flags, cause):
     with pytest.raises(ValueError, match=f"cannot be elastic: .*{cause}"):
         configure(*elastic_flags(), *flags)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"enable_elastic_ep": True}, "--enable-elastic-ep"),
+        ({"enable_fault_tolerance": True}, "--enable-fault-tolerance"),
+        ({"data_parallel_size": 2}, "--enable-nccl-comm-suspend"),
+        ({"distributed_executor_backend": "my.Executor"}, "not 'my.Executor'"),
+    ],
+)
+def test_parallelism_that_cannot_be_elastic_is_refused_by_name(settings, cause):
+    config = engine_config("kvtide", hf_overrides=EXPERTS)
+    config.model_config.enable_nccl_comm_suspend = True
+    vars(config.parallel_config).update(settings)
+    require_supported_config(config)
+    config.additional_config["kv_cache_backend_config"] = {"memory": "elastic"}
+    with pytest.raises(ValueError, match=f"cannot be elastic: .*{cause}"):
+        require_supported_config(config)
 
 
 @pytest.mark.parametrize(
@@ -92,9 +111,8 @@ def test_memory_is_elastic_once_sharing_is_asked_for(options, is_elastic):
 
 
 def test_auxiliary_output_is_refused():
-    experts = {"architectures": ["MixtralForCausalLM"], "num_local_experts": 4}
     with pytest.raises(ValueError, match=r"auxiliary output.* Drop --enable-return-routed-experts"):
-        engine_config("kvtide", hf_overrides=experts, enable_return_routed_experts=True)
+        engine_config("kvtide", hf_overrides=EXPERTS, enable_return_routed_experts=True)
 
 
 @pytest.mark.parametrize(

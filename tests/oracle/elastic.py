@@ -3,10 +3,12 @@
 from collections import Counter
 from concurrent.futures import Future
 
-from bare_elastic import share_memory
+from bare_elastic import floor_of, new_share
 from kvtide._native import Account
+from kvtide.vllm._elastic.engine import make_elastic
 
 PLENTY = 2**60
+DEVICES = ("first", "second")
 
 
 class UnmappedError(AssertionError):
@@ -44,33 +46,67 @@ class _Answer(Future):
         return super().result()
 
 
+class Rank(set):
+    """A worker with a device of its own, as the extents that it has mapped."""
+
+    def __init__(self, device, account, failure_rate):
+        self._device, self.account, self.failure_rate = device, account, failure_rate
+        self.share = new_share(device.engine.scheduler, account, device.extent_size, pages=self)
+
+    def map_extent(self, extent, ranges):
+        assert extent not in self, f"extent {extent} was mapped twice"
+        self._device.seen["maps"] += 1
+        if extent == 0 or self._device.engine.rng.random() >= self.failure_rate:
+            self.add(extent)
+        self._check_charge()
+        return extent in self
+
+    def unmap_extent(self, extent):
+        self._device.seen["unmaps"] += 1
+        self._check_charge()
+        self.remove(extent)
+
+    def _check_charge(self):
+        mapped = len(self) * self._device.extent_size
+        assert mapped <= self.account.mapped, "more is mapped than was charged"
+
+
 class Device:
     """Two ranks' memory, for a `CheckedEngine`. A block is a byte in the ledger."""
 
     def __init__(self, engine, extent_size, budget, name="engine", failure_rate=0.0):
-        self.engine, self.extent_size, self.failure_rate = engine, extent_size, failure_rate
-        self.ranks, self.seen, self.now = [{0}, {0}], Counter(), 0.0
-        self._touched_by = {}
-        self._touched = set()
+        self.engine, self.extent_size = engine, extent_size
+        self.seen, self.now = Counter(), 0.0
+        accounts = [Account(device, "default", name, budget) for device in DEVICES]
+        self.ranks = [Rank(self, account, failure_rate) for account in accounts]
+        self.account = accounts[0]
+        self._touched_by, self._touched, self._leaving = {}, set(), set()
         engine.worker.memory.blocks = _GuardedBlocks(self._touch)
         self._dispatch, engine.dispatch = engine.dispatch, self._dispatch_and_record
-        self.controller, self.account = share_memory(
-            engine.scheduler, name, budget, extent_size, self._send, lambda: self.now
+        floor = floor_of(engine.scheduler, extent_size)
+        self.controller = make_elastic(
+            engine.scheduler, self._send, extent_size, floor, lambda: self.now
         )
 
     @property
     def mapped(self):
-        return set.intersection(*self.ranks)
+        """An unmap may take effect as soon as it is sent, and a map as late as its answer."""
+        return set.intersection(*self.ranks) - self._leaving
 
     def idle(self, seconds=2):
         """What an engine does between requests."""
         assert not self.engine._in_flight
         self.now += seconds
-        if self.controller.has_chores():
+        for _ in range(2):
             self.controller.tend(has_work=False)
 
+    def close(self):
+        for rank in self.ranks:
+            rank.account.close()
+
     def _touch(self, block):
-        if (extent := block // self.extent_size) not in self.mapped:
+        extent = block // self.extent_size
+        if extent in self._leaving or not all(extent in rank for rank in self.ranks):
             raise UnmappedError(f"block {block} is not mapped")
         self._touched.add(extent)
 
@@ -83,40 +119,27 @@ class Device:
         } | {id(step): self._touched}
         return step
 
-    def _send(self, commands):
+    def _send(self, commands, usage):
         in_flight = [self._touched_by[id(it.step)] for it in self.engine._in_flight]
-        for extent, is_map in commands:
-            if not is_map:
-                if any(extent in touched for touched in in_flight):
-                    raise UnmappedError(f"extent {extent} was unmapped under a step in flight")
-                self._unmap(extent)
-        return _Answer(lambda: self._map(commands), lambda: self.engine.rng.random() < 0.5)
+        self._leaving = {extent for extent, is_map in commands if not is_map}
+        for extent in self._leaving:
+            if any(extent in touched for touched in in_flight):
+                raise UnmappedError(f"extent {extent} was unmapped under a step in flight")
+            for block in range(extent * self.extent_size, (extent + 1) * self.extent_size):
+                self.engine.worker.memory.blocks.pop(block, None)
 
-    def _unmap(self, extent):
-        self.seen["unmaps"] += 1
-        for rank in self.ranks:
-            rank.discard(extent)
-        for block in range(extent * self.extent_size, (extent + 1) * self.extent_size):
-            self.engine.worker.memory.blocks.pop(block, None)
+        def carry_out():
+            self._leaving = set()
+            return [rank.share.carry_out(commands, usage) for rank in self.ranks]
 
-    def _map(self, commands):
-        for extent in (extent for extent, is_map in commands if is_map):
-            self.seen["maps"] += 1
-            for rank in self.ranks:
-                assert extent not in rank, f"extent {extent} was mapped twice"
-                if self.engine.rng.random() >= self.failure_rate:
-                    rank.add(extent)
-        if hasattr(self, "account"):
-            most = max(map(len, self.ranks)) * self.extent_size
-            assert most <= self.account.mapped, "more is mapped than was charged"
-        return [[(extent in rank) == is_map for extent, is_map in commands] for rank in self.ranks]
+        return _Answer(carry_out, lambda: self.engine.rng.random() < 0.5)
 
 
 class Neighbour:
     """Another engine's account, which takes what it is told to as soon as it can."""
 
-    def __init__(self, budget, name="neighbour"):
-        self.account = Account("bench", "default", name, budget)
+    def __init__(self, budget, name="neighbour", device=DEVICES[0]):
+        self.account = Account(device, "default", name, budget)
         self.account.set_terms(0, PLENTY, 0, PLENTY)
 
     def want(self, num_bytes):

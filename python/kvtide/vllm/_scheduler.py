@@ -1,7 +1,5 @@
 """vLLM's schedulers, with the cache manager in Rust."""
 
-import time
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,8 +14,7 @@ from vllm.v1.request import Request
 
 from kvtide import __version__
 from kvtide.vllm import _patches, _remaps
-from kvtide.vllm._elastic.controller import Controller, Send
-from kvtide.vllm._elastic.share import Share
+from kvtide.vllm._elastic.controller import Controller
 from kvtide.vllm._hashing import RequestHasher, hash_in_rust
 from kvtide.vllm._manager import CacheManager
 from kvtide.vllm._options import Options
@@ -143,20 +140,6 @@ def blocks_for_a_step(scheduler: Scheduler) -> list[int]:
     """For each group, the blocks that a step's tokens can fill."""
     groups = scheduler.kv_cache_manager.layout.groups
     return [cdiv(scheduler.max_num_scheduled_tokens, group.block_size) for group in groups]
-
-
-def make_elastic(
-    scheduler: Scheduler,
-    shares: Sequence[Share],
-    send: Send,
-    extent_size: int,
-    floor: int,
-    clock: Callable[[], float] = time.monotonic,
-) -> Controller:
-    """From now on the pool has only the extents that the controller has had mapped."""
-    core, for_a_step = scheduler.kv_cache_manager._core, blocks_for_a_step(scheduler)
-    scheduler._controller = Controller(core, shares, send, extent_size, floor, for_a_step, clock)
-    return scheduler._controller
 
 
 def _equip_workers(engine: EngineCore, scheduler: object) -> object:

@@ -146,12 +146,28 @@ WORKER_SEAMS = (
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _EXTENSIBLE = "vllm.v1.worker.extensible_kv_cache:ExtensibleKVCache"
 _LOOP = "vllm.v1.engine.core:EngineCoreProc"
+_QUEUES = "vllm.distributed.device_communicators.shm_broadcast"
 
 # Checked in each worker of an elastic engine.
 ELASTIC_SEAMS = (
-    Seam("vllm.v1.engine.core:EngineCore.__init__", uses="collect_stats"),
-    Seam(f"{_LOOP}._process_input_queue", uses="has_work input_queue"),
-    Seam(f"{_LOOP}._handle_client_request", uses="WAKEUP"),
+    # A worker's start
+    Seam("vllm.v1.worker.worker_base:WorkerWrapperBase.init_worker", uses="vllm_config worker"),
+    Seam("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", "self"),
+    Seam(f"{_WORKER}.init_device", uses="get_local_gpu_index set_assigned_physical_gpu_ids"),
+    Seam(
+        "vllm.v1.worker.gpu_worker:init_worker_distributed_environment",
+        uses="init_distributed_environment",
+    ),
+    # Idling
+    Seam(f"{_LOOP}._process_input_queue", uses="input_queue get"),
+    Seam(f"{_LOOP}.execute_dummy_batch", "self"),
+    Seam(f"{_LOOP}.is_running", "self"),
+    Seam(
+        "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop", uses="rpc_broadcast_mq"
+    ),
+    Seam(f"{_QUEUES}:MessageQueue.__init__", uses="_spin_condition"),
+    Seam(f"{_QUEUES}:SpinCondition.wait", uses="last_read"),
+    # The extensible KV cache
     Seam(f"{_WORKER}.extend_kv_cache", "self num_blocks"),
     Seam(f"{_WORKER}.determine_available_memory", "self"),
     Seam(f"{_RUNNER}.initialize_kv_cache", uses="ExtensibleKVCache extensible_kv_cache"),

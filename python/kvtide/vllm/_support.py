@@ -41,12 +41,19 @@ def _why_not_elastic(config: VllmConfig) -> str | None:
         connector = KVConnectorFactory.get_connector_class(transfer)
         if connector.register_kv_caches is not KVConnectorBase_V1.register_kv_caches:
             return f"{transfer.kv_connector} registers the KV memory, which must then stay mapped"
-    if parallel.data_parallel_size > 1 or parallel.enable_elastic_ep:
-        return "it does not support data parallelism yet"
-    if parallel.nnodes > 1 or parallel.distributed_executor_backend not in ("uni", "mp"):
-        return 'it needs all workers on one host, under the executor "uni" or "mp"'
-    if parallel.assigned_physical_gpu_ids is not None:
-        return "it finds its devices by CUDA_VISIBLE_DEVICES, and not by --device-ids"
+    if parallel.enable_elastic_ep:
+        return "under --enable-elastic-ep, ranks that join later do not measure their devices"
+    if parallel.enable_fault_tolerance:
+        return "under --enable-fault-tolerance an engine outlives commands that were not answered"
+    is_in_lockstep = parallel.data_parallel_size > 1 and config.model_config.is_moe
+    if is_in_lockstep and config.model_config.enable_nccl_comm_suspend:
+        return (
+            "under --enable-nccl-comm-suspend, data-parallel experts could deadlock as they sleep"
+        )
+    if (executor := parallel.distributed_executor_backend) == "external_launcher":
+        return "under external_launcher each rank has a scheduler, and their pools would differ"
+    if executor not in ("uni", "mp", "ray"):
+        return f'it knows the executors "uni", "mp" and "ray", and not {executor!r}'
     if getattr(config.speculative_config, "enable_adaptive_verification", False):
         return "adaptive verification profiles itself on the whole pool"
     # vLLM hides a window's freed blocks from the kernels, which load whole tiles, except here.

@@ -13,10 +13,20 @@ if TYPE_CHECKING:
 
 
 class TorchCpuPlatform(CpuPlatform):
+    # Ray places workers only by accelerator, and `ray start --num-gpus` needs no real one.
+    ray_device_key = "GPU"
+
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
         # What `--dtype auto` gives. Triton's interpreter is silently wrong in bfloat16.
         return [torch.float32]
+
+    @classmethod
+    def device_id_to_physical_device_id(cls, device_id: int) -> int:
+        """vLLM would want a NUMA node for each data-parallel rank, but nothing here is bound."""
+        from vllm.utils.cpu_resource_utils import get_memory_affinity
+
+        return get_memory_affinity()[0]
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -1,5 +1,7 @@
 """Elastic memory: an engine maps only the KV blocks that it uses, within a shared budget.
 
-The core decides which extents come and go. `controller` asks the ledger what it may hold and sends
-the core's commands to the workers, where `worker` carries them out. `engine` ties these into vLLM.
+In the engine's process the core decides which extents come and go, `controller` sends its commands
+to the workers, and `engine` ties that into vLLM. Each worker has an account with its own host's
+ledger (`tenant`), charges and maps (`share`, `buffer`), and answers with what it may hold. `worker`
+ties that into vLLM. Only `collective_rpc` joins the two sides, so they may be on any hosts.
 """

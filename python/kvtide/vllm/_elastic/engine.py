@@ -1,243 +1,173 @@
-"""An engine's life with elastic memory: start-up, idling, sleep and the end."""
+"""An engine's life with elastic memory: start-up, idling and sleep. It never opens a ledger."""
 
-import threading
+import queue
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from vllm import envs
-from vllm.config import VllmConfig
 from vllm.logger import init_logger
-from vllm.platforms import current_platform
 from vllm.utils.math_utils import cdiv
-from vllm.v1.engine import EngineCoreRequestType
 
-from kvtide._native import Account
-from kvtide._sizes import Size, format_size
+from kvtide._sizes import format_size
 from kvtide.vllm import _patches
 from kvtide.vllm._elastic import waiting, worker
-from kvtide.vllm._elastic.controller import POLL_SECONDS, Controller
+from kvtide.vllm._elastic.controller import POLL_SECONDS, Controller, Send
 from kvtide.vllm._elastic.geometry import choose_extent_size
-from kvtide.vllm._elastic.share import Share
+from kvtide.vllm._elastic.share import Reply, Usage
+from kvtide.vllm._elastic.tenant import Place, Tenant
 from kvtide.vllm._options import Options, is_selected
-from kvtide.vllm._scheduler import Scheduler, blocks_for_a_step, make_elastic
-from kvtide.vllm._support import refuse_elastic
+from kvtide.vllm._scheduler import Scheduler, blocks_for_a_step
 
 logger = init_logger("vllm.kvtide")
 
+# A worker is sent a finished config, so nothing chooses kvtide again in its process. But to
+# unpickle that config is to import this module.
+worker.install()
+
 
 def install() -> None:
-    _patches.filter_engine_attribute("collect_stats", _before_workers_start)
-    _patches.filter_engine_attribute("model_executor", _before_the_cache_is_planned)
     _patches.filter_engine_attribute("scheduler", _once_the_cache_exists)
 
 
-def _before_workers_start(engine: Any, value: object) -> object:
-    config = engine.vllm_config
-    if is_selected(config.additional_config):
-        options = Options.of(config.additional_config)
-        if options.is_elastic:
-            vars(engine)["kvtide_tenant"] = Tenant(config, options)
-    return value
+def make_elastic(
+    scheduler: Scheduler,
+    send: Send,
+    extent_size: int,
+    floor: int,
+    clock: Callable[[], float] = time.monotonic,
+) -> Controller:
+    """Map the first `floor` extents. From now on the pool has only those that are mapped."""
+    replies = send([(0, True)], Usage(0, 0, floor, is_busy=False)).result()
+    if not all(reply.outcomes[0] for reply in replies):
+        raise MemoryError("The device has no memory left for the KV cache's first extent.")
+    core, for_a_step = scheduler.kv_cache_manager._core, blocks_for_a_step(scheduler)
+    scheduler._controller = Controller(core, send, extent_size, floor, for_a_step, clock)
+    scheduler._controller.tend(has_work=False)
+    return scheduler._controller
 
 
-def _before_the_cache_is_planned(engine: Any, executor: Any) -> object:
-    if tenant := vars(engine).get("kvtide_tenant"):
-        tenant.prepare(executor)
-    return executor
+class Ranks:
+    """An engine's workers, by way of its executor."""
+
+    def __init__(self, executor: Any, places: list[Place]) -> None:
+        self._executor, self._places = executor, sorted(set(places))
+
+    def ask(self, method: Callable[..., object], *args: object) -> list[Any]:
+        """Call a method of each one's `Tenant`."""
+        answers: list[Any] = self._executor.collective_rpc(worker.ask_tenant, args=(method, *args))
+        return answers
+
+    def send(self, commands: list[tuple[int, bool]], usage: Usage) -> Future[list[Reply]]:
+        timeout = envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
+        replies: Future[list[Reply]] = self._executor.collective_rpc(
+            worker.carry_out, timeout, (commands, usage), non_block=True
+        )
+        return replies
+
+    def charge_first_extent(self) -> None:
+        """Under the hold if there is room, or the next engine's start would keep this one out."""
+        if not self._all(Tenant.charge_first_extent):
+            # Neighbours give nothing while they hold still, on any of their devices.
+            self.ask(Tenant.release)
+            waiting.until(partial(self._all, Tenant.charge_first_extent), "room")
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """vLLM measures the device as it sleeps, and a neighbour may be doing so as it starts."""
+        try:
+            for place in self._places:
+                waiting.until(partial(self._all, Tenant.has_turn, place), "its turn")
+            yield
+        finally:
+            self.ask(Tenant.release)
+
+    def _all(self, method: Callable[..., bool], *args: object) -> bool:
+        return all(self.ask(method, *args))
 
 
 def _once_the_cache_exists(engine: Any, scheduler: object) -> object:
-    if tenant := vars(engine).get("kvtide_tenant"):
+    config = engine.vllm_config.additional_config
+    if is_selected(config) and Options.of(config).is_elastic:
         assert isinstance(scheduler, Scheduler)
-        tenant.move_in(engine, scheduler)
+        try:
+            _move_in(engine, scheduler)
+        except BaseException:
+            # The workers hold their devices, and an engine's caller may live on.
+            engine.model_executor.shutdown()
+            raise
     return scheduler
 
 
-class Tenant:
-    """One engine on its devices. It holds them still from before its weights until its cache."""
+def _move_in(engine: Any, scheduler: Scheduler) -> None:
+    executor, num_blocks = engine.model_executor, scheduler.kv_cache_config.num_blocks
+    reports: list[worker.Report] = executor.collective_rpc(worker.take_over, args=(num_blocks,))
+    ranks = Ranks(executor, [report.place for report in reports])
+    size = choose_extent_size(report.geometry for report in reports)
+    in_min = max(it.min_bytes // it.geometry.bytes_to_guarantee(1, size) for it in reports)
+    floor = max(cdiv(scheduler.kv_cache_manager.smallest_roomy_pool, size), in_min)
+    floor = min(floor, cdiv(num_blocks, size))
+    executor.collective_rpc(worker.set_terms, args=(size, floor, sum(blocks_for_a_step(scheduler))))
+    ranks.charge_first_extent()
+    controller = make_elastic(scheduler, ranks.send, size, floor)
+    ranks.ask(Tenant.release)
+    _follow_sleep(executor, ranks, controller)
+    # An engine in its caller's process has no loop.
+    if hasattr(engine, "input_queue"):
+        _follow_idling(engine, controller)
+    on_first_device = [it.geometry for it in reports if it.place == reports[0].place]
+    sizes = (sum(it.bytes_to_guarantee(n, size) for it in on_first_device) for n in (floor, 1))
+    logger.info(
+        "kvtide's memory is elastic: engine %r holds at least %s, and grows in steps of %s",
+        ranks.ask(Tenant.name)[0],
+        *map(format_size, sizes),
+    )
 
-    def __init__(self, config: VllmConfig, options: Options) -> None:
-        self._config, self._options = config, options
-        self._totals = _devices(config)
-        for total in self._totals.values():
-            _require_room_for_min(options, total)
-        name = options.name or str(config.model_config.served_model_name)
-        self._accounts = {
-            device: Account(device, options.pool or "default", name, _bytes(options.budget, total))
-            for device, total in self._totals.items()
-        }
-        self._has_ended = threading.Event()
-        # Weights need the room that neighbours' caches take. A budget on the host leaves plenty.
-        is_crowded = worker.HOST not in self._totals or options.budget is None
-        self._hold(reclaim=is_crowded)
 
-    def _hold(self, reclaim: bool) -> None:
-        """In one order for all engines, so that no two wait for each other."""
-        for _, account in sorted(self._accounts.items()):
-            waiting.hold(account, reclaim)
+def _follow_idling(engine: Any, controller: Controller) -> None:
+    """A worker cannot call its engine, so an idle engine must keep asking."""
 
-    def _release(self) -> None:
-        for account in self._accounts.values():
-            account.release_hold()
+    def tend_if_idle() -> None:
+        has_steps = engine.scheduler.has_requests() or engine.batch_queue
+        if not has_steps and controller.has_chores() and engine.is_running():
+            controller.tend(has_work=False)
 
-    @contextmanager
-    def _holding(self) -> Iterator[None]:
-        """vLLM measures the device as it sleeps, and a neighbour may be doing so as it starts."""
-        try:
-            self._hold(reclaim=False)
-            yield
-        finally:
-            self._release()
+    def get(stock: Callable[..., object], block: bool = True) -> object:
+        while block:
+            tend_if_idle()
+            with suppress(queue.Empty):
+                return stock(timeout=POLL_SECONDS)
+        return stock(block=False)
 
-    def _charge_first_extent(self, shares: list[Share]) -> None:
-        """Under the hold if there is room, or the next engine's start would keep this one out."""
-        for share in shares:
-            if not share.charge(0, is_owed=True):
-                # Neighbours give nothing while they hold still.
-                self._release()
-                waiting.until(partial(share.charge, 0, is_owed=True), "room")
+    def execute_dummy_batch(stock: Callable[[], None]) -> None:
+        # A rank of a mixture of experts never blocks while another has requests.
+        stock()
+        tend_if_idle()
 
-    def prepare(self, executor: Any) -> None:
-        total, options = min(self._totals.values()), self._options
-        limits = [_bytes(size, total) for size in (options.budget, options.max)]
-        workers_on_each = self._config.parallel_config.world_size // len(self._totals)
-        pool_bytes = min((it // workers_on_each for it in limits if it is not None), default=None)
-        for reason in filter(None, executor.collective_rpc(worker.prepare, args=(pool_bytes,))):
-            refuse_elastic(reason)
+    _patches.wrap(engine.input_queue, "get", get)
+    _patches.wrap(engine, "execute_dummy_batch", execute_dummy_batch)
 
-    def move_in(self, engine: Any, scheduler: Scheduler) -> None:
-        executor, manager = engine.model_executor, scheduler.kv_cache_manager
-        num_blocks = scheduler.kv_cache_config.num_blocks
-        reports = executor.collective_rpc(worker.take_over, args=(num_blocks,))
-        if (found := {report.device for report in reports}) != self._totals.keys():
-            raise ValueError(
-                f"kvtide expected the workers on {sorted(self._totals)}, but they are on "
-                f"{sorted(found)}. Choose their devices with CUDA_VISIBLE_DEVICES."
-            )
-        size = choose_extent_size(report.geometry for report in reports)
-        floor = cdiv(manager.smallest_roomy_pool, size)
-        shares = [self._share(device, reports, size) for device in self._totals]
-        floor = max(floor, *map(self._extents_in_min, self._totals, shares))
-        floor = min(floor, cdiv(num_blocks, size))
-        for device, share in zip(self._totals, shares, strict=True):
-            self._set_terms(device, share, floor, sum(blocks_for_a_step(scheduler)), reports)
 
-        def send(commands: list[tuple[int, bool]]) -> Future[list[list[bool]]]:
-            timeout = envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
-            arguments = (commands, size)
-            answers: Future[list[list[bool]]] = executor.collective_rpc(
-                worker.carry_out, timeout, arguments, non_block=True
-            )
-            return answers
+def _follow_sleep(executor: Any, ranks: Ranks, controller: Controller) -> None:
+    def sleep(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with ranks.holding():
+            controller.sleep()
+            stock(*args, **kwargs)
 
-        self._charge_first_extent(shares)
-        if not all(outcome for (outcome,) in send([(0, True)]).result()):
-            raise MemoryError("The device has no memory left for the KV cache's first extent.")
-        controller = make_elastic(scheduler, shares, send, size, floor)
-        controller.tend(has_work=False)
-        self._release()
-        self._follow(engine, controller)
-        account = shares[0].account
-        logger.info(
-            "kvtide's memory is elastic: engine %r holds at least %s, and grows in steps of %s",
-            account.name,
-            *(format_size(shares[0].bytes_to_guarantee(it)) for it in (floor, 1)),
-        )
-
-    def _share(self, device: str, reports: list[worker.Report], extent_size: int) -> Share:
-        geometries = [report.geometry for report in reports if report.device == device]
-        return Share(self._accounts[device], geometries, extent_size)
-
-    def _extents_in_min(self, device: str, share: Share) -> int:
-        return (_bytes(self._options.min, self._totals[device]) or 0) // share.bytes_to_guarantee(1)
-
-    def _set_terms(
-        self, device: str, share: Share, floor: int, step_blocks: int, reports: list[worker.Report]
-    ) -> None:
-        own, total = [it for it in reports if it.device == device], self._totals[device]
-        floor_bytes = share.bytes_to_guarantee(floor)
-        ceiling = _bytes(self._options.max, total) or total
-        if floor_bytes > ceiling:
-            raise ValueError(
-                f'kvtide\'s "max" is {format_size(ceiling)}, but this engine must be sure of '
-                f'{format_size(floor_bytes)}: its "min", or one longest request. Raise "max", or '
-                "lower --max-model-len."
-            )
-        # A later engine finds less free, and what it lacks is its neighbours' overhead.
-        capacity = share.account.device_capacity() or min(report.capacity for report in own)
-        share.set_terms(floor, step_blocks, ceiling, sum(it.overhead for it in own), capacity)
-
-    def _follow(self, engine: Any, controller: Controller) -> None:
-        def tend_if_idle(has_work: Callable[[], bool]) -> bool:
-            result = has_work()
-            if is_due.is_set() and not (engine.scheduler.has_requests() or engine.batch_queue):
-                is_due.clear()
-                controller.tend(has_work=False)
-            return result
-
-        def watch() -> None:
-            while not self._has_ended.wait(POLL_SECONDS):
-                # Asking also repairs the engine's record. An engine in its caller's process has
-                # no loop to wake.
-                if controller.has_chores() and not is_due.is_set() and has_loop:
-                    is_due.set()
-                    engine.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
-
-        def sleep(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            with self._holding():
+    def discard(stock: Callable[[tuple[str, ...]], None], tags: tuple[str, ...]) -> None:
+        with ranks.holding():
+            if "kv_cache" in tags:
                 controller.sleep()
-                stock(*args, **kwargs)
+            stock(tags)
 
-        def discard(stock: Callable[[tuple[str, ...]], None], tags: tuple[str, ...]) -> None:
-            with self._holding():
-                if "kv_cache" in tags:
-                    controller.sleep()
-                stock(tags)
+    def wake_up(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with ranks.holding():
+            stock(*args, **kwargs)
+            if "kv_cache" not in executor.sleeping_tags:
+                controller.wake()
 
-        def wake_up(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            with self._holding():
-                stock(*args, **kwargs)
-                if "kv_cache" not in engine.model_executor.sleeping_tags:
-                    controller.wake()
-
-        def shutdown(stock: Callable[[], None]) -> None:
-            self._has_ended.set()
-            watcher.join()
-            stock()
-            for account in self._accounts.values():
-                account.close()
-
-        is_due, has_loop = threading.Event(), hasattr(engine, "input_queue")
-        if has_loop:
-            _patches.wrap(engine, "has_work", tend_if_idle)
-        for hook in (sleep, discard, wake_up, shutdown):
-            _patches.wrap(engine.model_executor, hook.__name__, hook)
-        watcher = threading.Thread(target=watch, name="kvtide-ledger", daemon=True)
-        watcher.start()
-
-
-def _devices(config: VllmConfig) -> dict[str, int]:
-    """Each device that the workers will take, and its memory."""
-    if current_platform.is_cpu():
-        return {worker.HOST: worker.host_bytes()}
-    return {
-        current_platform.get_device_uuid(index): current_platform.get_device_total_memory(index)
-        for index in range(config.parallel_config.world_size)
-    }
-
-
-def _bytes(size: str | int | None, device_total: int) -> int | None:
-    return None if size is None else Size.parse(size).bytes(device_total)
-
-
-def _require_room_for_min(options: Options, device_total: int) -> None:
-    least = _bytes(options.min, device_total) or 0
-    for key, size in (("budget", options.budget), ("max", options.max), ("device", "100%")):
-        if (most := _bytes(size, device_total)) is not None and least > most:
-            raise ValueError(
-                f'kvtide\'s "min" is {format_size(least)}, which is more than its {key}, '
-                f'{format_size(most)}. Lower "min".'
-            )
+    for hook in (sleep, discard, wake_up):
+        _patches.wrap(executor, hook.__name__, hook)

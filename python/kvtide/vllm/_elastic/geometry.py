@@ -35,6 +35,10 @@ class Geometry:
             num_pages += cdiv(extent_size * stride, page) + (not is_aligned)
         return num_pages * page
 
+    def bytes_to_guarantee(self, num_extents: int, extent_size: int) -> int:
+        """Enough for any `num_extents` extents, wherever they lie."""
+        return min(num_extents * self.most_bytes(extent_size), self.most_bytes(self.num_blocks))
+
 
 def choose_extent_size(geometries: Iterable[Geometry]) -> int:
     """The fewest blocks that fill whole pages in the largest layer, unless that takes very many."""

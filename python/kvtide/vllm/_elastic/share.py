@@ -1,6 +1,8 @@
-"""An engine's part of one device: extents on one side, the ledger's bytes on the other."""
+"""A worker's part of its device: extents on one side, the ledger's bytes on the other."""
 
 from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple, Protocol
 
 from vllm.utils.math_utils import cdiv
 
@@ -8,20 +10,49 @@ from kvtide._native import Account, Footprint
 from kvtide.vllm._elastic.geometry import Geometry
 
 
+class Usage(NamedTuple):
+    """What the engine tells its workers."""
+
+    num_held_blocks: int
+    num_cached_blocks: int
+    num_needed_extents: int
+    is_busy: bool
+
+
+class Standing(NamedTuple):
+    """What a worker's ledger says, in extents."""
+
+    num_allowed: int
+    """Its fair share."""
+    num_obtainable: int
+    """How many more it could have now. Neighbours may still hold the rest of its share."""
+    is_held: bool
+    """Whether a neighbour wants all mappings to stay as they are."""
+
+
+class Reply(NamedTuple):
+    outcomes: list[bool]
+    """Failure is a value, so that the engine hears from every rank."""
+    standing: Standing
+
+
+class Pages(Protocol):
+    def map_extent(self, extent: int, ranges: list[tuple[int, int]]) -> bool: ...
+
+    def unmap_extent(self, extent: int) -> None: ...
+
+
 class Share:
-    def __init__(self, account: Account, geometries: Sequence[Geometry], extent_size: int) -> None:
-        """There is a geometry for each of the engine's workers on this device."""
+    def __init__(self, account: Account, geometry: Geometry, extent_size: int, pages: Pages):
         self.account = account
-        self._workers = [(it, Footprint(it.page_size)) for it in geometries]
-        self._extent_size, self._num_extents = extent_size, 0
-        self._block_bytes = sum(it.block_bytes for it in geometries)
-        self._most_bytes = sum(it.most_bytes(extent_size) for it in geometries)
-        self._target = 0
+        self._geometry, self._extent_size, self._pages = geometry, extent_size, pages
+        self._charged: set[int] = set()
+        self._footprint = Footprint(geometry.page_size)
+        self._block_bytes = geometry.block_bytes
+        self._most_bytes = geometry.most_bytes(extent_size)
 
     def bytes_to_guarantee(self, num_extents: int) -> int:
-        """Enough for any `num_extents` extents, wherever they lie."""
-        whole_pool = sum(it.most_bytes(it.num_blocks) for it, _ in self._workers)
-        return min(num_extents * self._most_bytes, whole_pool)
+        return self._geometry.bytes_to_guarantee(num_extents, self._extent_size)
 
     def set_terms(
         self, floor: int, step_blocks: int, ceiling: int, overhead: int, capacity: int
@@ -30,34 +61,63 @@ class Share:
         stride = self.bytes_to_guarantee(cdiv(step_blocks, self._extent_size))
         self.account.set_terms(self.bytes_to_guarantee(floor), ceiling, overhead, capacity, stride)
 
-    def report(self, num_held: int, num_cached: int, num_needed: int, is_busy: bool) -> None:
-        """`num_needed` counts extents, and the others blocks."""
-        more = num_needed - self._num_extents
-        each = self._most_bytes if more > 0 else self._extent_size * self._block_bytes
-        needed = max(self.account.mapped + more * each, 0)
-        in_use, cached = num_held * self._block_bytes, num_cached * self._block_bytes
-        self.account.report(in_use, cached, needed, is_busy)
+    def carry_out(self, commands: Sequence[tuple[int, bool]], usage: Usage) -> Reply:
+        """A command is an extent, and whether to map it."""
+        outcomes = [self._map(it) if is_map else self._unmap(it) for it, is_map in commands]
+        self._report(usage)
+        return Reply(outcomes, self._standing())
 
-    def num_extents_allowed(self) -> int:
-        self._target = self.account.target()
-        room = self._target - self.account.mapped
-        return self._num_extents + room // (self._extent_size * self._block_bytes)
-
-    def charge(self, extent: int, is_owed: bool) -> bool:
-        """An extent that `is_owed`, as part of the floor, may pass the latest target."""
-        spans = [(pages, it.ranges(extent, self._extent_size)) for it, pages in self._workers]
-        cost = sum(pages.cost(ranges) for pages, ranges in spans)
-        is_wanted = is_owed or self.account.mapped + cost <= self._target
-        if not (is_wanted and self.account.charge(cost)):
-            return False
-        for pages, ranges in spans:
-            pages.add(ranges)
-        self._num_extents += 1
+    def charge(self, extent: int) -> bool:
+        """Pay for an extent, unless that is done."""
+        if extent not in self._charged:
+            ranges = self._ranges(extent)
+            if not self.account.charge(self._footprint.cost(ranges)):
+                return False
+            self._footprint.add(ranges)
+            self._charged.add(extent)
         return True
 
-    def credit(self, extent: int) -> None:
-        for geometry, pages in self._workers:
-            pages.remove(geometry.ranges(extent, self._extent_size))
-        self._num_extents -= 1
-        still_mapped = sum(pages.mapped_bytes for _, pages in self._workers)
-        self.account.credit(self.account.mapped - still_mapped)
+    def _credit(self, extent: int) -> None:
+        self._charged.remove(extent)
+        self._footprint.remove(self._ranges(extent))
+        self.account.credit(self.account.mapped - self._footprint.mapped_bytes)
+
+    def _map(self, extent: int) -> bool:
+        if not self.charge(extent):
+            return False
+        if not (is_mapped := self._pages.map_extent(extent, self._ranges(extent))):
+            self._credit(extent)
+        return is_mapped
+
+    def _unmap(self, extent: int) -> bool:
+        """Also sent to undo a map that failed on some rank, which may be this one."""
+        if extent in self._charged:
+            self._pages.unmap_extent(extent)
+            self._credit(extent)
+        return True
+
+    def _report(self, usage: Usage) -> None:
+        more, block = usage.num_needed_extents - len(self._charged), self._block_bytes
+        each = self._most_bytes if more > 0 else self._extent_size * block
+        needed = max(self.account.mapped + more * each, 0)
+        in_use, cached = usage.num_held_blocks * block, usage.num_cached_blocks * block
+        self.account.report(in_use, cached, needed, usage.is_busy)
+
+    def _standing(self) -> Standing:
+        account = self.account
+        headroom = account.target() - account.mapped
+        num_allowed = len(self._charged) + headroom // (self._extent_size * self._block_bytes)
+        room = min(headroom, account._room())  # type: ignore[attr-defined]
+        return Standing(num_allowed, self._num_that_fit(room), account.is_held())
+
+    def _num_that_fit(self, room: int) -> int:
+        """Never too many, or the other ranks would map an extent only to undo it."""
+        if room >= self._most_bytes:
+            return room // self._most_bytes
+        # The core maps the lowest first, which may share pages with those that are mapped.
+        extent = next(it for it in count() if it not in self._charged)
+        exists = extent * self._extent_size < self._geometry.num_blocks
+        return int(exists and self._footprint.cost(self._ranges(extent)) <= room)
+
+    def _ranges(self, extent: int) -> list[tuple[int, int]]:
+        return self._geometry.ranges(extent, self._extent_size)

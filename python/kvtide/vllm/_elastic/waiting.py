@@ -16,15 +16,13 @@ _PATIENCE_SECONDS = 10
 _TURN_SECONDS = 1800
 
 
-def hold(account: Account, reclaim: bool) -> None:
+def reclaim(account: Account) -> None:
+    """Have the neighbours give up their caches. It is this account's turn to hold."""
+    account.hold(reclaim=True)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while account.neighbours_spare() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
     account.hold(reclaim=False)
-    until(account.is_first_to_hold, "its turn")
-    if reclaim:
-        account.hold(reclaim=True)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while account.neighbours_spare() and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS)
-        account.hold(reclaim=False)
 
 
 def until(is_done: Callable[[], bool], what: str) -> None:

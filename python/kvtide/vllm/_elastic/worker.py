@@ -1,139 +1,115 @@
-"""In each worker: kvtide's backing under vLLM's extensible KV cache, and the engine's commands.
+"""In each worker: kvtide's backing under vLLM's extensible KV cache, and the engine's calls.
 
 vLLM commits blocks as its warm-up needs them, and sizes the pool from what is left. Only its last
 commit, of the whole pool, is not carried out: from then on the engine says what is mapped.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import psutil  # type: ignore[import-untyped]
 import torch
-from torch.utils.dlpack import from_dlpack
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm.v1.executor.multiproc_executor import WorkerProc
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from kvtide import _arena
-from kvtide._native import Reservation
 from kvtide.vllm import _patches
+from kvtide.vllm._elastic.buffer import Buffer, cuda_index
 from kvtide.vllm._elastic.geometry import Geometry
+from kvtide.vllm._elastic.share import Reply, Usage
+from kvtide.vllm._elastic.tenant import HOST, Place, Tenant
+from kvtide.vllm._options import Options, is_selected
 from kvtide.vllm._seams import ELASTIC_SEAMS, first_fault
 from kvtide.vllm._support import refuse_elastic
 
-logger = init_logger("vllm.kvtide")
-
-HOST = "cpu"
-
-
-class Buffer:
-    """Stands for vLLM's `ExtensibleTensor`. A segment is a layer's blocks."""
-
-    def __init__(
-        self,
-        num_bytes: int,
-        device: torch.device,
-        segment_capacities: Sequence[int],
-        export_handle_types: int = 0,
-    ) -> None:
-        self.device = device
-        self._reservation = Reservation(num_bytes, _cuda_index(device))
-        self._tensor = _arena.as_tensor(self._reservation, _cuda_index(device))[:num_bytes]
-        self._offsets = list(accumulate(segment_capacities[:-1], initial=0))
-        self._sizes = [0] * len(self._offsets)
-        self._extents: dict[int, list[tuple[int, int]]] | None = None
-        self._is_released = False
-
-    @property
-    def granularity(self) -> int:
-        return self._reservation.page_size
-
-    @property
-    def physical_bytes(self) -> int:
-        return self._reservation.mapped_bytes
-
-    def full_view(self) -> torch.Tensor:
-        return _with_own_storage(self._tensor)
-
-    def segment_view(self, index: int) -> torch.Tensor:
-        start = self._offsets[index]
-        return _with_own_storage(self._tensor[start : start + self._sizes[index]])
-
-    def resize_segments_(self, sizes: Sequence[int], zero_new: bool = False) -> None:
-        """Under the engine's command, this only brings back what a release took."""
-        if self._extents is None:
-            grown = zip(self._offsets, self._sizes, sizes, strict=True)
-            ranges = [(offset + old, new - old) for offset, old, new in grown if new > old]
-        else:
-            released = self._extents.values() if self._is_released else ()
-            ranges = [span for extent in released for span in extent]
-        if not self._reservation.map(ranges):
-            raise torch.OutOfMemoryError("The device has no memory left for the KV cache.")
-        self._sizes, self._is_released = list(sizes), False
-
-    def release_physical(self) -> None:
-        self._finish_queued_work()
-        self._reservation.clear()
-        self._sizes, self._is_released = [0] * len(self._sizes), True
-
-    def free(self) -> None:
-        self.release_physical()
-
-    def come_under_command(self) -> None:
-        if self._extents is None:
-            self._finish_queued_work()
-            self._reservation.clear()
-            self._extents = {}
-
-    def map_extent(self, extent: int, ranges: list[tuple[int, int]]) -> bool:
-        assert self._extents is not None
-        try:
-            is_mapped = not self._is_released and self._reservation.map(ranges)
-        except OSError as error:
-            logger.warning_once("kvtide could not map KV memory: %s", str(error))
-            is_mapped = False
-        if is_mapped:
-            self._extents[extent] = ranges
-        return is_mapped
-
-    def unmap_extent(self, extent: int) -> None:
-        """Also sent to undo a map that failed on some rank, which may be this one."""
-        assert self._extents is not None
-        if (ranges := self._extents.pop(extent, None)) and not self._is_released:
-            self._finish_queued_work()
-            self._reservation.unmap(ranges)
-
-    def _finish_queued_work(self) -> None:
-        # A step is answered before its drafter and its copies of states have run.
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
+# The workers' own modules are imported where they are used: the engine's process has no use
+# for them.
 
 
 @dataclass(frozen=True)
 class Report:
     """What the engine must know of a worker."""
 
-    device: str
+    place: Place
     geometry: Geometry
-    overhead: int
-    """Its weights, and the headroom for its activations."""
-    capacity: int
-    """The device's memory that it found free when it started."""
+    min_bytes: int
 
 
-def prepare(worker: Any, pool_bytes: int | None) -> str | None:
-    """Before the KV cache is planned. Returns the reason why it cannot be elastic, if any."""
-    # Not at the top: the engine's process has no use for the worker's modules.
+def install() -> None:
+    _patches._filter_assignments(WorkerWrapperBase, "worker", _once_the_worker_exists)
+
+
+def _once_the_worker_exists(worker: Any, inner: object) -> object:
+    config = worker.vllm_config.additional_config
+    if is_selected(config) and Options.of(config).is_elastic:
+        if fault := first_fault(ELASTIC_SEAMS):
+            refuse_elastic(fault)
+        _patches.wrap(worker, "init_device", partial(_start, worker))
+        _note_queues()
+    return inner
+
+
+@functools.cache
+def _note_queues() -> None:
+    def note(process: Any, queue: object) -> object:
+        process.worker.kvtide_queue = queue
+        return queue
+
+    _patches._filter_assignments(WorkerProc, "rpc_broadcast_mq", note)
+
+
+def _start(worker: Any, init_device: Callable[[], None]) -> None:
+    """The device is held from before the worker first touches it until the engine has a cache."""
+    from vllm.v1.worker import gpu_worker
+
+    config = worker.vllm_config
+    options = Options.of(config.additional_config)
+    name = options.name or str(config.model_config.served_model_name)
+    tenant = worker.kvtide_tenant = Tenant(name, options, *device_of(worker))
+    connect = vars(gpu_worker)["init_distributed_environment"]
+    if config.parallel_config.world_size_across_dp > 1:
+        connect = partial(tenant.meet_other_ranks, connect)
+
+    def load_model(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with tenant.leaving_on_error():
+            stock(*args, **kwargs)
+
+    def shutdown(stock: Callable[[], None]) -> None:
+        stock()
+        tenant.leave()
+
+    with tenant.leaving_on_error():
+        tenant.arrive()
+        with _patches.lending(gpu_worker, "init_distributed_environment", connect):
+            init_device()
+        _prepare(worker, tenant.pool_bytes)
+    _patches.wrap(worker, "load_model", load_model)
+    _patches.wrap(worker, "shutdown", shutdown)
+
+
+def device_of(worker: Any) -> tuple[str, int]:
+    """The device that a new worker is about to take, and its memory."""
+    if current_platform.is_cpu():
+        return HOST, _host_bytes()
+    parallel = worker.vllm_config.parallel_config
+    if parallel.assigned_physical_gpu_ids is not None:
+        set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
+    index = parallel.get_local_gpu_index(worker.local_rank)
+    return current_platform.get_device_uuid(index), current_platform.get_device_total_memory(index)
+
+
+def _prepare(worker: Any, pool_bytes: int | None) -> None:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     runner = getattr(worker, "model_runner", None)
     if not isinstance(runner, GPUModelRunner):
-        return f"the workers run {type(runner).__name__}, which has no extensible KV cache"
-    if fault := first_fault(ELASTIC_SEAMS):
-        return fault
-    _arena.self_test(_cuda_index(runner.device))
+        refuse_elastic(f"the workers run {type(runner).__name__}, which has no extensible KV cache")
+    _arena.self_test(cuda_index(runner.device))
     _patches.wrap(runner, "initialize_kv_cache", partial(_initialize, runner))
 
     def size_pool(measure: Callable[[], int]) -> int:
@@ -149,62 +125,6 @@ def prepare(worker: Any, pool_bytes: int | None) -> str | None:
 
     _patches.wrap(worker, "determine_available_memory", size_pool)
     _patches.wrap(worker, "extend_kv_cache", extend)
-    return None
-
-
-def take_over(worker: Any, num_blocks: int) -> Report:
-    """After warm-up. Nothing is mapped when this returns."""
-    cache, device = worker.model_runner.extensible_kv_cache, worker.model_runner.device
-    _forget_stale_block_ids(worker)
-    cache.buffer.come_under_command()
-    cache.commit(num_blocks)
-    layers = tuple(zip(cache.segment_offsets, cache.segment_strides, strict=True))
-    geometry = Geometry(cache.buffer.granularity, num_blocks, layers)
-    if device.type == "cpu":
-        return Report(HOST, geometry, psutil.Process().memory_info().rss, host_bytes())
-    torch.accelerator.empty_cache()
-    overhead = overhead_of(
-        cache, worker.init_free_memory, current_platform.free_device_memory(device)
-    )
-    uuid = current_platform.get_device_uuid(device.index)
-    return Report(uuid, geometry, overhead, worker.init_free_memory)
-
-
-def overhead_of(cache: Any, free_at_start: int, free_now: int) -> int:
-    """What the worker has taken besides its cache, and all that vLLM would keep free for it.
-
-    vLLM's margin, of a GiB or more, also covers the CUDA context, which is older than both figures.
-    """
-    from vllm.v1.worker.extensible_kv_cache import measure_kv_cache_bytes
-
-    return free_at_start - measure_kv_cache_bytes(
-        init_free_memory=free_at_start,
-        requested_memory=free_at_start,
-        free_memory=free_now,
-        committed_bytes=cache.physical_bytes,
-        transient_peak_bytes=cache.reserved_headroom_bytes,
-        torch_reserve_growth_bytes=cache.torch_reserve_growth_bytes,
-    )
-
-
-def carry_out(worker: Any, commands: list[tuple[int, bool]], extent_size: int) -> list[bool]:
-    """Failure is a value, so that the engine hears from every rank."""
-    cache, outcomes = worker.model_runner.extensible_kv_cache, []
-    layers = tuple(zip(cache.segment_offsets, cache.segment_strides, strict=True))
-    geometry = Geometry(cache.buffer.granularity, cache.num_committed_blocks, layers)
-    if not all(is_map for _, is_map in commands):
-        _forget_stale_block_ids(worker)
-    for extent, is_map in commands:
-        if is_map:
-            outcomes.append(cache.buffer.map_extent(extent, geometry.ranges(extent, extent_size)))
-        else:
-            cache.buffer.unmap_extent(extent)
-            outcomes.append(True)
-    return outcomes
-
-
-def host_bytes() -> int:
-    return int(psutil.virtual_memory().total)
 
 
 def _initialize(runner: Any, initialize: Callable[..., None], config: Any, **options: Any) -> None:
@@ -225,16 +145,79 @@ def _initialize(runner: Any, initialize: Callable[..., None], config: Any, **opt
         runner.extensible_kv_cache.warmup_committable_blocks = config.num_blocks
 
 
+def take_over(worker: Any, num_blocks: int) -> Report:
+    """After warm-up. Nothing is mapped when this returns."""
+    cache, tenant = worker.model_runner.extensible_kv_cache, _tenant(worker)
+    _forget_stale_block_ids(worker)
+    cache.buffer.come_under_command()
+    cache.commit(num_blocks)
+    return Report(tenant.place, _geometry(cache), tenant.min_bytes)
+
+
+def set_terms(worker: Any, extent_size: int, floor: int, step_blocks: int) -> None:
+    cache, device = worker.model_runner.extensible_kv_cache, worker.model_runner.device
+    if device.type == "cpu":
+        overhead, capacity = psutil.Process().memory_info().rss, _host_bytes()
+    else:
+        torch.accelerator.empty_cache()
+        capacity = worker.init_free_memory
+        overhead = overhead_of(cache, capacity, current_platform.free_device_memory(device))
+    tenant = _tenant(worker)
+    tenant.furnish(_geometry(cache), extent_size, cache.buffer)
+    tenant.set_terms(floor, step_blocks, overhead, capacity)
+
+
+def overhead_of(cache: Any, free_at_start: int, free_now: int) -> int:
+    """What the worker has taken besides its cache, and all that vLLM would keep free for it.
+
+    vLLM's margin, of a GiB or more, also covers the CUDA context, which is older than both figures.
+    """
+    from vllm.v1.worker.extensible_kv_cache import measure_kv_cache_bytes
+
+    return free_at_start - measure_kv_cache_bytes(
+        init_free_memory=free_at_start,
+        requested_memory=free_at_start,
+        free_memory=free_now,
+        committed_bytes=cache.physical_bytes,
+        transient_peak_bytes=cache.reserved_headroom_bytes,
+        torch_reserve_growth_bytes=cache.torch_reserve_growth_bytes,
+    )
+
+
+def carry_out(worker: Any, commands: list[tuple[int, bool]], usage: Usage) -> Reply:
+    if not all(is_map for _, is_map in commands):
+        _forget_stale_block_ids(worker)
+    if not usage.is_busy:
+        _stop_spinning(worker)
+    return _tenant(worker).share.carry_out(commands, usage)
+
+
+def ask_tenant(worker: Any, method: Callable[..., object], *args: object) -> object:
+    return method(_tenant(worker), *args)
+
+
+def _tenant(worker: Any) -> Tenant:
+    tenant: Tenant = worker.kvtide_tenant
+    return tenant
+
+
+def _geometry(cache: Any) -> Geometry:
+    layers = tuple(zip(cache.segment_offsets, cache.segment_strides, strict=True))
+    return Geometry(cache.buffer.granularity, cache.num_committed_blocks, layers)
+
+
+def _stop_spinning(worker: Any) -> None:
+    """vLLM spins for a second after each call, so an idle engine's polls would burn a core."""
+    queue = vars(worker).get("kvtide_queue")
+    if queue is not None and queue._spin_condition is not None:
+        queue._spin_condition.last_read = 0
+
+
 @torch.inference_mode()
 def _forget_stale_block_ids(worker: Any) -> None:
     """vLLM leaves old ids past the end of each row, where a kernel that loads whole tiles looks."""
     worker.model_runner.block_tables.clear_input_block_tables()
 
 
-def _cuda_index(device: torch.device) -> int | None:
-    return None if device.type == "cpu" else device.index
-
-
-def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
-    """vLLM lays its views out from the start of a storage, and reads the storage's size."""
-    return from_dlpack(tensor)
+def _host_bytes() -> int:
+    return int(psutil.virtual_memory().total)

@@ -1,0 +1,104 @@
+"""A worker's KV memory: addresses for the whole pool, and pages for some of it."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch.utils.dlpack import from_dlpack
+from vllm.logger import init_logger
+
+from kvtide import _arena
+from kvtide._native import Reservation
+
+logger = init_logger("vllm.kvtide")
+
+
+class Buffer:
+    """Stands for vLLM's `ExtensibleTensor`. A segment is a layer's blocks."""
+
+    def __init__(
+        self,
+        num_bytes: int,
+        device: torch.device,
+        segment_capacities: Sequence[int],
+        export_handle_types: int = 0,
+    ) -> None:
+        self.device = device
+        self._reservation = Reservation(num_bytes, cuda_index(device))
+        self._tensor = _arena.as_tensor(self._reservation, cuda_index(device))[:num_bytes]
+        self._offsets = list(accumulate(segment_capacities[:-1], initial=0))
+        self._sizes = [0] * len(self._offsets)
+        self._extents: dict[int, list[tuple[int, int]]] | None = None
+        self._is_released = False
+
+    @property
+    def granularity(self) -> int:
+        return self._reservation.page_size
+
+    @property
+    def physical_bytes(self) -> int:
+        return self._reservation.mapped_bytes
+
+    def full_view(self) -> torch.Tensor:
+        return _with_own_storage(self._tensor)
+
+    def segment_view(self, index: int) -> torch.Tensor:
+        start = self._offsets[index]
+        return _with_own_storage(self._tensor[start : start + self._sizes[index]])
+
+    def resize_segments_(self, sizes: Sequence[int], zero_new: bool = False) -> None:
+        """Under the engine's command, this only brings back what a release took."""
+        if self._extents is None:
+            grown = zip(self._offsets, self._sizes, sizes, strict=True)
+            ranges = [(offset + old, new - old) for offset, old, new in grown if new > old]
+        else:
+            released = self._extents.values() if self._is_released else ()
+            ranges = [span for extent in released for span in extent]
+        if not self._reservation.map(ranges):
+            raise torch.OutOfMemoryError("The device has no memory left for the KV cache.")
+        self._sizes, self._is_released = list(sizes), False
+
+    def release_physical(self) -> None:
+        self._finish_queued_work()
+        self._reservation.clear()
+        self._sizes, self._is_released = [0] * len(self._sizes), True
+
+    def free(self) -> None:
+        self.release_physical()
+
+    def come_under_command(self) -> None:
+        if self._extents is None:
+            self._finish_queued_work()
+            self._reservation.clear()
+            self._extents = {}
+
+    def map_extent(self, extent: int, ranges: list[tuple[int, int]]) -> bool:
+        assert self._extents is not None
+        try:
+            is_mapped = not self._is_released and self._reservation.map(ranges)
+        except OSError as error:
+            logger.warning_once("kvtide could not map KV memory: %s", str(error))
+            is_mapped = False
+        if is_mapped:
+            self._extents[extent] = ranges
+        return is_mapped
+
+    def unmap_extent(self, extent: int) -> None:
+        assert self._extents is not None
+        if (ranges := self._extents.pop(extent, None)) and not self._is_released:
+            self._finish_queued_work()
+            self._reservation.unmap(ranges)
+
+    def _finish_queued_work(self) -> None:
+        # A step is answered before its drafter and its copies of states have run.
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+
+def cuda_index(device: torch.device) -> int | None:
+    return None if device.type == "cpu" else device.index
+
+
+def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """vLLM lays its views out from the start of a storage, and reads the storage's size."""
+    return from_dlpack(tensor)
