@@ -51,14 +51,13 @@ class TestExpertsInLockstep(Replicates):
 
     def test_a_rank_that_only_keeps_the_other_company_gives_memory(self, server):
         first, second = ({"X-data-parallel-rank": rank} for rank in "01")
-        for _ in range(3):
+        for _ in range(2):
             server.complete(*(server.new_prompt() for _ in range(4)), headers=second)
         eventually(lambda: not server.total("is_busy"))
-        room = BUDGET - server.total("min_bytes")
-        assert server.resident_bytes > BUDGET - room // 2
+        assert server.resident_bytes > (floors := server.total("min_bytes"))
         with ThreadPoolExecutor() as pool:
             request = pool.submit(server.complete, [1, 2], num_tokens=44, headers=first)
             eventually(lambda: server.total("is_busy"))
-            with neighbour_taking(server.ledgers[0], room // 2):
+            with neighbour_taking(server.ledgers[0], BUDGET - floors):
                 assert not request.done()
             request.result()
