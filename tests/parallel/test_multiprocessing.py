@@ -54,7 +54,8 @@ class TestExpertsInLockstep(Replicates):
         for _ in range(2):
             server.complete(*(server.new_prompt() for _ in range(4)), headers=second)
         eventually(lambda: not server.total("is_busy"))
-        assert server.resident_bytes > (floors := server.total("min_bytes"))
+        floors = server.total("min_bytes")
+        assert server.resident_bytes > floors
         with ThreadPoolExecutor() as pool:
             request = pool.submit(server.complete, [1, 2], num_tokens=44, headers=first)
             eventually(lambda: server.total("is_busy"))
