@@ -61,6 +61,7 @@ class Chain:
             self._random(dtype, slots, HISTORY + shape.max_drafts, shape.channels),
             self._random(state_dtype, slots, shape.value_heads, shape.value_dim, shape.key_dim),
         )
+        self._is_mixed = False
         self._expected = [self._read(1 + request) for request in range(num_requests)]
 
     def random_step(self) -> None:
@@ -73,14 +74,17 @@ class Chain:
         """`plan` has each request's number of tokens, and how many of them are accepted."""
         lengths, counts = zip(*plan.values(), strict=True)
         starts = [0, *accumulate(lengths)]
-        # The other half of the batch stands for ordinary requests.
-        index = self._choices.sample(range(2 * starts[-1]), starts[-1])
+        # Every other step is mixed with ordinary requests. Each kind has its own binaries.
+        self._is_mixed, index = not self._is_mixed, list(range(starts[-1]))
+        if self._is_mixed:
+            index = self._choices.sample(range(2 * len(index)), len(index))
         qkv = self._random(self._dtype, 2 * len(index), self.shape.channels)
         a, b = self._random(self._dtype, 2, len(qkv), self.shape.value_heads)
         given = [_exact(tensor) for tensor in (qkv, a, b)]
 
         requests = self._integers(list(plan))
-        rows = Rows(self._integers(starts), 1 + requests, requests, self._integers(index))
+        places = self._integers(index).long() if self._is_mixed else None
+        rows = Rows(self._integers(starts), 1 + requests, requests, places)
         out = self.run(self.shape.split(qkv, a, b), rows)
         self.records.accept(rows.starts, requests, self._integers(list(counts)))
         saved = [self._choices.randint(1, count) for count in counts]

@@ -36,6 +36,8 @@ class ReplayedChain(Chain):
     def run(self, tokens: Tokens, rows: Rows):
         self.rows.starts.fill_(rows.starts[-1])
         self.rows.slots.zero_()
+        if rows.tokens is None:
+            rows = rows._replace(tokens=torch.arange(len(tokens.q)))
         for buffer, values in zip((*self.tokens, *self.rows), (*tokens, *rows), strict=True):
             buffer[: len(values)] = values
         self.graph.replay()

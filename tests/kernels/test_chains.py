@@ -6,6 +6,7 @@ import torch
 from kvtide import kernels
 from kvtide.kernels import Committer, Records, Rows, Shape, States, Tokens, _check
 from kvtide.kernels._check import Chain
+from kvtide.vllm._gdn.boundaries import Boundaries
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SMALL = Shape(key_heads=1, value_heads=2, key_dim=8, value_dim=8, max_drafts=3)
@@ -206,3 +207,14 @@ def test_each_layer_commits_its_own_records_in_its_own_groups_slots(device):
     Committer(records, [chain.states for chain in chains], groups).flush(requests, slots)
     for chain, group, matrix in zip(chains, groups, expected, strict=True):
         torch.testing.assert_close(chain.states.matrices[1 + group], matrix)
+
+
+def test_a_boundary_among_the_accepted_tokens_names_its_columns_block(device):
+    tables = [integers(range(first, first + 12), device).view(4, 3) for first in (10, 50)]
+    # Blocks of 8. The requests end before a boundary, on it, past it, and a step after it.
+    columns, computed = integers([1, 0, 1, 1], device), integers([7, 8, 10, 10], device)
+    requests, accepted = integers([3, 2, 1, 0], device), integers([2, 3, 4, 2], device)
+    running, checkpoints, counts = Boundaries(tables, columns, 8).find(requests, accepted, computed)
+    assert running.tolist() == [[20, 17, 13, 11], [60, 57, 53, 51]]
+    assert checkpoints.tolist() == [[0, 16, 13, 0], [0, 56, 53, 0]]
+    assert counts.tolist() == [0, 1, 4, 0]

@@ -78,7 +78,7 @@ class ReplayingLayer(QwenGatedDeltaNetAttention):
             requests=batch.num_accepted_tokens[:num_rows],  # See ReplayingModelState.prepare_attn.
             tokens=batch.spec_token_indx if batch.num_prefills else None,
         )
-        taps = self.conv1d.get_parameter("weight").flatten(1)
+        taps = cast(Tensor, self.conv1d.weight).flatten(1)
         gates = kernels.Gates(self.A_log, self.dt_bias, self.beta_scale)
         kernels.convolve(tokens, taps, inputs, rows, self._records)
         kernels.recur(tokens, gates, matrices, rows, self._records, self._number, out)
