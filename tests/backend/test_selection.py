@@ -115,6 +115,8 @@ def test_dedup_is_on_unless_a_flag_or_a_file_turns_it_off(configure, tmp_path):
         ('{"dedup": "false"}', "dedup 'false'. Did you mean false, with no quotes?"),
         ('{"dedup": 0}', "Unknown kvtide dedup 0. Choose from: true, false."),
         ("eviction=lru", "not valid JSON"),
+        pytest.param("[" * 5000, "not valid JSON", id="nested"),
+        pytest.param("9" * 5000, "not valid JSON", id="huge"),
         ("[]", "must be an object"),
     ],
 )

@@ -58,7 +58,7 @@ class Options:
         if isinstance(given, str):
             try:
                 given = json.loads(given)
-            except json.JSONDecodeError as error:
+            except (ValueError, RecursionError) as error:
                 raise ValueError(
                     f"{OPTIONS_KEY} is not valid JSON ({error}): {given!r}. "
                     f"Write it like '{cls()}'."
