@@ -10,7 +10,7 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Ca
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench bench-sharing oracle ledger-kills gpu-check install install-check lock
+.PHONY: demo test lint bench bench-sharing oracle soak ledger-kills gpu-check install install-check lock
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -39,6 +39,9 @@ bench-sharing: install
 # 14 models, 150 engines each, 500 steps an engine: over a million steps.
 oracle: install
 	$(BIN)/pytest tests/backend/test_oracle.py -k random_traffic --oracle-seeds 150
+
+soak: install
+	$(BIN)/pytest tests/backend/test_soak.py --soak-requests 1000000 -rP --show-capture=stdout
 
 ledger-kills: install
 	KVTIDE_TEST_KILLS=1000 $(BIN)/pytest tests/library/test_ledger.py -k killed_at_random

@@ -23,6 +23,9 @@ def pytest_addoption(parser):
         default=16,
         help="how many random engines of each model the oracle runs, for 500 steps each",
     )
+    parser.addoption(
+        "--soak-requests", type=int, default=4000, help="how many requests the soak serves"
+    )
 
 
 @pytest.fixture(scope="session")
