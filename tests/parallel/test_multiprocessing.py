@@ -6,7 +6,7 @@ import pytest
 
 from deployment import BUDGET, Replicates, Serves, Shares, Site, neighbour_taking
 from elastic_server import eventually
-from local_server import free_port
+from local_server import ServerError, free_port
 
 
 class TestFixedMemory(Serves):
@@ -26,14 +26,28 @@ class TestPipelineParallelism(Shares):
             yield server
 
 
+def two_nodes():
+    """Each node's flags."""
+    flags = "--tensor-parallel-size 2 --nnodes 2 --master-addr 127.0.0.1"
+    flags += f" --master-port {free_port()}"
+    return [f"{flags} --node-rank {rank}" for rank in (0, 1)]
+
+
+def test_a_node_that_is_not_elastic_like_the_others_stops_start_up(tmp_path):
+    first, second = two_nodes()
+    fixed, elastic = Site(tmp_path, is_elastic=False), Site(tmp_path)
+    with fixed.follow(second, host=1), pytest.raises(ServerError), elastic.serve(first):
+        pass
+    assert "Not every rank has elastic memory" in (tmp_path / "log").read_text()
+
+
 class TestTwoNodes(Shares):
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tmp_path_factory):
         site = Site(tmp_path_factory.mktemp("nodes"))
-        flags = "--tensor-parallel-size 2 --nnodes 2 --master-addr 127.0.0.1"
-        flags += f" --master-port {free_port()} --node-rank"
-        with site.follow(f"{flags} 1", host=1), site.serve(f"{flags} 0", num_hosts=2) as server:
+        first, second = two_nodes()
+        with site.follow(second, host=1), site.serve(first, num_hosts=2) as server:
             yield server
 
 
