@@ -90,18 +90,35 @@ impl Chain for Hashes<'_> {
     fn hash_at(&self, index: usize) -> Result<BlockHash, Error> {
         let item = self.0.get_item(index).ok();
         let bytes = item.as_ref().and_then(|item| item.cast::<PyBytes>().ok());
-        let mut hash = BlockHash::default();
-        match bytes.map(|bytes| bytes.as_bytes()) {
-            // vLLM's digests are SHA-256 or XXH3-128.
-            Some(bytes) if matches!(bytes.len(), 16 | 32) => {
-                hash[..bytes.len()].copy_from_slice(bytes);
-                Ok(hash)
-            }
-            _ => Err(Error::InvalidArgument(format!(
-                "item {index} is not a block hash, which is a bytes object of length 32 or 16"
-            ))),
-        }
+        let message = || format!("item {index} is not {A_HASH}");
+        (bytes.and_then(|it| padded(it.as_bytes())))
+            .ok_or_else(|| Error::InvalidArgument(message()))
     }
+}
+
+/// One block hash.
+pub struct Hash(pub BlockHash);
+
+impl<'py> FromPyObject<'_, 'py> for Hash {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let wrong_length = || InvalidArgumentError::new_err(format!("expected {A_HASH}"));
+        let hash = padded(value.cast::<PyBytes>()?.as_bytes());
+        hash.map(Self).ok_or_else(wrong_length)
+    }
+}
+
+const A_HASH: &str = "a block hash, which is a bytes object of length 32 or 16";
+
+/// vLLM's digests are SHA-256 or XXH3-128.
+#[inline]
+fn padded(digest: &[u8]) -> Option<BlockHash> {
+    matches!(digest.len(), 16 | 32).then(|| {
+        let mut hash = BlockHash::default();
+        hash[..digest.len()].copy_from_slice(digest);
+        hash
+    })
 }
 
 fn integers<'py, T: FromPyObjectOwned<'py>>(

@@ -12,6 +12,7 @@ mod pool;
 mod remap;
 mod reservation;
 mod split;
+mod tuples;
 
 #[pyo3::pymodule]
 mod _native {

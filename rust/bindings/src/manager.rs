@@ -2,15 +2,17 @@
 
 use std::collections::HashSet;
 
-use kvtide_core::{
-    BlockId, Cache, Command, Demand, Detached, Error, Hint, Moment, NewBlocks, Prompt, Remap, Step,
-};
+use kvtide_core::{BlockId, Cache, Demand, Detached, Hint, Moment, Remap};
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict, PyList, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
-use crate::arguments::{BlockIds, Count, Hashes};
-use crate::errors::{InvalidArgumentError, OrRaise, exception};
+use crate::arguments::{BlockIds, Count, Hash, Hashes};
+use crate::errors::{InvalidArgumentError, OrRaise};
 use crate::layout::LayoutArgument;
+use crate::tuples::{
+    ChangeResult, LabelResult, PromptArgument, RemapResult, StateResult, StepArgument, change,
+    grant, label, prompt, state, step, tuples,
+};
 
 /// Private to `kvtide`. Each method is the core's of the same name.
 #[pyclass(module = "kvtide._native")]
@@ -29,56 +31,6 @@ impl Bookmark {
     #[new]
     fn new() -> Self {
         Self(kvtide_core::Bookmark::default())
-    }
-}
-
-/// The fields of a [`Step`], in order. A tuple crosses faster than an object.
-type StepArgument = (Count, Count, Count, Count, Count);
-
-fn step((start, end, num_slots, num_settled, length): StepArgument) -> Step {
-    Step {
-        start: start.0,
-        end: end.0,
-        num_slots: num_slots.0,
-        num_settled: num_settled.0,
-        length: length.0,
-    }
-}
-
-/// The fields of a [`Prompt`], in order.
-type PromptArgument = (Count, Count, Count);
-
-fn prompt((num_tokens, junction, num_encoder_tokens): PromptArgument) -> Prompt {
-    Prompt {
-        num_tokens: num_tokens.0,
-        junction: junction.0,
-        num_encoder_tokens: num_encoder_tokens.0,
-    }
-}
-
-/// A request, and the fields of a [`Remap`].
-type RemapResult = (String, u16, usize, Vec<BlockId>);
-
-fn tuples(commands: Vec<Command>) -> Vec<(u64, usize, bool)> {
-    let commands = commands.into_iter();
-    commands
-        .map(|it| (it.number, it.extent, it.is_map))
-        .collect()
-}
-
-/// Each group's new blocks, `()` if there are none, or `None` if the request must wait.
-fn grant<'py>(
-    py: Python<'py>,
-    result: Result<NewBlocks<'_>, Error>,
-) -> PyResult<Option<Bound<'py, PyTuple>>> {
-    match result {
-        Ok(blocks) if blocks.is_empty() => Ok(Some(PyTuple::empty(py))),
-        Ok(blocks) => {
-            let lists: PyResult<Vec<_>> = blocks.iter().map(|ids| PyList::new(py, ids)).collect();
-            PyTuple::new(py, lists?).map(Some)
-        }
-        Err(Error::OutOfBlocks { .. } | Error::NotYetWritten) => Ok(None),
-        Err(error) => Err(exception(error)),
     }
 }
 
@@ -325,6 +277,48 @@ impl Manager {
 
     fn reset(&mut self) -> PyResult<()> {
         self.0.reset().or_raise()
+    }
+
+    fn record_changes(&mut self) {
+        self.0.record_changes();
+    }
+
+    fn take_changes(&mut self) -> Vec<ChangeResult> {
+        self.0.take_changes().into_iter().map(change).collect()
+    }
+
+    fn serve_connector(&mut self) -> PyResult<()> {
+        self.0.serve_connector().or_raise()
+    }
+
+    fn find(&self, hash: Hash, group: u16) -> PyResult<Option<BlockId>> {
+        self.0.find(&hash.0, group).or_raise()
+    }
+
+    fn label(&self, block_id: Count) -> PyResult<Option<LabelResult>> {
+        Ok(self.0.label(block_id.0).or_raise()?.map(label))
+    }
+
+    fn lend(&mut self, block_ids: BlockIds) -> PyResult<()> {
+        self.0.lend(&block_ids.0).or_raise()
+    }
+
+    fn take_back(&mut self, block_ids: BlockIds) -> PyResult<()> {
+        self.0.take_back(&block_ids.0).or_raise()
+    }
+
+    fn take_saved_states(&mut self) -> Vec<(&str, StateResult)> {
+        let saved = self.0.take_saved_states().into_iter();
+        saved.map(|(name, it)| (name, state(it))).collect()
+    }
+
+    fn last_states(&self, request_id: &str, position: Count) -> PyResult<Vec<StateResult>> {
+        let states = self.0.last_states(request_id, position.0).or_raise()?;
+        Ok(states.into_iter().map(state).collect())
+    }
+
+    fn last_prefill_state(&self, length: Count) -> usize {
+        self.0.last_prefill_state(length.0)
     }
 
     fn make_elastic(&mut self, extent_size: Count) -> PyResult<()> {

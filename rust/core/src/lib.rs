@@ -28,7 +28,8 @@ mod tree;
 mod turns;
 
 pub use cache::{
-    Bookmark, Cache, Command, Copies, Demand, Hint, Hit, Misses, Moment, NewBlocks, Remap,
+    Bookmark, Cache, Change, Command, Copies, Demand, Hint, Hit, Label, Misses, Moment, NewBlocks,
+    Remap, SavedState,
 };
 pub use chain::{BlockHash, Chain};
 pub use error::{Error, Result};

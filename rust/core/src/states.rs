@@ -70,6 +70,11 @@ impl States {
         snapshot.map(|it| it.column)
     }
 
+    /// Whether the latest chunk has left its state in `column`, for the next step to go on from.
+    pub fn is_running(&self, column: usize) -> bool {
+        self.decoded.is_empty() && self.snapshots.last().is_some_and(|it| it.column == column)
+    }
+
     /// The position of a column that has been published.
     pub fn position_in(&self, group: &Group, column: usize) -> usize {
         let snapshot = self.snapshots.iter().find(|it| it.column == column);

@@ -205,8 +205,11 @@ impl Cache {
             false => hit,
         };
         let path = Path::find(self, chain, reach, length)?;
+        // After a load of a whole prompt the engine goes back over its last token.
+        let is_whole = start == length && length == demand.prompt.num_tokens && hit < start;
+        let first_computed = start - usize::from(is_whole && self.layout.state_size.is_none());
         let seed = |(id, group): (u16, &Group)| {
-            let outgrown = group.outgrown(start, &demand.prompt);
+            let outgrown = group.outgrown(first_computed, &demand.prompt);
             let first_column = if outgrown.start == 0 { outgrown.end } else { 0 };
             let shared = match group.is_cached {
                 true => path.row(id, hit, first_column)?,

@@ -61,7 +61,9 @@ impl Cache {
     /// admitted again, but its blocks stay held.
     #[inline]
     pub fn detach(&mut self, request: &str) -> Result<Detached> {
-        self.tables.detach(request)
+        let detached = self.tables.detach(request)?;
+        self.lending.forget_offers(detached.place());
+        Ok(detached)
     }
 
     /// The second half of a deferred [`Cache::free`], once no step can touch the blocks.

@@ -196,6 +196,8 @@ impl Cache {
                 self.pool.retain(source);
                 self.orders.copies.push((source, copy));
                 self.fresh.insert(copy);
+                let key = self.pool.keys(copy).expect("it has the keys").last_key();
+                self.lending.offer(place, key, copy, step.start);
             }
         }
     }

@@ -1,10 +1,12 @@
 //! The operations that an engine calls. Each one checks first and changes state after.
 
 mod admit;
+mod changes;
 mod extents;
 mod finish;
 mod foresee;
 mod grow;
+mod lend;
 mod lookup;
 mod merge;
 mod orders;
@@ -13,11 +15,14 @@ mod recall;
 mod shelve;
 
 pub use admit::Demand;
+pub use changes::Change;
 pub use extents::Command;
 use extents::Extents;
 pub use foresee::Hint;
 pub use grow::NewBlocks;
 use hashbrown::HashSet;
+use lend::Lending;
+pub use lend::{Label, SavedState};
 pub use lookup::{Bookmark, Hit};
 use merge::Merging;
 pub use merge::{Moment, Remap};
@@ -40,6 +45,7 @@ pub struct Cache {
     orders: Orders,
     merging: Merging,
     extents: Extents,
+    lending: Lending,
     misses: Misses,
     /// Blocks that the step being built has published, and that a hit would read before it runs.
     fresh: HashSet<BlockId>,
@@ -71,6 +77,7 @@ impl Cache {
             orders: Orders::default(),
             merging: Merging::default(),
             extents: Extents::default(),
+            lending: Lending::default(),
             misses: Misses::default(),
             fresh: HashSet::new(),
             num_prefill_tokens: 0,
@@ -100,7 +107,7 @@ impl Cache {
         self.pool.num_idle()
     }
 
-    /// Blocks that requests hold.
+    /// Blocks that requests or connectors hold.
     pub fn num_held(&self) -> usize {
         self.layout.num_blocks - 1 - self.num_available() - self.pool.num_withheld()
     }
@@ -136,7 +143,9 @@ impl Cache {
         if self.num_held() > 0 {
             return Err(Error::BlocksHeld(self.num_held()));
         }
+        let journal = self.pool.tree.journal.take();
         self.pool.evict_all_idle();
+        self.pool.tree.journal = journal.map(|_| vec![Change::Cleared]);
         Ok(())
     }
 
@@ -146,7 +155,7 @@ impl Cache {
         let tips = self.tables.iter().map(|table| table.tip);
         let pins: Vec<_> = tips.chain(self.pool.claims.pins()).collect();
         let held = self.tables.iter().flat_map(Table::held).chain(copied);
-        self.pool.check_integrity(held, &pins)?;
+        (self.pool).check_integrity(held.chain(self.lending.blocks()), &pins)?;
         self.check_extents()
     }
 

@@ -102,6 +102,15 @@ impl Cache {
                 self.turns.forget(key.node);
             }
             table.last_state = table.last_state.max(position);
+            // A running state inside a block is offered once it has moved to a copy.
+            let states = &table.rows[key.group as usize].states;
+            let column = states.column_holding(group, position);
+            if !(is_inside && column.is_some_and(|it| states.is_running(it))) {
+                self.lending.offer(place, key, block, position);
+            }
+        }
+        if self.pool.tree.journal.is_some() {
+            self.pool.tree.note_arrival(key, position);
         }
         let may_merge = group.is_mergeable() && !is_inside && !table.keeps_own_blocks;
         if may_merge && self.pool.tree.block(key).is_some() {

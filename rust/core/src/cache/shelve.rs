@@ -43,7 +43,9 @@ impl Cache {
         let mut partings = partings.into_iter().peekable();
         while let Some((start, shelf)) = shelves.pop() {
             self.pool.fill(shelf);
+            self.lending.end_run();
             while let Some(Parting { block, .. }) = partings.next_if(|it| it.end > start) {
+                self.lending.note_parting(block, shelf);
                 self.pool.put(block);
                 self.pool.demote_spare_copy(block);
             }

@@ -146,6 +146,16 @@ impl Pool {
         }
     }
 
+    /// [`Pool::retain`], for a blank block too: it has its old contents until it is handed out.
+    pub fn hold(&mut self, block: BlockId) {
+        if self.slots[block as usize] != Slot::Free {
+            return self.retain(block);
+        }
+        let index = self.free.iter().rposition(|&it| it == block);
+        self.free.remove(index.expect("a free block is listed"));
+        self.slots[block as usize] = Slot::Private { refs: 1 };
+    }
+
     /// Drops a reference. After the last one a published block stays cached.
     #[inline(always)]
     pub fn put(&mut self, block: BlockId) {
@@ -267,6 +277,10 @@ impl Pool {
     fn withhold(&mut self, block: BlockId) {
         self.slots[block as usize] = Slot::Withheld;
         self.num_withheld += 1;
+    }
+
+    pub fn is_withheld(&self, block: BlockId) -> bool {
+        self.slots[block as usize] == Slot::Withheld
     }
 
     pub fn num_withheld(&self) -> usize {

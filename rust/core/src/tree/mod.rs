@@ -5,14 +5,18 @@
 //! children go into an index. An unbranched run is thus a linked list. It grows, shrinks and
 //! forks without being split or copied, and node ids stay valid throughout.
 
+mod check;
+mod directory;
+
 use std::hash::BuildHasher;
 use std::iter::{repeat_n, successors};
 
+use directory::Directory;
 use hashbrown::{DefaultHashBuilder, HashTable};
 
 use crate::error::ensure;
 use crate::ring::{Links, Ring};
-use crate::{BlockHash, BlockId, Layout, Result};
+use crate::{BlockHash, BlockId, Change, Error, Layout, Result};
 
 pub type NodeId = u32;
 
@@ -95,6 +99,8 @@ pub struct PrefixTree {
     links: Links,
     num_blocks: BlockId,
     num_groups: usize,
+    directory: Option<Directory>,
+    pub journal: Option<Vec<Change>>,
 }
 
 impl PrefixTree {
@@ -110,7 +116,33 @@ impl PrefixTree {
             links: Links::new(num_blocks * keys_per_block),
             num_blocks: num_blocks as BlockId,
             num_groups,
+            directory: None,
+            journal: None,
         }
+    }
+
+    pub fn open_directory(&mut self) -> Result<()> {
+        ensure!(
+            self.nodes.len() == 1,
+            InvalidArgument,
+            "only an unused cache can start to serve a connector"
+        );
+        self.directory = Some(Directory::default());
+        Ok(())
+    }
+
+    /// The oldest block of `group` at the node with this hash.
+    pub fn find(&self, hash: &BlockHash, group: u16) -> Result<Option<BlockId>> {
+        let unprepared = || Error::InvalidArgument("this cache serves no connector".into());
+        let candidates = (self.directory.as_ref().ok_or_else(unprepared)?).candidates(hash);
+        let mut nodes = candidates.filter(|&node| self.hash(node) == hash);
+        Ok(nodes.find_map(|node| self.block(Key { node, group })))
+    }
+
+    /// How many hashes lead to `node`. Takes as many steps, unless there is a directory.
+    pub fn depth(&self, node: NodeId) -> usize {
+        let directory = self.directory.as_ref();
+        directory.map_or_else(|| self.upwards(node).count(), |it| it.depth(node))
     }
 
     pub fn hash(&self, node: NodeId) -> &BlockHash {
@@ -184,6 +216,9 @@ impl PrefixTree {
             let bucket = |&id: &NodeId| self.fork_hasher.hash_one(self.nodes[id as usize].edge());
             self.forks.insert_unique(bucket(&child), child, bucket);
         }
+        if let Some(directory) = &mut self.directory {
+            directory.add(child, parent, |id| &self.nodes[id as usize].hash);
+        }
         child
     }
 
@@ -210,6 +245,15 @@ impl PrefixTree {
         self.links.iter(ring).nth(1).is_some()
     }
 
+    /// A block is about to be published under `key`.
+    #[inline(never)]
+    pub fn note_arrival(&mut self, key: Key, position: usize) {
+        if let (None, Some(journal)) = (self.block(key), &mut self.journal) {
+            let group = key.group;
+            journal.push(Change::Stored { group, position });
+        }
+    }
+
     /// Changes the keys under which `block` is found.
     #[inline(never)]
     pub fn rekey(&mut self, block: BlockId, old: Option<Keys>, new: Option<Keys>) {
@@ -230,6 +274,12 @@ impl PrefixTree {
         if from != ROOT {
             let ring = self.ring_index(Key { node: from, group });
             self.links.remove(&mut self.copies[ring], link);
+            if let Some(journal) = &mut self.journal
+                && self.copies[ring] == Ring::EMPTY
+            {
+                let hash = self.nodes[from as usize].hash;
+                journal.push(Change::Removed { group, hash });
+            }
         }
         if to != ROOT {
             let ring = self.ring_index(Key { node: to, group });
@@ -249,6 +299,9 @@ impl PrefixTree {
                 let bucket = self.fork_hasher.hash_one(self.node(node).edge());
                 let entry = self.forks.find_entry(bucket, |&fork| fork == node);
                 entry.expect("a child is an heir or a fork").remove();
+            }
+            if let Some(directory) = &mut self.directory {
+                directory.remove(node, &self.nodes[node as usize].hash);
             }
             self.vacant.push(node);
             node = parent;
@@ -286,60 +339,6 @@ impl PrefixTree {
 
     fn node_mut(&mut self, id: NodeId) -> &mut Node {
         &mut self.nodes[id as usize]
-    }
-
-    /// Checks the tree's shape against the requests' `pins`, and lists every block in it.
-    pub fn check_integrity(&self, pins: &[NodeId]) -> Result<Vec<(BlockId, Keys)>> {
-        let mut is_live = vec![true; self.nodes.len()];
-        for &id in &self.vacant {
-            ensure!(is_live[id as usize], Corrupt, "node {id} is vacant twice");
-            is_live[id as usize] = false;
-        }
-        let live = || (0..self.nodes.len() as NodeId).filter(|&id| is_live[id as usize]);
-
-        let mut children = vec![0; self.nodes.len()];
-        for id in live().skip(1) {
-            let (parent, hash) = self.node(id).edge();
-            let reachable = is_live[parent as usize] && self.child(parent, hash) == Some(id);
-            ensure!(reachable, Corrupt, "node {id} cannot be reached");
-            ensure!(self.is_needed(id), Corrupt, "node {id} has leaked");
-            children[parent as usize] += 1;
-        }
-        let mut pinned = vec![0; self.nodes.len()];
-        for &id in pins.iter().filter(|&&id| id != ROOT) {
-            ensure!(
-                is_live[id as usize],
-                Corrupt,
-                "a request pins vacant node {id}"
-            );
-            pinned[id as usize] += 1;
-        }
-
-        let mut blocks = Vec::new();
-        for id in live() {
-            let node = self.node(id);
-            let counted = (node.forks + u32::from(node.heir != ROOT), node.pins);
-            let found = (children[id as usize], pinned[id as usize]);
-            ensure!(
-                counted == found,
-                Corrupt,
-                "node {id} miscounts its children or pins"
-            );
-            for key in self.keys(id) {
-                let copies = self.links.iter(self.copies[self.ring_index(key)]);
-                blocks.extend(copies.map(|link| {
-                    let keys = Keys::one(key, link >= self.num_blocks);
-                    (link % self.num_blocks, keys)
-                }));
-            }
-        }
-        let num_forks: usize = live().map(|id| self.node(id).forks as usize).sum();
-        ensure!(
-            num_forks == self.forks.len(),
-            Corrupt,
-            "the fork index is stale"
-        );
-        Ok(blocks)
     }
 }
 
