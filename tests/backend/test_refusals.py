@@ -4,6 +4,7 @@ import json
 
 import pytest
 import vllm
+from vllm.config import KVTransferConfig
 from vllm.v1.core import single_type_kv_cache_manager as kinds
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched import scheduler
@@ -21,27 +22,40 @@ FLAG = ("--kv-cache-backend", "kvtide")
 EXPERTS = {"architectures": ["MixtralForCausalLM"], "num_local_experts": 4}
 
 
-def connector_flags(name):
-    return ["--kv-transfer-config", json.dumps({"kv_connector": name, "kv_role": "kv_both"})]
+def connector(name, **extra):
+    return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": extra}
+
+
+def connector_flags(name, **extra):
+    return ["--kv-transfer-config", json.dumps(connector(name, **extra))]
+
+
+LAZY = connector("SimpleCPUOffloadConnector", lazy_offload=True)
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (connector_flags("SimpleCPUOffloadConnector"), "SimpleCPUOffloadConnector"),
-        (connector_flags("OffloadingConnector"), "OffloadingConnector"),
-        (["--kv-offloading-size", "1"], "KV offloading"),
-        (["--kv-events-config", '{"enable_kv_cache_events": true}'], "KV events"),
-        (["--kv-cache-metrics"], "residency metrics"),
+        (connector_flags("UMBPStoreConnector", lazy_offload=True), "UMBPStoreConnector"),
+        (connector_flags("MultiConnector", connectors=[LAZY]), 'SimpleCPU.* Drop "lazy_offload"'),
+        (["--kv-cache-metrics"], "residency metrics.* Drop --kv-cache-metrics"),
     ],
 )
 def test_unsupported_features_are_refused_with_the_flag_to_drop(configure, flags, cause):
-    with pytest.raises(ValueError, match=f"does not support .*{cause}.* Drop {flags[0]}"):
+    with pytest.raises(ValueError, match=f"does not support .*{cause}"):
         configure(*FLAG, *flags)
 
 
-def test_a_connector_that_uses_only_block_ids_is_accepted(configure):
-    config = configure(*FLAG, *connector_flags("ExampleConnector"))
+def test_the_hisparse_connector_is_refused_by_name():
+    config = engine_config("kvtide")
+    config.kv_transfer_config = KVTransferConfig(**connector("HiSparseConnector"))
+    with pytest.raises(ValueError, match=r"HiSparseConnector.* Drop --kv-transfer-config"):
+        build_scheduler(config, 8)
+
+
+@pytest.mark.parametrize("flags", [connector_flags("NixlConnector"), ["--kv-offloading-size", "1"]])
+def test_other_connectors_are_accepted(configure, flags):
+    config = configure(*FLAG, *flags)
     assert config.scheduler_config.get_scheduler_cls() is kvtide.vllm.AsyncScheduler
 
 
@@ -53,6 +67,7 @@ def elastic_flags(**options):
     ("flags", "cause"),
     [
         (connector_flags("LMCacheConnectorV1"), "LMCacheConnectorV1 registers the KV memory"),
+        (["--kv-offloading-size", "1"], "OffloadingConnector registers the KV memory"),
         (["--distributed-executor-backend", "external_launcher"], "each rank has a scheduler"),
     ],
 )
@@ -108,11 +123,6 @@ def test_a_bad_option_for_sharing_is_refused(options, cause):
 )
 def test_memory_is_elastic_once_sharing_is_asked_for(options, is_elastic):
     assert Options.parse(options).is_elastic == is_elastic
-
-
-def test_auxiliary_output_is_refused():
-    with pytest.raises(ValueError, match=r"auxiliary output.* Drop --enable-return-routed-experts"):
-        engine_config("kvtide", hf_overrides=EXPERTS, enable_return_routed_experts=True)
 
 
 @pytest.mark.parametrize(

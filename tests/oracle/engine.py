@@ -56,6 +56,10 @@ class CheckedEngine:
         self.admitted_at = {}
         """For each request, where each of its admissions started."""
         self.failing_loads = set()
+        self.transfers = None
+        """Stands for the workers' side of one of vLLM's own connectors."""
+        self.outputs = {}
+        """Each request's latest."""
         self._hasher = stock_hasher(
             scheduler.hash_block_size, lookahead=config.num_hash_lookahead_tokens
         )
@@ -95,10 +99,16 @@ class CheckedEngine:
         held = {name: self.held_by(name) for name in self.scheduler.requests}
         self._check_steps_in_flight(step, held)
         arrived = self._load(is_async=True)
+        if self.transfers:
+            self.transfers.start(step.kv_connector_metadata)
         self.worker.apply_orders(step)
         self._load(is_async=False)
         unheld = self.worker.memory.blocks.keys() - set().union(*held.values())
-        result, touched = self.worker.run(step, [it for it in unheld if not self.is_cached(it)])
+        # A connector may go on reading a released block, until it is handed out again.
+        released = [it for it in unheld if not (self.transfers or self.is_cached(it))]
+        result, touched = self.worker.run(step, released)
+        if self.transfers:
+            result.kv_connector_output = self.transfers.finish_some()
         if arrived:
             failed = arrived & self.failing_loads
             self.failing_loads -= failed
@@ -111,6 +121,7 @@ class CheckedEngine:
         oldest = self._in_flight.popleft()
         for batch in self.scheduler.update_from_output(oldest.step, oldest.result).values():
             for output in batch.outputs:
+                self.outputs[output.request_id] = output
                 self.answers.setdefault(output.request_id, []).extend(output.new_token_ids)
         most = self.scheduler.num_spec_tokens
         if most and not self.config.scheduler_config.async_scheduling:
@@ -122,7 +133,8 @@ class CheckedEngine:
     def drain(self):
         """Run until there is no work."""
         for _ in range(3000):
-            if not self.scheduler.get_num_unfinished_requests():
+            is_transferring = self.transfers and self.transfers.under_way
+            if not (self.scheduler.get_num_unfinished_requests() or is_transferring):
                 break
             self.step()
         else:

@@ -47,6 +47,8 @@ class Sequence:
     """The end of its hit, which it computes again for a window that is not cached."""
     num_accepted: int = 1
     state_column: dict[int, int] = field(default_factory=dict)
+    num_replayed: dict[int, int] = field(default_factory=dict)
+    """By group: accepted drafts that are in its records, and not yet in its state."""
     touched: set[int] = field(default_factory=set)
     """The blocks that its latest step used."""
 

@@ -19,8 +19,7 @@ class FixedState:
         sequence = chunk.sequence
         if chunk.start:
             previous = sequence.state_column.get(self.group, self.column(chunk.start))
-            found = self._get(sequence, previous + sequence.num_accepted - 1)
-            if found != [sequence.prefixes[chunk.start]]:
+            if not self._continues(sequence, previous, chunk.start):
                 raise WrongReadError(
                     f"{sequence.name} read a wrong state for position {chunk.start} "
                     f"in group {self.group}"
@@ -40,6 +39,10 @@ class FixedState:
 
     def load(self, sequence, start, end):
         self._put(sequence, self.column(end), end)
+
+    def _continues(self, sequence, column, position):
+        found = self._get(sequence, column + sequence.num_accepted - 1)
+        return found == [sequence.prefixes[position]]
 
     def _get(self, sequence, column):
         sequence.touched.add(block := sequence.rows[self.group][column])
@@ -114,3 +117,26 @@ class CachedState(FixedState):
             raise BadChunkError(
                 f"{chunk.sequence.name}'s chunk [{chunk.start}, {chunk.end}) runs past {crossed}"
             )
+
+
+class ReplayedState(CachedState):
+    """kvtide's kernels. Drafts have no blocks: the accepted ones are replayed in the next step."""
+
+    def write(self, chunk):
+        if chunk.is_decode:
+            self._put(chunk.sequence, self.column(chunk.end), chunk.start + 1)
+        else:
+            super().write(chunk)
+
+    def commit(self, chunk):
+        sequence = chunk.sequence
+        sequence.num_replayed[self.group] = sequence.num_accepted - 1
+        boundary = sequence.num_computed - sequence.num_computed % self.block_size
+        if chunk.is_decode and boundary > chunk.start:
+            self._put(sequence, self.column(boundary), boundary)
+            if self.column(boundary) == self.column(chunk.end):
+                sequence.num_replayed[self.group] = 0
+
+    def _continues(self, sequence, column, position):
+        stored = position - sequence.num_replayed.get(self.group, 0)
+        return self._get(sequence, column) == [sequence.prefixes[stored]]

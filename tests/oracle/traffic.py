@@ -7,7 +7,7 @@ from vllm.v1.request import RequestStatus
 
 from bare_scheduler import attention_group, state_group
 from oracle import models
-from oracle.connector import transfer_config
+from oracle.connector import CheckedConnector, transfer_config
 from oracle.engine import CheckedEngine, checked_config, image
 from oracle.memory import continuation
 
@@ -29,6 +29,10 @@ MODELS = {
     "hybrid, hits inside blocks": lambda drafts, rng: (
         models.hybrid(8, drafts, rng.choice([None, 2, 4])),
         {"prefix_match_unit": 2, "enable_mamba_shared_prefix_checkpoint": rng.random() < 0.5},
+    ),
+    "hybrid, replayed drafts": lambda drafts, rng: (
+        models.hybrid(8, 0, rng.choice([None, 2, 4]), rng.choice([1, 2])),
+        rng.choice([{}, {"prefix_match_unit": 2}]),
     ),
     "hybrid, unequal blocks": lambda drafts, rng: (
         [attention_group(rng.choice([4, 16])), state_group(8, drafts, rng.choice([None, 4]))],
@@ -66,7 +70,7 @@ MODELS = {
 
 def random_engine(model, seed, backend="kvtide", pool_factors=(1,), **fixed):
     rng = random.Random(f"{model} {seed}")
-    drafts = fixed.get("drafts", rng.choice([0, 0, 1, 3]))
+    drafts = fixed.get("drafts", rng.choice([1, 3] if "drafts" in model else [0, 0, 1, 3]))
     groups, settings = MODELS[model](drafts, rng)
     is_sparse = any(word in model for word in ("hybrid", "states", "window"))
     settings |= {
@@ -158,7 +162,8 @@ class Traffic:
         # vLLM cannot reset under a load, or while it defers frees for one.
         if rng.random() < 0.005 and scheduler.connector is None:
             scheduler.reset_prefix_cache(reset_running_requests=True)
-        if rng.random() < 0.02:
+        # vLLM's connectors count on a pinned block to keep its hash.
+        if rng.random() < 0.02 and not self.engine.transfers:
             self.engine.manager.evict_blocks({rng.randrange(scheduler.kv_cache_config.num_blocks)})
 
     def _add(self):
@@ -176,7 +181,7 @@ class Traffic:
         )
         prompt = (tokens[:num_shared] + rng.choices(range(3), k=num_added))[: MAX_LENGTH - 1] or [0]
         max_tokens = min(rng.randint(1, 20), MAX_LENGTH - len(prompt))
-        if self.scheduler.connector and rng.random() < 0.5:
+        if isinstance(self.scheduler.connector, CheckedConnector) and rng.random() < 0.5:
             reusable = max(len(prompt) - max(self.scheduler.num_hash_lookahead_tokens, 1), 0)
             end = rng.randint(0, reusable) // self.scheduler.block_size * self.scheduler.block_size
             self.scheduler.connector.offers[name] = (end, rng.random() < 0.6)

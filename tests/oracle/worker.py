@@ -139,7 +139,8 @@ def _layers(scheduler, memory):
                 yield recurrent.FixedState(*place)
             case kinds.MambaManager:
                 is_fine = scheduler.kv_cache_manager.coordinator.enable_partial_hash_hits
-                yield recurrent.CachedState(
+                is_replayed = scheduler.num_spec_tokens and not params.num_speculative_blocks
+                yield (recurrent.ReplayedState if is_replayed else recurrent.CachedState)(
                     *place,
                     hash_size=scheduler.hash_block_size,
                     hit_alignment=scheduler.hash_block_size if is_fine else scheduler.block_size,

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 from vllm.config import VllmConfig
+from vllm.distributed.kv_events import KVCacheEvent
 from vllm.logger import init_logger
+from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -19,7 +21,8 @@ from kvtide.vllm import _remaps
 from kvtide.vllm._hints import Hint, hint_of, priority_of
 from kvtide.vllm._layout import describe
 from kvtide.vllm._options import Options
-from kvtide.vllm._views import BlockIds, Blocks, CoordinatorView, NoBlocks, PoolView
+from kvtide.vllm._pool import PoolView
+from kvtide.vllm._views import BlockIds, Blocks, CoordinatorView, NoBlocks
 
 logger = init_logger("vllm.kvtide")
 
@@ -32,6 +35,9 @@ _COMPLETE = (
     RequestStatus.FINISHED_REPETITION,
 )
 _UNCLIPPED = ("state", "fixed", "cross attention")
+
+# Its group, its block and its position.
+_SavedState = tuple[int, int, int]
 
 
 class CacheManager:
@@ -53,9 +59,13 @@ class CacheManager:
         self._max_chunk = config.scheduler_config.long_prefill_token_threshold or self.max_model_len
         self._bookmarks = WeakKeyDictionary[Request, Bookmark]()
         self.prefix_cache_stats = PrefixCacheStats() if collect_stats else None
-        self.empty_kv_cache_blocks = NoBlocks(self._core, tuple([] for _ in layout.groups))
-        self.block_pool = PoolView(self._core)
-        self.coordinator = CoordinatorView(self._core, kv_cache_config, layout)
+        digest = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)(None)
+        self.block_pool = PoolView(self._core, layout, hash_block_size, len(digest))
+        self.empty_kv_cache_blocks = NoBlocks(self.block_pool, tuple([] for _ in layout.groups))
+        self.coordinator = CoordinatorView(self.block_pool, kv_cache_config, layout)
+        self._has_connector = bool(config.kv_transfer_config or config.aux_output_config.enabled)
+        if self._has_connector:
+            self._core.serve_connector()
         self.is_merging = Options.of(config.additional_config).dedup and self.enable_caching
         self._merges_logged, self._next_merge_log = 0, 0.0
         self._has_paused = False
@@ -76,7 +86,7 @@ class CacheManager:
             return self.empty_kv_cache_blocks, 0, 0
         limit = request.get_max_cache_hit_length(max_cache_hit_length)
         ids, num_hit, junction = self._core.lookup(request.block_hashes, limit, request.num_tokens)
-        return Blocks(self._core, ids), num_hit, junction
+        return Blocks(self.block_pool, ids), num_hit, junction
 
     def get_num_cached_tokens(self, request: Request) -> int:
         if not self.prefix_cache_lookup_enabled(request):
@@ -99,7 +109,7 @@ class CacheManager:
         return self._core.num_published(request.request_id) if known else 0
 
     def get_blocks(self, request_id: str) -> Blocks:
-        return Blocks(self._core, self.get_block_ids(request_id))
+        return Blocks(self.block_pool, self.get_block_ids(request_id))
 
     def get_block_ids(self, request_id: str) -> BlockIds:
         if request_id in self._core:
@@ -158,7 +168,8 @@ class CacheManager:
                 num_reused=num_new_computed_tokens,
                 must_fit=full_sequence_must_fit,
                 headroom=self._watermark_blocks if keeps_watermark else 0,
-                reserved=reserved_blocks,
+                # With the pool to itself, a load would wait for ever for more room.
+                reserved=reserved_blocks if self._core.num_held else 0,
                 unzeroed_groups=skip_zeroing_group_ids,
                 keeps_own_blocks=not self.is_merging or _shuns_the_cache(request),
                 is_uncounted=request.num_preemptions > 0 or request.prefix_cache_hit_limit == 0,
@@ -167,7 +178,7 @@ class CacheManager:
                 self.cache_blocks(request, end)
         if not new_blocks:
             return None if new_blocks is None else self.empty_kv_cache_blocks
-        return Blocks(self._core, new_blocks)
+        return Blocks(self.block_pool, new_blocks)
 
     def split(self, request: Request, start: int, num_offered: int) -> int:
         """How many of the offered tokens to compute, so that states end where they can be kept."""
@@ -191,7 +202,8 @@ class CacheManager:
             self._core.force_withdraw(request.request_id, request.num_computed_tokens)
 
     def free(self, request: Request) -> None:
-        self.block_pool.free_blocks(self.pop_blocks_for_free(request))
+        for detached in self.pop_blocks_for_free(request):
+            self._core.release(detached)
 
     def pop_blocks_for_free(self, request: Request) -> list[DetachedBlocks]:
         """Begin a free, which `block_pool.free_blocks` ends."""
@@ -261,8 +273,11 @@ class CacheManager:
     def remove_skipped_blocks(
         self, request_id: str, processed_computed_tokens: int, num_prompt_tokens: int | None = None
     ) -> None:
+        """For a handover. Whoever loads a whole prompt computes its last token again."""
+        is_whole = processed_computed_tokens == num_prompt_tokens
+        goes_back = is_whole and not self.kv_cache_config.has_mamba_layers
         if request_id in self._core:
-            self._core.trim(request_id, processed_computed_tokens)
+            self._core.trim(request_id, processed_computed_tokens - goes_back)
 
     def get_block_ids_for_computed_tokens(
         self, request_id: str, num_computed_tokens: int
@@ -276,6 +291,21 @@ class CacheManager:
 
     def record_blocks_for_zeroing(self, request_id: str, start_token: int) -> None:
         self._core.zero_from(request_id, start_token)
+
+    def get_state_checkpoint_tokens(self, num_tokens: int) -> int:
+        return self._core.last_prefill_state(num_tokens)
+
+    def take_boundary_state_offloads(self) -> dict[str, list[_SavedState]]:
+        by_request: dict[str, list[_SavedState]] = {}
+        if self._has_connector:
+            for request_id, state in self._core.take_saved_states():
+                by_request.setdefault(request_id, []).append(state)
+        return by_request
+
+    def finalize_partial_tail_offloads(self, request: Request) -> list[_SavedState]:
+        if request.num_in_flight_tokens or request.request_id not in self._core:
+            return []
+        return self._core.last_states(request.request_id, request.num_computed_tokens)
 
     # The whole cache
 
@@ -323,6 +353,9 @@ class CacheManager:
         logger.info("kvtide reset the prefix cache")
         return True
 
+    def take_events(self) -> list[KVCacheEvent]:
+        return []
+
     def check_integrity(self) -> None:
         self._core.check_integrity()
 
@@ -345,17 +378,6 @@ class CacheManager:
             self._merges_logged = self._core.num_merged
             self._next_merge_log = now + _SECONDS_BETWEEN_MERGE_LOGS
             logger.info("kvtide has merged %d duplicate blocks", self._merges_logged)
-
-    # The scheduler asks, but only features that are refused at start-up use the answers.
-
-    def take_events(self) -> list[object]:
-        return []
-
-    def take_boundary_state_offloads(self) -> dict[str, object]:
-        return {}
-
-    def finalize_partial_tail_offloads(self, request: Request) -> list[object]:
-        return []
 
 
 def _shuns_the_cache(request: Request) -> bool:

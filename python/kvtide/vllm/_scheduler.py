@@ -1,9 +1,11 @@
 """vLLM's schedulers, with the cache manager in Rust."""
 
+import time
 from functools import partial
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.distributed.kv_events import KVEventBatch
 from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched import async_scheduler, scheduler
@@ -15,6 +17,7 @@ from vllm.v1.request import Request
 from kvtide import __version__
 from kvtide.vllm import _patches, _remaps
 from kvtide.vllm._elastic.controller import Controller
+from kvtide.vllm._events import AnnouncingManager
 from kvtide.vllm._hashing import RequestHasher, hash_in_rust
 from kvtide.vllm._manager import CacheManager
 from kvtide.vllm._options import Options
@@ -35,7 +38,9 @@ class Scheduler(scheduler.Scheduler):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         require_seams()
         require_supported_config(vllm_config)
-        with _patches.building_manager_with(partial(CacheManager, vllm_config)):
+        events = vllm_config.kv_events_config
+        manager = AnnouncingManager if events and events.enable_kv_cache_events else CacheManager
+        with _patches.building_manager_with(partial(manager, vllm_config)):
             super().__init__(vllm_config, *args, **kwargs)
         if not isinstance(self.kv_cache_manager, CacheManager):
             raise ValueError(
@@ -86,6 +91,20 @@ class Scheduler(scheduler.Scheduler):
         if (rider := getattr(scheduler_output, _remaps.RIDER, None)) is not None:
             self.kv_cache_manager.acknowledge(rider.moment)
         return super().update_from_output(scheduler_output, model_runner_output)
+
+    def publish_events(self) -> None:
+        """For changes made while the engine is idle. vLLM publishes only after a step."""
+        if self.enable_kv_cache_events:
+            events = self.kv_cache_manager.take_events()
+            if self.connector is not None:
+                events += self.connector.take_events() or ()
+            if events:
+                self.kv_event_publisher.publish(KVEventBatch(time.time(), events))  # type: ignore[arg-type]
+
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        has_reset = super().reset_prefix_cache(*args, **kwargs)
+        self.publish_events()
+        return has_reset
 
     def set_pause_state(self, pause_state: PauseState) -> None:
         if pause_state != PauseState.UNPAUSED:

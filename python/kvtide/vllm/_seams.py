@@ -76,7 +76,11 @@ SEAMS = (
     Seam(f"{_SCHEDULER}._handle_invalid_blocks", "self invalid_block_ids num_scheduled_tokens"),
     Seam(f"{_SCHEDULER}._request_remaining_blocks", uses="get_num_blocks_to_allocate"),
     Seam(f"{_SCHEDULER}._free_cow_retained_blocks", uses="free_blocks deferred_frees"),
-    Seam(f"{_SCHEDULER}.update_from_output", "self scheduler_output model_runner_output"),
+    Seam(
+        f"{_SCHEDULER}.update_from_output",
+        "self scheduler_output model_runner_output",
+        uses="take_events kv_event_publisher",
+    ),
     Seam(f"{_SCHEDULER}.set_pause_state", "self pause_state"),
     Seam(f"{_SCHEDULER}._preempt_request", "self request timestamp drop_stale_output"),
     Seam(f"{_SCHEDULER}._free_request_blocks", uses="free pop_blocks_for_free"),
@@ -99,6 +103,28 @@ SEAMS = (
     ),
     Seam(f"{_MANAGER}.get_computed_blocks", "self request max_cache_hit_length"),
     Seam(f"{_MANAGER}.cache_blocks", "self request num_computed_tokens"),
+    # Events
+    Seam(f"{_SCHEDULER}.reset_prefix_cache", "self reset_running_requests reset_connector"),
+    Seam(
+        f"{_HASHING}:generate_block_hash_extra_keys",
+        "request start_token_idx end_token_idx start_mm_idx",
+    ),
+    Seam(
+        f"{_HASHING}:generate_lookahead_block_hash_extra_keys",
+        "request start_token_idx end_token_idx hash_end_token_idx start_mm_idx",
+    ),
+    Seam("vllm.v1.core.single_type_kv_cache_manager:get_kv_cache_kind"),
+    Seam(f"{_HASHING}:to_event_extra_keys", "extra_keys"),
+    # Connectors
+    Seam(f"{_HASHING}:make_block_hash_with_group_id", "block_hash group_id"),
+    Seam("vllm.v1.core.block_pool:BlockPool.touch", "self blocks"),
+    Seam("vllm.v1.core.block_pool:BlockPool.free_blocks", "self ordered_blocks evict_first"),
+    Seam(
+        "vllm.v1.core.block_pool:BlockPool.get_cached_block", "self block_hash kv_cache_group_ids"
+    ),
+    Seam(f"{_MANAGER}.get_state_checkpoint_tokens", "self num_tokens"),
+    Seam(f"{_MANAGER}.take_boundary_state_offloads", "self"),
+    Seam(f"{_MANAGER}.finalize_partial_tail_offloads", "self request"),
     # Layer kinds
     Seam(
         f"{_KINDS}.max_admission_blocks",

@@ -5,32 +5,22 @@ from typing import NoReturn
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from kvtide.vllm._options import Options
 
-# A connector that overrides one of these wants more of the pool than block ids.
-_HOOKS_INTO_THE_POOL = (
-    "bind_kv_cache_manager",
-    "bind_gpu_block_pool",
-    "register_finished_partial_tail",
-)
-_READERS_OF_BLOCK_OBJECTS = {"OffloadingConnector", "DecodeBenchConnector"}
+logger = init_logger("vllm.kvtide")
+
+_CAN_BE_LAZY = ("SimpleCPUOffloadConnector", "UMBPStoreConnector")
 
 
 def require_supported_config(config: VllmConfig) -> None:
     """The checks that need no model, so that they can fail before one loads."""
     if Options.of(config.additional_config).is_elastic and (reason := _why_not_elastic(config)):
         refuse_elastic(reason)
-    if config.cache_config.kv_offloading_size is not None:
-        refuse("KV offloading", "Drop --kv-offloading-size")
-    if (transfer := config.kv_transfer_config) is not None and _needs_more_than_ids(transfer):
-        feature = f"{transfer.kv_connector}, which needs more than block ids,"
-        refuse(feature, "Drop --kv-transfer-config")
-    if (events := config.kv_events_config) is not None and events.enable_kv_cache_events:
-        refuse("KV events", "Drop --kv-events-config")
-    if config.aux_output_config.enabled:
-        refuse("auxiliary output (routed experts)", "Drop --enable-return-routed-experts")
+    if config.kv_transfer_config is not None:
+        _require_supported_connector(config.kv_transfer_config)
     if config.observability_config.kv_cache_metrics:
         refuse("block residency metrics", "Drop --kv-cache-metrics")
 
@@ -72,12 +62,26 @@ def refuse_elastic(reason: str) -> NoReturn:
     )
 
 
-def _needs_more_than_ids(transfer: KVTransferConfig) -> bool:
+def _require_supported_connector(transfer: KVTransferConfig) -> None:
+    name, extra = transfer.kv_connector, transfer.kv_connector_extra_config
+    if name is None:
+        return
     connector = KVConnectorFactory.get_connector_class(transfer)
-    return any(base.__name__ in _READERS_OF_BLOCK_OBJECTS for base in connector.__mro__) or any(
-        getattr(connector, hook) is not getattr(KVConnectorBase_V1, hook)
-        for hook in _HOOKS_INTO_THE_POOL
-    )
+    lineage = {base.__name__ for base in connector.__mro__}
+    if "MultiConnector" in lineage:
+        for child in extra.get("connectors") or ():
+            _require_supported_connector(KVTransferConfig(**child))
+    if "HiSparseConnector" in lineage:
+        refuse(f"{name}, which manages blocks of its own,", "Drop --kv-transfer-config")
+    if extra.get("lazy_offload") and lineage.intersection(_CAN_BE_LAZY):
+        refuse(f"lazy offloading in {name}, which reads vLLM's LRU queue,", 'Drop "lazy_offload"')
+    hooks = (connector.bind_kv_cache_manager, connector.bind_gpu_block_pool)
+    if not all(hook.__module__.startswith("vllm.") for hook in hooks):
+        logger.warning_once(
+            "%s binds the block pool, of which kvtide gives only what vLLM's own connectors use. "
+            "Anything else will raise an AttributeError. See kvtide's docs/connectors.md.",
+            name,
+        )
 
 
 def refuse(feature: str, remedy: str) -> NoReturn:
