@@ -101,9 +101,7 @@ def test_offloading_under_random_traffic(name, model, pytestconfig):
     seen = Counter()
     for seed in seeds(pytestconfig):
         print("seed", seed)
-        engine = random_engine(
-            model, seed, pipeline_parallel_size=1, **using(fields), **(EVENTS if seed % 2 else {})
-        )
+        engine = random_engine(model, seed, **using(fields), **(EVENTS if seed % 2 else {}))
         router, worker_side = Router.behind(engine), worker(engine)
         worker_side.failure_rate = 0.1
         seen += Traffic(engine).run(400)
@@ -145,7 +143,7 @@ def test_a_load_that_nearly_fills_the_pool_waits_for_no_reserve(backend):
 
 def test_the_oracle_catches_a_pin_that_does_not_hold():
     def run(seed):
-        engine = random_engine("dense", seed, pipeline_parallel_size=1, **using(MOONCAKE))
+        engine = random_engine("dense", seed, **using(MOONCAKE))
         pool = engine.manager.block_pool
         pool.touch = lambda blocks: None
         pool.free_blocks = lambda blocks, free=pool.free_blocks: free(
@@ -177,7 +175,7 @@ def test_a_store_finds_its_pinned_blocks_intact(model, pytestconfig):
     seen = Counter()
     for seed in seeds(pytestconfig):
         print("seed", seed)
-        engine = random_engine(model, seed, pipeline_parallel_size=1, **using(MOONCAKE))
+        engine = random_engine(model, seed, **using(MOONCAKE))
         store = transfers.MooncakeStore(engine)
         Traffic(engine).run(400)
         seen += store.seen + Counter(states=len(store.puts))

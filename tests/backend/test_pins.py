@@ -126,6 +126,20 @@ def test_blocks_show_the_hashes_that_stock_shows(settings):
     assert ours == labels("default")
 
 
+@pytest.mark.parametrize("fate", ["kept", "evicted", "freed"])
+def test_a_state_is_offered_only_while_its_block_still_holds_it(fate):
+    engine = engine_for(32, hybrid(16))
+    manager, request = engine.manager, engine.add("saver", range(20), 1)
+    manager.allocate_slots(request, 16)
+    (block,) = manager.get_block_ids("saver")[1]
+    if fate == "evicted":
+        manager.evict_blocks({block})
+    elif fate == "freed":
+        manager.free(request)
+    expected = {"saver": [(1, block, 16)]} if fate == "kept" else {}
+    assert manager.take_boundary_state_offloads() == expected
+
+
 # Loads
 
 
@@ -173,6 +187,17 @@ def test_a_load_that_fails_partway_keeps_what_arrived(is_async):
     engine.drain()
     assert engine.answers["loaded"] == continuation(range(70), 4)
     assert (engine.admitted_at["loaded"], engine.manager.usage) == ([32], 0)
+
+
+@pytest.mark.parametrize("num_blocks", range(17, 23))
+def test_loaded_requests_leave_each_other_room_to_start(num_blocks):
+    settings = {"drafts": 3, "prefix_match_unit": 2, "block_size": 8}
+    engine = engine_for(num_blocks, hybrid(8, drafts=3), **settings)
+    for name, start in (("first", 0), ("second", 100)):
+        engine.scheduler.connector.offers[name] = (30, True)
+        engine.add(name, range(start, start + 31), 4)
+    engine.drain()
+    assert engine.admitted_at["first"][0] == engine.admitted_at["second"][0] == 30
 
 
 def test_an_aborted_loads_blocks_stay_reserved_until_the_connector_gives_up():

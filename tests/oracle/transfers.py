@@ -22,6 +22,7 @@ class Transfers:
 
     def __init__(self, engine):
         self.engine, self.seen, self.host = engine, Counter(), {}
+        self.num_ranks = engine.config.parallel_config.world_size
         self.under_way = {}
         """By name, the function that ends each transfer."""
         self._report = KVConnectorOutput(finished_sending=set(), finished_recving=set())
@@ -86,14 +87,16 @@ class Offloading(Transfers):
             self._load(*ids)
         if not is_store:
             self._report.finished_recving.add(job.req_id)
-        self._tell(OffloadingWorkerMetadata({number: 1}, {number} if has_failed else set()))
+        self._tell(
+            OffloadingWorkerMetadata({number: self.num_ranks}, {number} if has_failed else set())
+        )
 
 
 class SimpleOffloading(Transfers):
     def start(self, it):
         def store():
             self._store(it.store_gpu_blocks, it.store_cpu_blocks)
-            self._tell(SimpleCPUOffloadWorkerMetadata({it.store_event: 1}))
+            self._tell(SimpleCPUOffloadWorkerMetadata({it.store_event: self.num_ranks}))
 
         def load():
             self._load(it.load_cpu_blocks, it.load_gpu_blocks)
@@ -180,4 +183,4 @@ class MooncakeStore(Transfers):
                         Sequence("save", rows, prefixes, 0, 0), (end - 1) // size * size, end
                     )
                     self.seen["blocks stored"] += 1
-        self._tell(mooncake.MooncakeStoreWorkerMetadata({save.store_job_id: 1}))
+        self._tell(mooncake.MooncakeStoreWorkerMetadata({save.store_job_id: self.num_ranks}))

@@ -56,6 +56,10 @@ class CacheManager:
         self.mamba_shared_prefix_checkpoint = layout.junctions_inside_blocks
         self._core = Manager(layout)
         self._watermark_blocks = int(config.scheduler_config.watermark * layout.num_blocks)
+        # A loaded state may need a copy and a column for drafts, which no reserve counts.
+        num_states = sum(group.kind == "state" for group in layout.groups)
+        has_drafts = config.speculative_config is not None
+        self._blocks_after_a_load = num_states * (layout.hits_inside_blocks + has_drafts)
         self._max_chunk = config.scheduler_config.long_prefill_token_threshold or self.max_model_len
         self._bookmarks = WeakKeyDictionary[Request, Bookmark]()
         self.prefix_cache_stats = PrefixCacheStats() if collect_stats else None
@@ -160,6 +164,13 @@ class CacheManager:
             new_blocks = self._core.advance(request.request_id, request.block_hashes, step)
         else:
             keeps_watermark = has_scheduled_reqs and request.status in _AWAITING_ADMISSION
+            headroom = self._watermark_blocks if keeps_watermark else 0
+            if not self._core.num_held:
+                # With the pool to itself, a load would wait for ever for more room.
+                reserved_blocks = 0
+            elif delay_cache_blocks:
+                # Loaded requests cannot be preempted, so they would wait for each other.
+                headroom += self._blocks_after_a_load
             new_blocks = self._core.allocate(
                 request.request_id,
                 request.block_hashes,
@@ -167,9 +178,8 @@ class CacheManager:
                 (request.num_prompt_tokens, request.shared_prefix_boundary, num_encoder_tokens),
                 num_reused=num_new_computed_tokens,
                 must_fit=full_sequence_must_fit,
-                headroom=self._watermark_blocks if keeps_watermark else 0,
-                # With the pool to itself, a load would wait for ever for more room.
-                reserved=reserved_blocks if self._core.num_held else 0,
+                headroom=headroom,
+                reserved=reserved_blocks,
                 unzeroed_groups=skip_zeroing_group_ids,
                 keeps_own_blocks=not self.is_merging or _shuns_the_cache(request),
                 is_uncounted=request.num_preemptions > 0 or request.prefix_cache_hit_limit == 0,
