@@ -123,7 +123,7 @@ class Pair:
             "full_sequence_must_fit": rng.random() < 0.5
             and all(group.max_held is None for group in self.ours.layout.groups),
             "has_scheduled_reqs": rng.random() < 0.8,
-            # We keep no reserve in an empty pool.
+            # In an empty pool we keep no reserve for drafts.
             "reserved_blocks": rng.choice([0, 0, 2]) * bool(self.ours.usage),
         }
 

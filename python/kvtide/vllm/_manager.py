@@ -60,6 +60,7 @@ class CacheManager:
         num_states = sum(group.kind == "state" for group in layout.groups)
         has_drafts = config.speculative_config is not None
         self._blocks_after_a_load = num_states * (layout.hits_inside_blocks + has_drafts)
+        self.reserve_for_drafts = 0
         self._max_chunk = config.scheduler_config.long_prefill_token_threshold or self.max_model_len
         self._bookmarks = WeakKeyDictionary[Request, Bookmark]()
         self.prefix_cache_stats = PrefixCacheStats() if collect_stats else None
@@ -167,7 +168,7 @@ class CacheManager:
             headroom = self._watermark_blocks if keeps_watermark else 0
             if not self._core.num_held:
                 # With the pool to itself, a load would wait for ever for more room.
-                reserved_blocks = 0
+                reserved_blocks = max(reserved_blocks - self.reserve_for_drafts, 0)
             elif delay_cache_blocks:
                 # Loaded requests cannot be preempted, so they would wait for each other.
                 headroom += self._blocks_after_a_load

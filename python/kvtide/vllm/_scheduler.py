@@ -51,6 +51,7 @@ class Scheduler(scheduler.Scheduler):
         budget = min(self.max_num_scheduled_tokens, safe_step_budget(vllm_config, layout))
         require_progress(vllm_config, layout, budget)
         self.max_num_scheduled_tokens = budget
+        self.kv_cache_manager.reserve_for_drafts = self._spec_decode_step_blocks
         # Even with no prefix caching, the split is where a first chunk loses its padding.
         self.need_mamba_block_aligned_split |= self.has_mamba_layers and self.num_spec_tokens > 0
         if self.connector is not None:

@@ -59,7 +59,7 @@ SEAMS = (
         f"{_SCHEDULER}.__init__",
         "self vllm_config kv_cache_config structured_output_manager block_size hash_block_size "
         "mm_registry include_finished_set collect_stats",
-        uses="KVCacheManager",
+        uses="KVCacheManager _spec_decode_step_blocks",
     ),
     Seam(
         f"{_SCHEDULER}.schedule",
