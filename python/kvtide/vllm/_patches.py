@@ -60,7 +60,7 @@ def install_flag(
 
     # A config built by hand can be older than this call, which its engine may be making now.
     if engine := getattr(sys.modules.get("vllm.v1.engine.core"), "EngineCore", None):
-        _filter_assignments(engine, "vllm_config", on_engine_config)
+        filter_assignments(engine, "vllm_config", on_engine_config)
 
 
 def has_installed_flag() -> bool:
@@ -87,7 +87,7 @@ def filter_engine_attribute(name: str, hook: Callable[[Any, Any], Any]) -> None:
     """When an engine stores a value under `name`, store `hook(engine, value)` instead."""
     from vllm.v1.engine.core import EngineCore
 
-    _filter_assignments(EngineCore, name, hook)
+    filter_assignments(EngineCore, name, hook)
 
 
 def wrap(instance: object, method: str, hook: Callable[..., Any]) -> None:
@@ -105,7 +105,7 @@ def lending(owner: object, name: str, value: object) -> Iterator[None]:
         _replace(owner, name, stock)
 
 
-def _filter_assignments(owner: type, name: str, convert: Callable[[Any, Any], Any]) -> None:
+def filter_assignments(owner: type, name: str, convert: Callable[[Any, Any], Any]) -> None:
     earlier = vars(owner).get(name)
 
     class Filter:

@@ -24,19 +24,8 @@ pub struct Account(ledger::Account);
 #[pymethods]
 impl Account {
     #[new]
-    #[pyo3(signature = (device, pool, name, budget))]
+    #[pyo3(signature = (device, pool, name, budget, engine_id=None))]
     fn new(
-        py: Python<'_>,
-        device: &str,
-        pool: &str,
-        name: &str,
-        budget: Option<u64>,
-    ) -> PyResult<Self> {
-        Self::_of_worker(py, device, pool, name, budget, None)
-    }
-
-    #[staticmethod]
-    fn _of_worker(
         py: Python<'_>,
         device: &str,
         pool: &str,
@@ -83,7 +72,7 @@ impl Account {
         py.detach(|| self.0.charge(n))
     }
 
-    fn _room(&self, py: Python<'_>) -> u64 {
+    fn room(&self, py: Python<'_>) -> u64 {
         py.detach(|| self.0.room())
     }
 

@@ -107,7 +107,7 @@ class Share:
         account = self.account
         headroom = account.target() - account.mapped
         num_allowed = len(self._charged) + headroom // (self._extent_size * self._block_bytes)
-        room = min(headroom, account._room())  # type: ignore[attr-defined]
+        room = min(headroom, account.room())
         return Standing(num_allowed, self._num_that_fit(room), account.is_held())
 
     def _num_that_fit(self, room: int) -> int:

@@ -131,10 +131,7 @@ class Tenant:
             raise
 
     def _join(self, engine_id: int | None) -> Account:
-        account: Account = Account._of_worker(  # type: ignore[attr-defined]
-            self.place.device, self._pool, self._name, self._budget, engine_id
-        )
-        return account
+        return Account(self.place.device, self._pool, self._name, self._budget, engine_id)
 
     def _make_room(self) -> None:
         # Weights need the room that neighbours' caches take. A budget on the host leaves plenty.

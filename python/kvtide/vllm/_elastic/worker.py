@@ -41,7 +41,7 @@ class Report:
 
 
 def install() -> None:
-    _patches._filter_assignments(WorkerWrapperBase, "worker", _once_the_worker_exists)
+    _patches.filter_assignments(WorkerWrapperBase, "worker", _once_the_worker_exists)
 
 
 def _once_the_worker_exists(worker: Any, inner: object) -> object:
@@ -60,7 +60,7 @@ def _note_queues() -> None:
         process.worker.kvtide_queue = queue
         return queue
 
-    _patches._filter_assignments(WorkerProc, "rpc_broadcast_mq", note)
+    _patches.filter_assignments(WorkerProc, "rpc_broadcast_mq", note)
 
 
 def _start(worker: Any, init_device: Callable[[], None]) -> None:
