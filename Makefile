@@ -10,7 +10,8 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Ca
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench bench-sharing oracle soak ledger-kills gpu-check install install-check lock
+.PHONY: demo test lint bench bench-sharing oracle soak ledger-kills gpu-check
+.PHONY: install install-check lock dist test-parallel contract fuzz-rust
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -54,7 +55,27 @@ gpu-check:
 	PYTHONPATH=python $(GPU_PYTHON) -m pytest tests/gpu
 	PYTHONPATH=python $(GPU_PYTHON) benches/gdn_kernels.py
 
-install-check: install
+test-parallel: install
+	tests/parallel/run.sh tests/parallel
+
+# Installs nothing, so that it can be tried on another release of vLLM.
+contract:
+	$(BIN)/pytest tests/test_contract.py
+
+# Needs `cargo install cargo-fuzz`. A stable toolchain has no sanitizers.
+FUZZ_SECONDS ?= 600
+fuzz-rust:
+	for target in cache ledger; do \
+		cargo fuzz run --sanitizer none $$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -max_len=2000 -len_control=0 || exit; \
+	done
+
+# The wheel is built from the sdist, and zig links it against the glibc of torch's wheels.
+dist: $(VENV)/installed
+	rm -rf dist
+	$(BIN)/maturin build --release --sdist --zig --compatibility manylinux_2_28 --out dist
+
+install-check: install dist
 	tests/install_check.sh
 
 lock: $(VENV)/installed
@@ -64,7 +85,7 @@ lock: $(VENV)/installed
 install: $(NATIVE)
 
 $(NATIVE): $(VENV)/installed pyproject.toml $(RUST_SOURCES)
-	$(BIN)/maturin develop --release --uv
+	$(BIN)/maturin develop --release --locked --uv
 	touch $@
 
 # Without bytecode, every import of vLLM takes minutes where Python may not write its own.

@@ -1,18 +1,24 @@
 #!/bin/sh
-# `make install-check`: install as users do, from a wheel and from a git URL of HEAD, each into a
-# clean environment outside the checkout. Then run the serving tests against each.
+# `make install-check`: install as users do, from the wheel that `make dist` built from the sdist,
+# and from a git URL of HEAD. Each goes into a clean environment outside the checkout, must have
+# every module, and runs the serving tests.
 set -eu
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
+modules() {
+    (cd "$1" && find -L kvtide -name '*.py' -o -name '*.pyi' -o -name py.typed | sort)
+}
+
 check() {
     uv venv --quiet --python "$(command -v python)" "$work/$1"
     (cd "$work" && uv pip install --quiet --compile-bytecode --python "$work/$1" "kvtide[vllm] @ $2")
+    modules "$work/$1"/lib/python*/site-packages | diff "$work/modules" -
     pytest tests/test_serving.py --environment "$work/$1"
     rm -rf "${work:?}/$1"
 }
 
-maturin build --release --out "$work/dist"
-check from-wheel "file://$(echo "$work"/dist/*.whl)"
+modules python >"$work/modules"
+check from-wheel "file://$(echo "$PWD"/dist/*.whl)"
 git clone --quiet --bare . "$work/kvtide.git"
 check from-git "git+file://$work/kvtide.git"
