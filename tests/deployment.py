@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import tiny_models
-from elastic_server import Server, eventually, using
+from elastic_server import Server, eventually, metric, using
 from kvtide._native import Account
 from local_server import running, vllm_serve
 from reference_model import ReferenceModel
@@ -90,6 +90,9 @@ class Shares(Serves):
         with neighbour_taking(server.ledgers[-1], BUDGET - on_its_host):
             eventually(lambda: server.resident_bytes_of_each == floors)
             assert all(map(int.__lt__, floors, before))
+            # No step has run since.
+            eventually(lambda: metric(server.client, "kvtide_mapped_bytes") in floors)
+            assert metric(server.client, "kvtide_map_seconds_sum") > 0
             server.complete(server.new_prompt(), server.new_prompt())
             assert server.resident_bytes_of_each == floors
         assert server.complete(server.fill(BUDGET * 0.5)) > 0
@@ -117,6 +120,8 @@ class Replicates:
         ranks = [{"X-data-parallel-rank": rank} for rank in "0101"]
         assert [server.complete(prompt, headers=it) for it in ranks] == [0, 0, 32, 32]
         eventually(lambda: list(map(bool, server.of_each("cached_bytes"))) == [True, True])
+        cached = server.total("cached_bytes")
+        eventually(lambda: metric(server.client, "kvtide_cached_bytes") == cached)
 
     def test_the_ranks_share_the_budget_and_give_to_a_neighbour(self, server):
         server.fill(BUDGET * 0.7)

@@ -9,6 +9,8 @@ from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from kvtide._native import list_engines
 
 
@@ -22,6 +24,18 @@ def eventually(is_true, seconds=30):
 def kvtide(*arguments):
     command = [Path(sys.prefix, "bin", "kvtide"), *arguments]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def samples(client):
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return [sample for family in families for sample in family.samples]
+
+
+def metric(client, name):
+    """Summed over its labels."""
+    values = [sample.value for sample in samples(client) if sample.name == f"vllm:{name}"]
+    assert values, name
+    return sum(values)
 
 
 def using(ledger):

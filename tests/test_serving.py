@@ -1,9 +1,16 @@
 """A real `vllm serve --kv-cache-backend kvtide`, in the smallest pool that it accepts."""
 
+import json
+import re
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from demo import MODEL, ask
+from elastic_server import eventually, metric, samples
 from local_server import ServerError, vllm_serve
 
 MAX_LENGTH = 128
@@ -44,12 +51,6 @@ def complete(server, reference):
         return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     return complete
-
-
-def metric(server, name):
-    families = text_string_to_metric_families(server.get("/metrics").text)
-    (value,) = (s.value for family in families for s in family.samples if s.name == f"vllm:{name}")
-    return value
 
 
 def test_one_log_line_says_that_the_backend_is_on(server, log):
@@ -111,6 +112,58 @@ def test_the_demo_reads_a_streamed_chat(server):
     assert "Paris" in first.text
     assert "Rome" in second.text
     assert (first.cached_tokens, second.cached_tokens) == (0, 16)
+
+
+def test_the_openai_client_streams_cancels_and_sees_cached_tokens(server, reference):
+    client = openai.OpenAI(base_url=str(server.base_url.join("/v1")), api_key="unused")
+    prompt, body = reference.prompt(33, 40), {"ignore_eos": True, "vllm_xargs": {"kvtide_ttl_s": 1}}
+    ask = partial(
+        client.completions.create, model=MODEL, prompt=prompt, stream=True, extra_body=body
+    )
+    before = metric(server, "generation_tokens_total")
+    with ask(max_tokens=80) as stream:
+        next(stream)
+    eventually(lambda: not metric(server, "kvtide_in_use_bytes"))
+    assert metric(server, "generation_tokens_total") < before + 80
+    *chunks, last = ask(max_tokens=3, stream_options={"include_usage": True})
+    assert chunks[-1].choices[0].finish_reason == "length"
+    assert last.usage.prompt_tokens_details.cached_tokens == 32
+
+
+def test_vllm_bench_serve_runs(server, pytestconfig):
+    flags = f"""bench serve --model {MODEL} --base-url {str(server.base_url).rstrip("/")}
+        --dataset-name random --random-input-len 20 --random-output-len 2 --num-prompts 3"""
+    command = [pytestconfig.getoption("--environment") / "bin" / "vllm", *flags.split()]
+    assert re.search(r"Successful requests: +3\b", subprocess.check_output(command, text=True))
+
+
+def test_the_metrics_account_for_every_token_and_block(server, complete, reference):
+    complete(*[reference.prompt(80, 12)] * 3, num_tokens=24)
+    complete(reference.prompt(21, 100), num_tokens=1)
+    eventually(lambda: not metric(server, "kvtide_in_use_bytes"))
+    queries, hits = (metric(server, f"prefix_cache_{it}_total") for it in ("queries", "hits"))
+    assert metric(server, "kvtide_missed_tokens_total") == queries - hits
+    # 30 layers, with keys and values for 3 heads of 64 in float32.
+    block_bytes = 16 * 30 * 2 * 3 * 64 * 4
+    assert metric(server, "kvtide_mapped_bytes") == SMALLEST_POOL * block_bytes
+    assert metric(server, "kvtide_cached_bytes") / block_bytes in (6, 7, 8)
+    assert metric(server, "kvtide_merged_blocks_total") > 0
+    assert metric(server, "kvtide_evicted_blocks_total") > 0
+
+
+def test_the_dashboard_asks_only_for_what_is_served(server):
+    dashboard = json.loads((Path(__file__).parents[1] / "docs" / "grafana.json").read_text())
+    queries = [it["expr"] for panel in dashboard["panels"] for it in panel["targets"]]
+    queries += [it["query"] for it in dashboard["templating"]["list"]]
+    labels, asked = {it.name: it.labels for it in samples(server)}, set()
+    for query in queries:
+        for name in re.findall(r"vllm:\w+", query):
+            asked.add(name)
+            assert set(re.findall(r"(?:by \(|\{)(\w+)", query)) <= labels[name].keys()
+    ours = {
+        it for it in labels if "kvtide" in it and not it.endswith(("_created", "_sum", "_count"))
+    }
+    assert ours == {name for name in asked if "kvtide" in name}
 
 
 def test_a_pool_one_block_too_small_is_refused(tmp_path, pytestconfig):

@@ -40,6 +40,7 @@ _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _MANAGER = "vllm.v1.core.kv_cache_manager:KVCacheManager"
 _KINDS = "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager"
 _HASHING = "vllm.v1.core.kv_cache_utils"
+_LOGGERS = "vllm.v1.metrics.loggers"
 
 SEAMS = (
     # The flag
@@ -145,6 +146,14 @@ SEAMS = (
         "query_start query_end checkpoint_position hash_block_size mamba_block_size "
         "checkpoint_alignment",
     ),
+    # Metrics
+    Seam(f"{_SCHEDULER}.make_stats", uses="collect_stats _kv_fetch_counts copy"),
+    Seam(f"{_LOGGERS}:StatLoggerManager.__init__", uses="stat_loggers PrometheusStatLogger"),
+    Seam(
+        f"{_LOGGERS}:StatLoggerManager.record",
+        "self scheduler_stats iteration_stats mm_cache_stats engine_idx",
+    ),
+    Seam(f"{_LOGGERS}:PrometheusStatLogger.__init__", uses="per_engine_labelvalues _gauge_cls"),
     # Hashing
     Seam(
         f"{_HASHING}:get_request_block_hasher",

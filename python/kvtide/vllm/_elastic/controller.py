@@ -4,6 +4,7 @@ There is one call to the workers at a time. It carries the engine's usage and an
 each worker answers with their outcomes and with its standing in its own ledger.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
@@ -54,6 +55,8 @@ class Controller:
         self._was_refused = False
         self._is_settled = False
         self._is_asleep = False
+        # For the metrics, which may never be read.
+        self.mapped_bytes, self.map_seconds = 0, deque[float](maxlen=100)
         core.make_elastic(extent_size)
 
     def before_step(self, num_running: int) -> None:
@@ -163,12 +166,14 @@ class Controller:
             return False
         commands, answer = self._under_way
         replies = answer.result()
+        if any(is_map for *_, is_map in commands):
+            self.map_seconds.append(max(it.seconds for it in replies))
         outcomes = [all(ranks) for ranks in zip(*(it.outcomes for it in replies), strict=True)]
         # An extent is mapped on all ranks or on none.
         if failed := [it[1] for it, ok in zip(commands, outcomes, strict=True) if not ok]:
             replies = self._send([(extent, False) for extent in failed], self._usage()).result()
             self._was_refused = True
-        self._under_way = None
+        self._under_way, self.mapped_bytes = None, replies[0].mapped_bytes
         for (number, _, _), has_succeeded in zip(commands, outcomes, strict=True):
             self._core.complete(number, has_succeeded)
         allowed, obtainable, are_held = zip(*(it.standing for it in replies), strict=True)

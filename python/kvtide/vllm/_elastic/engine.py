@@ -11,6 +11,7 @@ from typing import Any
 from vllm import envs
 from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv
+from vllm.v1.engine import EngineCoreOutputs
 
 from kvtide._sizes import format_size
 from kvtide.vllm import _patches
@@ -130,10 +131,19 @@ def _move_in(engine: Any, scheduler: Scheduler) -> None:
 def _follow_idling(engine: Any, controller: Controller) -> None:
     """A worker cannot call its engine, so an idle engine must keep asking."""
 
+    reported_bytes = controller.mapped_bytes
+
     def tend_if_idle() -> None:
+        nonlocal reported_bytes
         has_steps = engine.scheduler.has_requests() or engine.batch_queue
         if not has_steps and controller.has_chores() and engine.is_running():
             controller.tend(has_work=False)
+            # vLLM tells routers and dashboards of changes only after a step.
+            engine.scheduler.publish_events()
+            if controller.mapped_bytes != reported_bytes:
+                reported_bytes = controller.mapped_bytes
+                if (stats := engine.scheduler.make_stats()) is not None:
+                    engine.output_queue.put_nowait((0, EngineCoreOutputs(scheduler_stats=stats)))
 
     def get(stock: Callable[..., object], block: bool = True) -> object:
         while block:

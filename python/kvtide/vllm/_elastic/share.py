@@ -1,5 +1,6 @@
 """A worker's part of its device: extents on one side, the ledger's bytes on the other."""
 
+import time
 from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple, Protocol
@@ -34,6 +35,9 @@ class Reply(NamedTuple):
     outcomes: list[bool]
     """Failure is a value, so that the engine hears from every rank."""
     standing: Standing
+    mapped_bytes: int
+    seconds: float
+    """What the commands took."""
 
 
 class Pages(Protocol):
@@ -63,9 +67,11 @@ class Share:
 
     def carry_out(self, commands: Sequence[tuple[int, bool]], usage: Usage) -> Reply:
         """A command is an extent, and whether to map it."""
+        started = time.perf_counter()
         outcomes = [self._map(it) if is_map else self._unmap(it) for it, is_map in commands]
+        seconds = time.perf_counter() - started
         self._report(usage)
-        return Reply(outcomes, self._standing())
+        return Reply(outcomes, self._standing(), self.account.mapped, seconds)
 
     def charge(self, extent: int) -> bool:
         """Pay for an extent, unless that is done."""

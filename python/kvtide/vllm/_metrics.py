@@ -1,0 +1,146 @@
+"""kvtide's figures on vLLM's `/metrics`: from the engine, in its statistics, to the front end.
+
+`SchedulerStats` is a fixed wire format. Its one open map of integers carries the figures, and the
+front end takes them out before any logger sees that map.
+"""
+
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from vllm import envs
+from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerManager
+from vllm.v1.metrics.stats import SchedulerStats
+
+from kvtide.vllm import _patches
+from kvtide.vllm._scheduler import Scheduler
+
+_MARK = "kvtide:"
+_SECONDS_BETWEEN_REPORTS = 0.1
+
+_GAUGES = {
+    "mapped_bytes": "KV memory that is mapped on a device.",
+    "in_use_bytes": "KV memory on a device that running requests hold.",
+    "cached_bytes": "KV memory on a device that holds only cached prefixes.",
+}
+_COUNTERS = {
+    "merged_blocks": "Duplicate blocks that were freed by moving their requests to one copy.",
+    "evicted_blocks": "Cached blocks that were evicted.",
+}
+_MAP_SECONDS_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 1)
+
+
+@functools.cache
+def install() -> None:
+    # The Rust front end would not know to take the figures out.
+    if not envs.VLLM_USE_RUST_FRONTEND:
+        _patches.filter_engine_attribute("scheduler", _report)
+        _patches.filter_assignments(StatLoggerManager, "stat_loggers", _listen)
+
+
+def _report(engine: object, scheduler: object) -> object:
+    if isinstance(scheduler, Scheduler) and scheduler.collect_stats:
+        _patches.wrap(scheduler, "make_stats", _Reporter(scheduler).make_stats)
+    return scheduler
+
+
+class _Reporter:
+    """The engine's side. Counts travel as increments, since several front ends may share them."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, config = scheduler, scheduler.kv_cache_config
+        self._pool_bytes = max((tensor.size for tensor in config.kv_cache_tensors), default=0)
+        self._block_bytes = self._pool_bytes // config.num_blocks
+        self._sent = Counter[str]()
+        self._next_report = 0.0
+
+    def make_stats(
+        self, stock: Callable[..., SchedulerStats], *args: Any, **kwargs: Any
+    ) -> SchedulerStats:
+        stats, now = stock(*args, **kwargs), time.monotonic()
+        # With nothing running, these may be the last for a long time.
+        if now >= self._next_report or not stats.num_running_reqs:
+            self._next_report = now + _SECONDS_BETWEEN_REPORTS
+            figures = self._figures().items()
+            stats.num_kv_fetch_reqs_by_stage.update((_MARK + name, it) for name, it in figures)
+        return stats
+
+    def _figures(self) -> dict[str, int]:
+        core, controller = self._scheduler.kv_cache_manager._core, self._scheduler._controller
+        totals = {"merged_blocks": core.num_merged, "evicted_blocks": core.num_evicted}
+        totals |= {f"missed_tokens:{cause}": it for cause, it in core.missed_tokens.items()}
+        figures = {name: total - self._sent[name] for name, total in totals.items()}
+        self._sent = Counter(totals)
+        while controller and controller.map_seconds:
+            figures[f"map_ns:{len(figures)}"] = round(controller.map_seconds.popleft() * 1e9)
+        return figures | {
+            "mapped_bytes": controller.mapped_bytes if controller else self._pool_bytes,
+            "in_use_bytes": core.num_held * self._block_bytes,
+            "cached_bytes": (core.num_available - core.num_blank) * self._block_bytes,
+        }
+
+
+def _listen(manager: Any, loggers: list[Any]) -> list[Any]:
+    _patches.wrap(manager, "record", _Exporter(loggers).record)
+    return loggers
+
+
+class _Exporter:
+    """The front end's side. It registers its metrics when the first figures arrive."""
+
+    def __init__(self, loggers: list[Any]) -> None:
+        self._loggers = loggers
+        self._metrics: dict[str, Any] = {}
+
+    def record(
+        self,
+        record_the_rest: Callable[..., None],
+        scheduler_stats: SchedulerStats | None,
+        iteration_stats: object,
+        mm_cache_stats: object = None,
+        engine_idx: int | None = None,
+    ) -> None:
+        if scheduler_stats is not None:
+            carrier = scheduler_stats.num_kv_fetch_reqs_by_stage
+            for key in [key for key in carrier if key.startswith(_MARK)]:
+                self._export(engine_idx or 0, key.removeprefix(_MARK), carrier.pop(key))
+        record_the_rest(scheduler_stats, iteration_stats, mm_cache_stats, engine_idx)
+
+    def _export(self, engine: int, key: str, figure: int) -> None:
+        if not self._metrics:
+            self._register()
+        name, _, detail = key.partition(":")
+        metric, labels = self._metrics[name], self._labels[engine]
+        if name in _GAUGES:
+            metric.labels(*labels).set(figure)
+        elif name in _COUNTERS:
+            metric.labels(*labels).inc(figure)
+        elif name == "missed_tokens":
+            metric.labels(*labels, detail).inc(figure)
+        else:
+            metric.labels(*labels).observe(figure / 1e9)
+
+    def _register(self) -> None:
+        """With the classes and labels of vLLM's own logger, which Ray Serve replaces."""
+        stock = next(it for it in self._loggers if isinstance(it, PrometheusStatLogger))
+        self._labels = stock.per_engine_labelvalues
+
+        def add(
+            kind: Callable[..., object], name: str, text: str, *more: str, **options: Any
+        ) -> Any:
+            names = ["model_name", "engine", *more]
+            return kind(name=f"vllm:kvtide_{name}", documentation=text, labelnames=names, **options)
+
+        for name, text in _GAUGES.items():
+            self._metrics[name] = add(stock._gauge_cls, name, text, multiprocess_mode="mostrecent")
+        for name, text in _COUNTERS.items():
+            self._metrics[name] = add(stock._counter_cls, name, text)
+        text = "Prompt tokens that missed the prefix cache, by cause."
+        self._metrics["missed_tokens"] = add(stock._counter_cls, "missed_tokens", text, "cause")
+        text = "Time that the slowest worker took for a batch of maps."
+        latency = add(stock._histogram_cls, "map_seconds", text, buckets=_MAP_SECONDS_BUCKETS)
+        self._metrics["map_ns"] = latency
+        for labels in self._labels.values():
+            latency.labels(*labels)
