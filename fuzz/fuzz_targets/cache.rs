@@ -36,6 +36,8 @@ enum Operation {
     Answer,
     Expire,
     Evict,
+    Lend,
+    TakeBack,
     Reset,
     OpenExtents,
     KeepExtents,
@@ -102,6 +104,7 @@ struct Engine {
     detached: Vec<Detached>,
     unanswered: Vec<Moment>,
     commands: Vec<u64>,
+    lent: Vec<usize>,
     is_elastic: bool,
     max_drafts: usize,
 }
@@ -127,6 +130,9 @@ impl Engine {
             return Ok(None);
         };
         let mut cache = Cache::with_history(layout, eviction);
+        if input.arbitrary()? {
+            cache.serve_connector().unwrap();
+        }
         Ok(Some(Self {
             is_elastic: cache.make_elastic(extent_size).is_ok(),
             cache,
@@ -134,6 +140,7 @@ impl Engine {
             detached: Vec::new(),
             unanswered: Vec::new(),
             commands: Vec::new(),
+            lent: Vec::new(),
             max_drafts,
         }))
     }
@@ -165,6 +172,14 @@ impl Engine {
             }
             Operation::Expire => cache.expire(number as u64),
             Operation::Evict => cache.evict(&[number])?,
+            Operation::Lend => {
+                cache.lend(&[number])?;
+                self.lent.push(number);
+            }
+            Operation::TakeBack => {
+                let block = take(&mut self.lent, number);
+                cache.take_back(block.as_slice()).unwrap();
+            }
             Operation::Reset => cache.reset()?,
             Operation::OpenExtents if self.is_elastic => {
                 let maps = cache.open_extents(number);
@@ -290,6 +305,7 @@ impl Engine {
         }
         self.detached.extend(cache.take_copies().map(|it| it.hold));
         self.detached.into_iter().for_each(|it| cache.release(it));
+        cache.take_back(&self.lent).unwrap();
         assert_eq!((cache.num_held(), cache.check_integrity()), (0, Ok(())));
         cache.reset().unwrap();
         assert_eq!((cache.num_idle(), cache.check_integrity()), (0, Ok(())));

@@ -224,6 +224,32 @@ def test_a_release_ends_a_keep_and_goes_first_but_leaves_what_is_shared(how):
     assert (cached(engine, text(1, 64)), cached(engine, system + text(2, 64))) == (64, 96)
 
 
+def test_a_release_leaves_a_long_start_that_short_questions_share():
+    engine, system = engine_for(120), text(9, 640)
+    engine.serve(system + text(1, 32), xargs=KEEP | {"kvtide_prefix_tokens": 640})
+    for question in (2, 3):
+        engine.serve(system + text(question, 32))
+    engine.serve(system + text(4, 32), xargs=RELEASE)
+    for _ in range(3):
+        flood(engine, 30, priority=-1)
+    assert cached(engine, system + text(4, 32)) == 640
+
+
+def test_a_short_keep_does_not_displace_longer_ones():
+    engine = engine_for(32)
+    flood(engine, 4, first=1, xargs=KEEP)
+    flood(engine, 1, first=5, xargs={"kvtide_ttl_s": 30})
+    flood(engine, 16)
+    assert [cached(engine, text(index, 64)) for index in range(1, 6)] == [64] * 4 + [0]
+
+
+def test_a_client_cannot_take_the_pool_by_priority_unless_the_operator_allows_it():
+    engine = engine_for(32)
+    flood(engine, 8, priority=-30_000)
+    hits = [[engine.serve(text(index, 65)) for index in range(3)] for _ in range(12)]
+    assert hits[-1] == [64] * 3
+
+
 def test_lru_ignores_hints():
     engine = engine_for(32, eviction="lru")
     engine.serve(text(1, 64), xargs=KEEP, priority=-100)

@@ -232,9 +232,11 @@ class CacheManager:
         if hint.ttl_s is not None:
             deadline = time.monotonic_ns() + int(hint.ttl_s * 1e9)
             self._has_had_keeps = True
-        self._core.hint(
-            request.request_id, priority_of(request), deadline, hint.releases, hint.prefix_tokens
-        )
+        priority = priority_of(request)
+        if not self._queues_by_priority:
+            # Any client can send one, and this operator has not asked for priorities.
+            priority = max(priority, -1)
+        self._core.hint(request.request_id, priority, deadline, hint.releases, hint.prefix_tokens)
 
     # A step
 

@@ -122,13 +122,13 @@ impl Cache {
         }
         let depth = hit / self.layout.settings.hash_size;
         let earlier = self.end_keeps(&path[first_own.min(depth - 1)..depth]);
-        while self.pool.claims.num_kept() + num_blocks > most_kept
+        self.pool.move_pin(ROOT, node);
+        (self.pool.claims).add_keep(node, deadline.max(earlier.unwrap_or(0)), num_blocks);
+        while self.pool.claims.num_kept() > most_kept
             && let Some((_, soonest)) = self.pool.claims.first_keep()
         {
             self.end_keep(soonest);
         }
-        self.pool.move_pin(ROOT, node);
-        (self.pool.claims).add_keep(node, deadline.max(earlier.unwrap_or(0)), num_blocks);
     }
 
     fn end_keep(&mut self, node: NodeId) -> Option<u64> {

@@ -32,7 +32,7 @@ impl Cache {
         if !pool.policy.is_adaptive() {
             return;
         }
-        let mut shelves = self.shelves(&self.tables[place], are_answers_reused);
+        let mut shelves = self.shelves(&self.tables[place], &path, are_answers_reused);
         self.renew_claims(&path);
         self.follow_hint(place, &path);
 
@@ -54,7 +54,12 @@ impl Cache {
     }
 
     /// The position from which each shelf takes the request's blocks, first to last.
-    fn shelves(&self, table: &Table, are_answers_reused: bool) -> Vec<(usize, Shelf)> {
+    fn shelves(
+        &self,
+        table: &Table,
+        path: &[NodeId],
+        are_answers_reused: bool,
+    ) -> Vec<(usize, Shelf)> {
         let (mut shelves, mut start) = (Vec::new(), 0);
         for &Stretch { end, class, .. } in &table.stretches {
             // Where the next turn repeats the answer, that is worth what its prompt is.
@@ -63,35 +68,38 @@ impl Cache {
             }
             start = end.saturating_mul(self.layout.settings.hash_size);
         }
-        if let Some(start) = self.released_from(table) {
+        if let Some(start) = self.released_from(table, path) {
             shelves.retain(|it| it.0 < start);
             shelves.push((start, Shelf::Doomed));
         }
         shelves
     }
 
-    fn released_from(&self, table: &Table) -> Option<usize> {
+    fn released_from(&self, table: &Table, path: &[NodeId]) -> Option<usize> {
         let Hint {
             keep_until,
             num_tokens,
             ..
         } = table.hint;
-        let unstated = match keep_until {
+        let unstated = || match keep_until {
             Some(_) => table.prompt.num_tokens,
-            None => table.num_shared() * self.layout.settings.hash_size,
+            None => self.num_shared(table, path) * self.layout.settings.hash_size,
         };
         table
             .hint
             .releases
-            .then_some(num_tokens.unwrap_or(unstated))
+            .then(|| num_tokens.unwrap_or_else(unstated))
     }
 
     fn follow_hint(&mut self, place: usize, path: &[NodeId]) {
         let (table, hash_size) = (&self.tables[place], self.layout.settings.hash_size);
         let depth_of = |position: usize| path.len().min(position / hash_size);
-        let (hint, num_shared) = (table.hint, table.num_shared());
+        if !table.hint.releases && table.hint.keep_until.is_none() {
+            return;
+        }
+        let (hint, num_shared) = (table.hint, self.num_shared(table, path));
         let kept = depth_of(hint.num_tokens.unwrap_or(table.prompt.num_tokens));
-        if let Some(start) = self.released_from(table) {
+        if let Some(start) = self.released_from(table, path) {
             self.end_keeps(&path[depth_of(start)..]);
         }
         if let Some(deadline) = hint.keep_until {
@@ -136,12 +144,12 @@ impl Cache {
             }
         }
     }
-}
 
-impl Table {
     /// How many of its first hashes other prompts have shared.
-    fn num_shared(&self) -> usize {
-        let shared = self.stretches.iter().rfind(|it| it.class.is_shared());
-        shared.map_or(0, |it| it.end)
+    fn num_shared(&self, table: &Table, path: &[NodeId]) -> usize {
+        let shared = table.stretches.iter().rfind(|it| it.class.is_shared());
+        // The history takes a long start with short questions for one conversation.
+        let crossroads = (path.iter()).rposition(|&it| self.pool.tree.is_crossroads(it));
+        (shared.map_or(0, |it| it.end)).max(crossroads.map_or(0, |it| it + 1))
     }
 }

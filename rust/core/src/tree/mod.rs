@@ -181,6 +181,11 @@ impl PrefixTree {
         self.node(node).heir != ROOT || self.node(node).forks > 0
     }
 
+    /// Whether three or more cached prefixes part here. Two may be one conversation's retry.
+    pub fn is_crossroads(&self, node: NodeId) -> bool {
+        self.node(node).forks + u32::from(self.node(node).heir != ROOT) > 2
+    }
+
     pub fn is_pinned(&self, node: NodeId) -> bool {
         self.node(node).pins > 0
     }
