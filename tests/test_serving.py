@@ -72,10 +72,10 @@ def test_tokens_are_right_cold_and_after_a_hit(server, complete, reference):
     assert [metric(server, name) for name in counters] == [before[0] + 150, before[1] + 80]
 
 
-def test_workers_in_a_server_follow_the_remaps(complete, reference, log):
+def test_workers_in_a_server_follow_the_remaps(server, complete, reference):
     """Three answers of four blocks each, in a pool of eight, with steps in flight."""
     complete(*[reference.prompt(70, 12)] * 3, num_tokens=44)
-    assert "kvtide has merged" in log.read_text()
+    eventually(lambda: metric(server, "kvtide_merged_blocks_total"))
 
 
 def test_no_hash_outlives_sleep(server, complete, reference):
@@ -114,6 +114,7 @@ def test_the_demo_reads_a_streamed_chat(server):
     assert (first.cached_tokens, second.cached_tokens) == (0, 16)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 def test_the_openai_client_streams_cancels_and_sees_cached_tokens(server, reference):
     client = openai.OpenAI(base_url=str(server.base_url.join("/v1")), api_key="unused")
     prompt, body = reference.prompt(33, 40), {"ignore_eos": True, "vllm_xargs": {"kvtide_ttl_s": 1}}
@@ -138,7 +139,7 @@ def test_vllm_bench_serve_runs(server, pytestconfig):
 
 
 def test_the_metrics_account_for_every_token_and_block(server, complete, reference):
-    complete(*[reference.prompt(80, 12)] * 3, num_tokens=24)
+    complete(reference.prompt(80, 40), num_tokens=1)
     complete(reference.prompt(21, 100), num_tokens=1)
     eventually(lambda: not metric(server, "kvtide_in_use_bytes"))
     queries, hits = (metric(server, f"prefix_cache_{it}_total") for it in ("queries", "hits"))
@@ -147,7 +148,6 @@ def test_the_metrics_account_for_every_token_and_block(server, complete, referen
     block_bytes = 16 * 30 * 2 * 3 * 64 * 4
     assert metric(server, "kvtide_mapped_bytes") == SMALLEST_POOL * block_bytes
     assert metric(server, "kvtide_cached_bytes") / block_bytes in (6, 7, 8)
-    assert metric(server, "kvtide_merged_blocks_total") > 0
     assert metric(server, "kvtide_evicted_blocks_total") > 0
 
 

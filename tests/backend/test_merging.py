@@ -1,6 +1,5 @@
 """One copy of each prefix under vLLM's scheduler. The oracle checks every read on the way."""
 
-import re
 from types import SimpleNamespace
 
 import pytest
@@ -251,12 +250,6 @@ def test_a_worker_that_cannot_remap_turns_merging_off_and_says_why(vllm_log):
     engine.drain()
     assert engine.manager.num_merged_blocks == 0
     assert "will not merge duplicate blocks: the workers run OtherRunner" in vllm_log.text
-
-
-def test_merged_blocks_are_logged(vllm_log):
-    with vllm_log.at_level("INFO", "vllm.kvtide"):
-        twins().drain()
-    assert re.findall(r"kvtide has merged (\d+)", vllm_log.text) == ["1", "3"]
 
 
 def test_a_remap_that_could_overlap_the_steps_own_writes_is_an_error():

@@ -46,6 +46,28 @@ def test_unsupported_features_are_refused_with_the_flag_to_drop(configure, flags
         configure(*FLAG, *flags)
 
 
+def test_simple_offloading_is_refused_beside_a_load_that_can_be_withdrawn(configure):
+    def start(other):
+        children = [connector("SimpleCPUOffloadConnector"), connector(other)]
+        both = connector("MultiConnector", connectors=children)
+        both["kv_load_failure_policy"] = "recompute"
+        configure(*FLAG, "--kv-transfer-config", json.dumps(both))
+
+    start("NixlConnector")
+    with pytest.raises(ValueError, match="ExampleConnector's failed loads beside SimpleCPU"):
+        start("ExampleConnector")
+
+
+def test_a_multi_connector_can_be_elastic_if_its_children_can(configure):
+    def start(child):
+        flags = connector_flags("MultiConnector", connectors=[connector(child)])
+        configure(*FLAG, *flags, "--kv-cache-backend-config", '{"memory": "elastic"}')
+
+    start("ExampleConnector")
+    with pytest.raises(ValueError, match="NixlConnector registers the KV memory"):
+        start("NixlConnector")
+
+
 def test_the_hisparse_connector_is_refused_by_name():
     config = engine_config("kvtide")
     config.kv_transfer_config = KVTransferConfig(**connector("HiSparseConnector"))

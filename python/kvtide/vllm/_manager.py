@@ -26,7 +26,6 @@ from kvtide.vllm._views import BlockIds, Blocks, CoordinatorView, NoBlocks
 
 logger = init_logger("vllm.kvtide")
 
-_SECONDS_BETWEEN_MERGE_LOGS = 10
 _RUNNING = RequestStatus.RUNNING
 _AWAITING_ADMISSION = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 _COMPLETE = (
@@ -72,7 +71,6 @@ class CacheManager:
         if self._has_connector:
             self._core.serve_connector()
         self.is_merging = Options.of(config.additional_config).dedup and self.enable_caching
-        self._merges_logged, self._next_merge_log = 0, 0.0
         self._has_paused = False
         self._is_adaptive = layout.eviction == "adaptive"
         self._queues_by_priority = config.scheduler_config.policy == "priority"
@@ -381,16 +379,7 @@ class CacheManager:
         stats = self.prefix_cache_stats
         if stats is not None:
             self.prefix_cache_stats = PrefixCacheStats()
-        if self._core.num_merged > self._merges_logged:
-            self._log_merges()
         return stats
-
-    def _log_merges(self) -> None:
-        """vLLM's own statistics have no field for this. An idle engine is not asked again."""
-        if (now := time.monotonic()) >= self._next_merge_log or not self._core.num_held:
-            self._merges_logged = self._core.num_merged
-            self._next_merge_log = now + _SECONDS_BETWEEN_MERGE_LOGS
-            logger.info("kvtide has merged %d duplicate blocks", self._merges_logged)
 
 
 def _shuns_the_cache(request: Request) -> bool:

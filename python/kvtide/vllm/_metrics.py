@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from prometheus_client import REGISTRY
 from vllm import envs
 from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerManager
 from vllm.v1.metrics.stats import SchedulerStats
@@ -18,6 +19,7 @@ from kvtide.vllm import _patches
 from kvtide.vllm._scheduler import Scheduler
 
 _MARK = "kvtide:"
+_PREFIX = "vllm:kvtide_"
 _SECONDS_BETWEEN_REPORTS = 0.1
 
 _GAUGES = {
@@ -68,9 +70,10 @@ class _Reporter:
         return stats
 
     def _figures(self) -> dict[str, int]:
-        core, controller = self._scheduler.kv_cache_manager._core, self._scheduler._controller
-        totals = {"merged_blocks": core.num_merged, "evicted_blocks": core.num_evicted}
-        totals |= {f"missed_tokens:{cause}": it for cause, it in core.missed_tokens.items()}
+        manager, controller = self._scheduler.kv_cache_manager, self._scheduler._controller
+        core = manager._core
+        totals = {"merged_blocks": manager.num_merged_blocks, "evicted_blocks": manager.num_evicted}
+        totals |= {f"missed_tokens:{cause}": it for cause, it in manager.missed_tokens.items()}
         figures = {name: total - self._sent[name] for name, total in totals.items()}
         self._sent = Counter(totals)
         while controller and controller.map_seconds:
@@ -126,12 +129,16 @@ class _Exporter:
         """With the classes and labels of vLLM's own logger, which Ray Serve replaces."""
         stock = next(it for it in self._loggers if isinstance(it, PrometheusStatLogger))
         self._labels = stock.per_engine_labelvalues
+        # Of several engines in one process, the latest has the names, as with vLLM's own.
+        for collector in list(REGISTRY._collector_to_names):
+            if getattr(collector, "_name", "").startswith(_PREFIX):
+                REGISTRY.unregister(collector)
 
         def add(
             kind: Callable[..., object], name: str, text: str, *more: str, **options: Any
         ) -> Any:
             names = ["model_name", "engine", *more]
-            return kind(name=f"vllm:kvtide_{name}", documentation=text, labelnames=names, **options)
+            return kind(name=_PREFIX + name, documentation=text, labelnames=names, **options)
 
         for name, text in _GAUGES.items():
             self._metrics[name] = add(stock._gauge_cls, name, text, multiprocess_mode="mostrecent")

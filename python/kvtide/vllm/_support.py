@@ -1,6 +1,7 @@
 """What the backend refuses at start-up, each with its remedy."""
 
-from typing import NoReturn
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
 
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -13,6 +14,14 @@ from kvtide.vllm._options import Options
 logger = init_logger("vllm.kvtide")
 
 _CAN_BE_LAZY = ("SimpleCPUOffloadConnector", "UMBPStoreConnector")
+_LOAD_IN_THE_BACKGROUND = ("SimpleCPUOffloadConnector", "OffloadingConnector", "NixlBaseConnector")
+
+
+class _Connector(NamedTuple):
+    name: str
+    kind: type[KVConnectorBase_V1]
+    lineage: set[str]
+    extra: dict[str, Any]
 
 
 def require_supported_config(config: VllmConfig) -> None:
@@ -20,17 +29,16 @@ def require_supported_config(config: VllmConfig) -> None:
     if Options.of(config.additional_config).is_elastic and (reason := _why_not_elastic(config)):
         refuse_elastic(reason)
     if config.kv_transfer_config is not None:
-        _require_supported_connector(config.kv_transfer_config)
+        _require_supported_connectors(config.kv_transfer_config)
     if config.observability_config.kv_cache_metrics:
         refuse("block residency metrics", "Drop --kv-cache-metrics")
 
 
 def _why_not_elastic(config: VllmConfig) -> str | None:
     parallel = config.parallel_config
-    if (transfer := config.kv_transfer_config) is not None:
-        connector = KVConnectorFactory.get_connector_class(transfer)
-        if connector.register_kv_caches is not KVConnectorBase_V1.register_kv_caches:
-            return f"{transfer.kv_connector} registers the KV memory, which must then stay mapped"
+    for connector in _connectors(config.kv_transfer_config):
+        if connector.kind.register_kv_caches is not KVConnectorBase_V1.register_kv_caches:
+            return f"{connector.name} registers the KV memory, which must then stay mapped"
     if parallel.enable_elastic_ep:
         return "under --enable-elastic-ep, ranks that join later do not measure their devices"
     if parallel.enable_fault_tolerance:
@@ -62,15 +70,37 @@ def refuse_elastic(reason: str) -> NoReturn:
     )
 
 
-def _require_supported_connector(transfer: KVTransferConfig) -> None:
-    name, extra = transfer.kv_connector, transfer.kv_connector_extra_config
-    if name is None:
+def _connectors(transfer: KVTransferConfig | None) -> Iterator[_Connector]:
+    """A `MultiConnector` stands for its children."""
+    if transfer is None or transfer.kv_connector is None:
         return
-    connector = KVConnectorFactory.get_connector_class(transfer)
-    lineage = {base.__name__ for base in connector.__mro__}
+    kind, extra = (
+        KVConnectorFactory.get_connector_class(transfer),
+        transfer.kv_connector_extra_config,
+    )
+    lineage = {base.__name__ for base in kind.__mro__}
     if "MultiConnector" in lineage:
         for child in extra.get("connectors") or ():
-            _require_supported_connector(KVTransferConfig(**child))
+            yield from _connectors(KVTransferConfig(**child))
+    else:
+        yield _Connector(transfer.kv_connector, kind, lineage, extra)
+
+
+def _require_supported_connectors(transfer: KVTransferConfig) -> None:
+    connectors = list(_connectors(transfer))
+    for connector in connectors:
+        _require_supported_connector(*connector)
+    # It stores blocks in the step that loads them, and fails if they then lose their hashes.
+    has_simple = any("SimpleCPUOffloadConnector" in it.lineage for it in connectors)
+    others = [it.name for it in connectors if it.lineage.isdisjoint(_LOAD_IN_THE_BACKGROUND)]
+    if has_simple and others and transfer.kv_load_failure_policy == "recompute":
+        feature = f"recomputing {others[0]}'s failed loads beside SimpleCPUOffloadConnector"
+        refuse(feature, "Use OffloadingConnector instead")
+
+
+def _require_supported_connector(
+    name: str, connector: type[KVConnectorBase_V1], lineage: set[str], extra: dict[str, Any]
+) -> None:
     if "HiSparseConnector" in lineage:
         refuse(f"{name}, which manages blocks of its own,", "Drop --kv-transfer-config")
     if extra.get("lazy_offload") and lineage.intersection(_CAN_BE_LAZY):

@@ -6,6 +6,7 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
+from kvtide._sizes import format_size
 from kvtide.vllm import _cpu, _patches
 from kvtide.vllm._options import Options, is_selected
 
@@ -30,8 +31,8 @@ def _before_the_cache_is_planned(engine: Any, executor: Any) -> object:
     if reason is None:
         num_bytes = max(executor.collective_rpc(_adopt))
         logger.info(
-            "kvtide's kernels verify the drafts in Gated DeltaNet layers, with %.1f MiB of records",
-            num_bytes / 2**20,
+            "kvtide's kernels verify the drafts in Gated DeltaNet layers, with %s of records",
+            format_size(num_bytes),
         )
     elif _insists(config):
         executor.shutdown()
