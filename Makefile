@@ -37,7 +37,7 @@ bench-sharing: install
 	$(BIN)/python benches/three_engines.py
 	PYTHONPATH=examples $(BIN)/python benches/give_back.py
 
-# 14 models, 150 engines each, 500 steps an engine: over a million steps.
+# 15 models, 150 engines each, 500 steps an engine: over a million steps.
 oracle: install
 	$(BIN)/pytest tests/backend/test_oracle.py -k random_traffic --oracle-seeds 150
 
