@@ -27,6 +27,12 @@ def seconds_to_take(num_bytes: int) -> float:
     return seconds
 
 
+def filled_bytes() -> int:
+    """The ledger may still show the latest request as running."""
+    (engine,), _ = list_engines()
+    return int(engine["cached_bytes"] + engine["in_use_bytes"])
+
+
 def main() -> None:
     os.environ["KVTIDE_CPU"] = "1"
     rng, times = random.Random(0), []
@@ -34,7 +40,7 @@ def main() -> None:
     flags += ["--kv-cache-backend-config", json.dumps({"budget": BUDGET})]
     with private_ledger() as folder, vllm_serve(flags, folder / "server.log") as client:
         for _ in range(ROUNDS):
-            while list_engines()[0][0]["cached_bytes"] < 0.9 * BUDGET:
+            while filled_bytes() < 0.9 * BUDGET:
                 body = {"prompt": rng.choices(range(1000), k=250), "max_tokens": 1}
                 client.post("/v1/completions", json=body).raise_for_status()
             # Until it counts as idle, and then to a random point between two of its polls.
