@@ -51,6 +51,7 @@ def recur(
         float(gates.beta_scale),
         tiling,
         num_warps=NUM_WARPS,
+        maxnreg=128,  # So that two programs fit on a multiprocessor.
     )
 
 
