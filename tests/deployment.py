@@ -120,8 +120,9 @@ class Replicates:
         ranks = [{"X-data-parallel-rank": rank} for rank in "0101"]
         assert [server.complete(prompt, headers=it) for it in ranks] == [0, 0, 32, 32]
         eventually(lambda: list(map(bool, server.of_each("cached_bytes"))) == [True, True])
-        cached = server.total("cached_bytes")
-        eventually(lambda: metric(server.client, "kvtide_cached_bytes") == cached)
+        eventually(
+            lambda: metric(server.client, "kvtide_cached_bytes") == server.total("cached_bytes")
+        )
 
     def test_the_ranks_share_the_budget_and_give_to_a_neighbour(self, server):
         server.fill(BUDGET * 0.7)

@@ -93,6 +93,8 @@ class Server:
         """Returns the last prompt."""
         for _ in range(20):
             self.complete(*(prompts := [self.new_prompt() for _ in range(self._batch_size)]))
+            # The ledger lags by one report.
+            eventually(lambda: not self.total("in_use_bytes"))
             if self.total("cached_bytes") >= num_bytes:
                 return prompts[-1]
         raise AssertionError(f"{self.name} did not grow: {self.rows()}")
