@@ -75,6 +75,7 @@ class Tenant:
             length = len(answer) if is_aborted else request.max_tokens
             assert answer == continuation(request.prompt_token_ids, length), name
             self.engine.failing_loads.discard(name)
+            self.engine.outputs.pop(name, None)
             self.seen["aborts"] += is_aborted
             self.seen["preemptions"] += request.num_preemptions
             self.seen["hits"] += any(self.engine.admitted_at.pop(name, []))
