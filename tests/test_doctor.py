@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import vllm
 
 
 def doctor(**environment):
@@ -19,10 +20,10 @@ def doctor(**environment):
 def test_a_working_installation():
     report = doctor()
     for line in (
-        "ok vLLM 0.35.0 with torch",
+        f"ok vLLM {vllm.__version__} with torch",
         "ok device the CPU",
         "ok plugin",
-        "ok seams",
+        "ok features",
         "Ready",
     ):
         assert line in report
@@ -45,11 +46,8 @@ def test_no_gpu_and_the_cpu_is_not_chosen_unasked():
     [
         ("raise ModuleNotFoundError(name='vllm')", "vLLM not installed Run `pip install"),
         ("raise OSError('libcudart.so')", "vLLM importing it raised OSError('libcudart.so')"),
-        ("__version__ = '0.34.0'", "vLLM 0.34.0, but kvtide supports 0.35.0 Run `pip install"),
-        (
-            "__version__ = '0.35.0'",
-            "seams vllm.engine.arg_utils:EngineArgs.add_cli_args is missing",
-        ),
+        ("__version__ = '0.34.0'", "vLLM 0.34.0, but kvtide supports 0.35"),
+        ("__version__ = '0.35.0'", "features kvtide cannot run: this vLLM differs"),
     ],
 )
 def test_a_vllm_that_is_absent_broken_or_different(tmp_path, source, finding):

@@ -3,11 +3,8 @@
 import json
 
 import pytest
-import vllm
 from vllm.config import KVTransferConfig
 from vllm.v1.core import single_type_kv_cache_manager as kinds
-from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.sched import scheduler
 
 import kvtide.vllm
 from bare_scheduler import attention_group, build_scheduler, engine_config, state_group
@@ -194,29 +191,3 @@ def test_every_other_kind_in_vllm_has_a_rule():
 def test_settings_that_cannot_work_are_refused_with_the_numbers(groups, settings, message):
     with pytest.raises(ValueError, match=message):
         build_scheduler(checked_config("kvtide", **settings), 64, groups)
-
-
-@pytest.mark.parametrize("version", ["0.34.0", "0.35.1", "0.35.0rc1", "0.35.01", "dev"])
-def test_another_vllm_is_refused_only_with_the_flag(configure, monkeypatch, version):
-    monkeypatch.setattr(vllm, "__version__", version)
-    configure()
-    with pytest.raises(ValueError, match=f"but {version} is installed. Run `pip install"):
-        configure(*FLAG)
-
-
-def test_a_local_build_of_the_supported_vllm_is_accepted(configure, monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.35.0+cu130")
-    assert configure(*FLAG).scheduler_config.get_scheduler_cls() is kvtide.vllm.AsyncScheduler
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "message"),
-    [
-        (KVCacheManager, "cache_blocks", r"cache_blocks takes \(self\), not \(self request"),
-        (scheduler.Scheduler, "_drain_deferred_frees", "frees no longer uses block_pool"),
-    ],
-)
-def test_a_changed_seam_is_refused_by_name(configure, monkeypatch, owner, name, message):
-    monkeypatch.setattr(owner, name, lambda self: None)
-    with pytest.raises(ValueError, match=message):
-        configure(*FLAG)

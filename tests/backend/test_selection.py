@@ -7,6 +7,8 @@ import subprocess
 import sys
 
 import pytest
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.interface import SchedulerInterface
@@ -56,6 +58,61 @@ def test_a_config_built_before_plugins_load_still_gets_kvtide():
     """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stderr.endswith("kvtide.vllm._scheduler\n")
+
+
+def test_the_flag_counts_when_the_method_is_looked_up_before_the_plugin_loads():
+    script = """if True:
+        from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        def make_parser():
+            return AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+
+        print(EngineArgs.from_cli_args(make_parser().parse_args()).additional_config)
+    """
+    command = [sys.executable, "-c", script, *FLAG]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout.endswith("{'kv_cache_backend': 'kvtide'}\n")
+
+
+@pytest.fixture(scope="module")
+def parser():
+    return AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [*FLAG, "--additional-config", '{"theirs": 1}'],
+        ["--additional-config", '{"theirs": 1}', *FLAG],
+        [*FLAG, "--additional-config.theirs", "1"],
+    ],
+)
+def test_the_parsers_result_alone_has_the_choice(parser, flags):
+    """Programs pick the fields out of a namespace themselves, and build on vLLM's parser."""
+    child = FlexibleArgumentParser(parents=[parser], add_help=False)
+    commands = FlexibleArgumentParser()
+    commands.add_subparsers().add_parser("run", parents=[parser], add_help=False)
+    results = (
+        parser.parse_args(flags),
+        child.parse_args(flags),
+        commands.parse_args(["run", *flags]),
+    )
+    for args in results:
+        assert args.additional_config == {"theirs": 1, "kv_cache_backend": "kvtide"}
+    assert parser.parse_args([]).additional_config == {}
+
+
+def test_a_choice_that_a_program_writes_into_the_namespace_counts(parser):
+    args = parser.parse_args([])
+    args.kv_cache_backend = "kvtide"
+    assert AsyncEngineArgs.from_cli_args(args).additional_config == {"kv_cache_backend": "kvtide"}
+
+
+def test_an_additional_config_that_cannot_carry_the_choice_is_refused(parser, capsys):
+    with pytest.raises(SystemExit):
+        parser.parse_args([*FLAG, "--additional-config", "theirs"])
+    assert "needs --additional-config to be a JSON object: 'theirs'" in capsys.readouterr().err
 
 
 def test_without_the_flag_nothing_changes_even_beside_an_engine_that_has_it(configure):

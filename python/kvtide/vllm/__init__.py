@@ -12,9 +12,9 @@ def __getattr__(name: str) -> type:
     # Every vLLM process imports this package for its plugins, with or without the flag.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from kvtide.vllm._seams import require_supported_version
+    from kvtide.vllm._compat import require_backend_names
 
-    require_supported_version()
+    require_backend_names()
     from kvtide.vllm import _scheduler
 
     scheduler: type = getattr(_scheduler, name)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from kvtide import __version__
-from kvtide.vllm import _cpu, _patches, _seams
+from kvtide.vllm import _compat, _cpu, _patches
+from kvtide.vllm._compat.features import BACKEND, FEATURES
 
-_REINSTALL_VLLM = f"Run `{_seams.INSTALL_VLLM} --force-reinstall`."
+_REINSTALL_VLLM = f"Run `{_compat.install_command()} --force-reinstall`."
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ def diagnose() -> Iterator[Finding]:
     for subject, check in (
         ("device", _check_device),
         ("plugin", _check_plugin),
-        ("seams", _check_seams),
+        ("features", _check_features),
     ):
         try:
             yield Finding(subject, *check())
@@ -40,11 +41,14 @@ def _check_vllm() -> Finding:
         import vllm
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "vllm":
-            return Finding("vLLM", "not installed", f"Run `{_seams.INSTALL_VLLM}`.")
+            return Finding("vLLM", "not installed", f"Run `{_compat.install_command()}`.")
         return Finding("vLLM", f"importing it raised {error!r}", _REINSTALL_VLLM)
-    if not _seams.is_supported(vllm.__version__):
-        detail = f"{vllm.__version__}, but kvtide supports {_seams.SUPPORTED_VLLM}"
-        return Finding("vLLM", detail, f"Run `{_seams.INSTALL_VLLM}`.")
+    if _compat.release_of(vllm.__version__) not in _compat.RELEASES:
+        detail = f"{vllm.__version__}, but kvtide supports {_compat.SUPPORTED}"
+        remedy = f"Run `{_compat.install_command()}`."
+        if not _compat.mismatches(BACKEND, allows_untested=True):
+            remedy += ' Or set "allow_untested_vllm", and run `kvtide verify` with it.'
+        return Finding("vLLM", detail, remedy)
     return Finding("vLLM", f"{vllm.__version__} with {_version('torch')} and {_version('triton')}")
 
 
@@ -86,10 +90,14 @@ def _check_plugin() -> tuple[str, str | None]:
     return "vLLM does not load it", remedy
 
 
-def _check_seams() -> tuple[str, str | None]:
-    if faults := _seams.seam_faults():
-        return "; ".join(faults), f"{_REINSTALL_VLLM} Or remove the plugin that changes these."
-    return f"all {len(_seams.SEAMS)} that kvtide relies on are as it expects", None
+def _check_features() -> tuple[str, str | None]:
+    remedy = f"{_REINSTALL_VLLM} Or remove the plugin that changes it."
+    if reason := _compat.why_not(BACKEND, None):
+        return f"kvtide cannot run: {reason}", remedy
+    reasons = ((feature.title, _compat.why_not(feature, None)) for feature in FEATURES)
+    if lost := [f"{title}: {reason}" for title, reason in reasons if reason]:
+        return f"kvtide can run, but not {'. Nor '.join(lost)}", remedy
+    return "this vLLM has all that they rely on", None
 
 
 def _remedy_if_excluded(plugin: str) -> str | None:

@@ -20,6 +20,7 @@ _CHOICES: dict[str, tuple[str, ...] | tuple[bool, ...]] = {
     "dedup": (True, False),
     "memory": ("auto", "fixed", "elastic"),
     "gdn": ("auto", "kvtide", "stock"),
+    "allow_untested_vllm": (True, False),
 }
 _NAMES = ("name", "pool")
 _SIZES = ("budget", "min", "max")
@@ -36,6 +37,7 @@ class Options:
     budget: str | int | None = None
     min: str | int | None = None
     max: str | int | None = None
+    allow_untested_vllm: bool = False
 
     def __post_init__(self) -> None:
         if self.memory == "fixed" and self._asks_to_share:

@@ -1,4 +1,4 @@
-"""Every change that kvtide makes to vLLM's own classes. `_seams` checks what each one expects.
+"""Every change that kvtide makes to vLLM's own classes. `_compat` checks what each one expects.
 
 vLLM has no extension point for a flag, for the scheduler's cache manager, for the engine's block
 hasher, or for a worker's block tables and memory. An engine that has not chosen kvtide is left as
@@ -24,7 +24,7 @@ def install_flag(
 ) -> None:
     """Call back when a parser is built, when its result is read, and when a config is complete.
 
-    This runs on any version of vLLM, before the seams are checked, so it assumes little.
+    This runs on any version of vLLM, before it is checked, so it assumes little.
     """
     from vllm.config import VllmConfig
     from vllm.engine.arg_utils import EngineArgs

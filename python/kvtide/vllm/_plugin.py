@@ -1,6 +1,7 @@
 """The `vllm.general_plugins` entry point. It runs in every vLLM process, so it stays light."""
 
 import argparse
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from kvtide.vllm import _patches
@@ -18,15 +19,41 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("KVCacheBackend", "The KV cache backend, added by kvtide.")
     group.add_argument(
         "--kv-cache-backend",
+        action=_StoreAndCarry,
         choices=BACKENDS,
         help="What manages the KV cache: vLLM's own manager, or kvtide.",
     )
     group.add_argument(
         "--kv-cache-backend-config",
+        action=_StoreAndCarry,
         type=_checked_options,
         metavar="JSON",
         help=f"kvtide's options. The defaults are '{Options()}'.",
     )
+    # A later --additional-config would overwrite what the flags have put there.
+    if stock := parser._option_string_actions.get("--additional-config"):
+        stock.__class__ = _StoreAndCarry
+
+
+class _StoreAndCarry(argparse.Action):
+    """Carries the choice as it is parsed, since a program can read the result in any way.
+
+    Even `EngineArgs.from_cli_args(make_parser().parse_args())` bypasses the hook on that method:
+    Python looks the method up before the parser loads the plugin.
+    """
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        setattr(namespace, self.dest, values)
+        try:
+            _carry_flags(namespace)
+        except ValueError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
 
 
 def _checked_options(text: str) -> str:
@@ -38,17 +65,23 @@ def _checked_options(text: str) -> str:
 
 
 def _carry_flags(args: argparse.Namespace) -> None:
-    """Move the flags into `additional_config`, which reaches the engine and its workers."""
+    """Copies the flags into `additional_config`, which reaches the engine and its workers.
+
+    `from_cli_args` calls this too, for a namespace that a program has built or changed itself.
+    """
     flags = {key: getattr(args, key, None) for key in (BACKEND_KEY, OPTIONS_KEY)}
     if given := {key: value for key, value in flags.items() if value is not None}:
-        args.additional_config = {**(getattr(args, "additional_config", None) or {}), **given}
+        others = getattr(args, "additional_config", None) or {}
+        if not isinstance(others, Mapping):
+            raise ValueError(f"kvtide needs --additional-config to be a JSON object: {others!r}")
+        args.additional_config = {**others, **given}
 
 
 def _apply_choice(config: "VllmConfig") -> None:
     if is_selected(config.additional_config):
-        from kvtide.vllm._seams import require_seams
+        from kvtide.vllm._compat import require_features
 
-        require_seams()
+        require_features(config)
         from kvtide.vllm._selection import select_kvtide
 
         select_kvtide(config)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from kvtide.vllm import _patches
-from kvtide.vllm._seams import WORKER_SEAMS, first_fault
+from kvtide.vllm import _compat, _patches
+from kvtide.vllm._compat.features import DEDUP
 
 RIDER = "kvtide"
 
@@ -32,6 +32,8 @@ def to_apply(output: SchedulerOutput) -> list[Remap]:
 
 def equip(worker: Any) -> str | None:
     """Runs in each worker. Makes it apply remaps, or returns the reason why it cannot."""
+    if reason := _compat.why_not(DEDUP, worker.vllm_config.additional_config):
+        return reason
     # Not at the top: the engine's process has no use for the worker's modules.
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -41,8 +43,6 @@ def equip(worker: Any) -> str | None:
         for method in ("execute_model", "update_requests")
     ):
         return f"the workers run {type(runner).__name__}, whose block tables kvtide cannot rewrite"
-    if fault := first_fault(WORKER_SEAMS):
-        return fault
     _patches.wrap(runner, "update_requests", partial(_stage, runner))
     return None
 

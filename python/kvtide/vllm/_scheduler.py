@@ -2,7 +2,7 @@
 
 import time
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVEventBatch
@@ -12,18 +12,21 @@ from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 from kvtide import __version__
-from kvtide.vllm import _patches, _remaps
-from kvtide.vllm._elastic.controller import Controller
-from kvtide.vllm._events import AnnouncingManager
-from kvtide.vllm._hashing import RequestHasher, hash_in_rust
+from kvtide.vllm import _compat, _patches, _remaps
+from kvtide.vllm._compat import features
 from kvtide.vllm._manager import CacheManager
 from kvtide.vllm._options import Options
 from kvtide.vllm._progress import require_progress, safe_step_budget
-from kvtide.vllm._seams import require_seams
 from kvtide.vllm._support import require_supported_config
+
+# An optional feature's module is imported only once its checks have passed.
+if TYPE_CHECKING:
+    from kvtide.vllm._elastic.controller import Controller
+    from kvtide.vllm._hashing import RequestHasher
 
 # vLLM shows only the loggers under its own name.
 logger = init_logger("vllm.kvtide")
@@ -33,14 +36,12 @@ class Scheduler(scheduler.Scheduler):
     """vLLM's scheduler on kvtide's cache. Takes the same arguments."""
 
     kv_cache_manager: CacheManager  # type: ignore[assignment]
-    _controller: Controller | None = None
+    _controller: "Controller | None" = None
 
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
-        require_seams()
+        _compat.require_features(vllm_config)
         require_supported_config(vllm_config)
-        events = vllm_config.kv_events_config
-        manager = AnnouncingManager if events and events.enable_kv_cache_events else CacheManager
-        with _patches.building_manager_with(partial(manager, vllm_config)):
+        with _patches.building_manager_with(partial(_build_manager, vllm_config)):
             super().__init__(vllm_config, *args, **kwargs)
         if not isinstance(self.kv_cache_manager, CacheManager):
             raise ValueError(
@@ -162,6 +163,19 @@ def blocks_for_a_step(scheduler: Scheduler) -> list[int]:
     return [cdiv(scheduler.max_num_scheduled_tokens, group.block_size) for group in groups]
 
 
+def _build_manager(
+    config: VllmConfig, kv_cache_config: KVCacheConfig, **others: Any
+) -> CacheManager:
+    for group in kv_cache_config.kv_cache_groups:
+        if kind := features.LAYER_KINDS.get(group.manager_cls.__name__):
+            _compat.require(kind, config.additional_config)
+    if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
+        from kvtide.vllm._events import AnnouncingManager
+
+        return AnnouncingManager(config, kv_cache_config, **others)
+    return CacheManager(config, kv_cache_config, **others)
+
+
 def _equip_workers(engine: EngineCore, scheduler: object) -> object:
     """A worker that ignored a remap would read freed blocks, so every one of them must agree."""
     if isinstance(scheduler, Scheduler) and scheduler.kv_cache_manager.is_merging:
@@ -170,9 +184,13 @@ def _equip_workers(engine: EngineCore, scheduler: object) -> object:
     return scheduler
 
 
-def _choose_hasher(engine: EngineCore, stock: RequestHasher | None) -> RequestHasher | None:
+def _choose_hasher(engine: EngineCore, stock: "RequestHasher | None") -> "RequestHasher | None":
     if stock is None or not isinstance(engine.scheduler, Scheduler):
         return stock
+    if not _compat.can_run(features.HASHING, engine.vllm_config.additional_config):
+        return stock
+    from kvtide.vllm._hashing import hash_in_rust
+
     return hash_in_rust(
         stock,
         engine.vllm_config.cache_config.prefix_caching_hash_algo,

@@ -7,8 +7,8 @@ from vllm.config import SchedulerConfig, VllmConfig
 from vllm.v1.core.sched import async_scheduler, prefix_lm_scheduler, scheduler
 from vllm.v1.core.sched.interface import SchedulerInterface
 
-from kvtide.vllm import _metrics
-from kvtide.vllm._elastic import engine as elastic
+from kvtide.vllm import _compat
+from kvtide.vllm._compat import features
 from kvtide.vllm._gdn import choice as gdn
 from kvtide.vllm._options import Options
 from kvtide.vllm._scheduler import AsyncScheduler, Scheduler
@@ -33,8 +33,13 @@ def select_kvtide(config: VllmConfig) -> None:
     require_supported_config(config)
     _retype_scheduler_config(config, KvtideSchedulerConfig)
     gdn.install(config)
-    _metrics.install()
+    if _compat.can_run(features.METRICS, config.additional_config):
+        from kvtide.vllm import _metrics
+
+        _metrics.install()
     if Options.of(config.additional_config).is_elastic:
+        from kvtide.vllm._elastic import engine as elastic
+
         elastic.install()
     # Refuse a scheduler that cannot work now, not after the weights have loaded.
     config.scheduler_config.get_scheduler_cls()

@@ -1,0 +1,462 @@
+"""What each of kvtide's features relies on in vLLM.
+
+The lists cover all the supported releases, and a snapshot records which names its release lacks.
+After a change here, record the snapshots again, as `__main__` describes.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_ADAPTER = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True, eq=False)
+class Feature:
+    title: str
+    modules: str = ""
+    """kvtide's files for it, as patterns. All that they import from vLLM must exist."""
+    names: tuple[str, ...] = ()
+    """The attributes that it uses and the functions that it calls."""
+    replaces: tuple[str, ...] = ()
+    """The functions that it overrides, wraps or stands in for. No parameter may change."""
+    uses: Mapping[str, str] = field(default_factory=dict)
+    """The functions that it hooks into, each with the names that its body must go on using."""
+    repeats: tuple[str, ...] = ()
+    """The functions and classes whose logic it repeats or builds on. They have fingerprints."""
+    manager_callers: tuple[str, ...] = ()
+    """The modules that call the cache manager. They may use no member that ours lacks."""
+
+    @property
+    def all_names(self) -> list[str]:
+        return list(dict.fromkeys([*self.names, *self.replaces, *self.uses, *self.repeats]))
+
+    def files(self) -> list[Path]:
+        return [file for pattern in self.modules.split() for file in _ADAPTER.glob(pattern)]
+
+
+def _of(owner: str, members: str) -> tuple[str, ...]:
+    """The full names of some members of a class or a module."""
+    return tuple(f"{owner}{'.' if ':' in owner else ':'}{member}" for member in members.split())
+
+
+_CONFIG = "vllm.config:VllmConfig"
+_PARALLEL = "vllm.config:ParallelConfig"
+_ENGINE = "vllm.v1.engine.core:EngineCore"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+_OUTPUT = "vllm.v1.core.sched.output:SchedulerOutput"
+_MANAGER = "vllm.v1.core.kv_cache_manager:KVCacheManager"
+_BLOCKS = "vllm.v1.core.kv_cache_manager:KVCacheBlocks"
+_COORDINATORS = "vllm.v1.core.kv_cache_coordinator"
+_KINDS = "vllm.v1.core.single_type_kv_cache_manager"
+_UTILS = "vllm.v1.core.kv_cache_utils"
+_INTERFACE = "vllm.v1.kv_cache_interface"
+_REQUEST = "vllm.v1.request:Request"
+_EXECUTOR = "vllm.v1.executor.abstract:Executor"
+_RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
+_TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
+
+BACKEND = Feature(
+    "its cache manager",
+    modules="_hints.py _layout.py _manager.py _patches.py _plugin.py _pool.py _progress.py "
+    "_remaps.py _scheduler.py _selection.py _support.py _views.py _gdn/choice.py",
+    names=(
+        *_of(
+            _CONFIG,
+            "additional_config aux_output_config cache_config kv_events_config kv_transfer_config "
+            "max_concurrent_batches max_in_flight_tokens model_config num_hash_lookahead_tokens "
+            "num_lookahead_tokens num_prefill_lookahead_tokens num_scheduled_spec_tokens "
+            "num_speculative_tokens observability_config parallel_config scheduler_config "
+            "speculative_config",
+        ),
+        *_of(
+            "vllm.config:CacheConfig",
+            "enable_mamba_shared_prefix_checkpoint enable_prefix_caching prefix_caching_hash_algo",
+        ),
+        *_of(
+            "vllm.config:SchedulerConfig",
+            "async_scheduling enable_chunked_prefill long_prefill_token_threshold "
+            "max_num_batched_tokens policy watermark",
+        ),
+        *_of("vllm.config:ModelConfig", "is_hybrid max_model_len"),
+        "vllm.config:ObservabilityConfig.kv_cache_metrics",
+        f"{_PARALLEL}.decode_context_parallel_size",
+        *_of(
+            _SCHEDULER,
+            "_free_request_blocks _spec_decode_step_blocks block_size cache_config connector "
+            "enable_kv_cache_events has_mamba_layers kv_cache_config kv_cache_manager "
+            "max_num_scheduled_tokens need_mamba_block_aligned_split num_spec_tokens requests "
+            "running",
+        ),
+        "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
+        *_of("vllm.v1.core.sched.prefix_lm_scheduler", "PrefixLMAsyncScheduler PrefixLMScheduler"),
+        *_of(
+            _REQUEST,
+            "block_hashes get_max_cache_hit_length is_finished kv_hints num_computed_tokens "
+            "num_in_flight_tokens num_output_placeholders num_preemptions num_prompt_tokens "
+            "num_tokens pooling_params prefix_cache_hit_limit priority request_id resumable "
+            "sampling_params shared_prefix_boundary status",
+        ),
+        *_of(
+            "vllm.v1.request:RequestStatus",
+            "FINISHED_LENGTH_CAPPED FINISHED_REPETITION FINISHED_STOPPED PREEMPTED RUNNING WAITING",
+        ),
+        *_of("vllm.sampling_params:SamplingParams", "extra_args skip_reading_prefix_cache"),
+        *_of("vllm.v1.kv_hints:KvHintsEnvelope", "actions protocol_version"),
+        *_of("vllm.v1.metrics.stats:PrefixCacheStats", "record reset"),
+        *_of(
+            f"{_INTERFACE}:KVCacheConfig",
+            "has_mamba_layers kv_cache_groups needs_kv_cache_zeroing num_blocks "
+            "prefix_cache_retention_interval",
+        ),
+        *_of(
+            f"{_INTERFACE}:KVCacheGroup",
+            "block_size dcp_sharded layer_names manager_cls manager_config prefix_cacheable",
+        ),
+        *_of(
+            f"{_KINDS}:SingleTypeKVCacheManager",
+            "max_admission_blocks max_allocated_blocks_per_request zeroes_new_blocks",
+        ),
+        *_of(
+            _KINDS,
+            "ChunkedLocalAttentionManager CircularBufferManager CrossAttentionManager "
+            "DFlashSlidingWindowManager MambaManager RSWAManager SinkFullAttentionManager "
+            "SlidingWindowManager",
+        ),
+        f"{_UTILS}:partial_hash_hits_enabled",
+    ),
+    replaces=(
+        *_of("vllm.engine.arg_utils:EngineArgs", "add_cli_args from_cli_args"),
+        f"{_CONFIG}.__post_init__",
+        "vllm.config:SchedulerConfig.get_scheduler_cls",
+        *_of(
+            _SCHEDULER,
+            "__init__ _handle_invalid_blocks _handle_stopped_request _mamba_block_aligned_split "
+            "_preempt_request add_request reset_prefix_cache schedule set_pause_state "
+            "update_from_output",
+        ),
+        *_of(
+            _MANAGER,
+            "__init__ allocate_slots cache_blocks defers_hit estimate_cached_tokens evict_blocks "
+            "extend_cached_prefix finalize_partial_tail_offloads free get_block_ids "
+            "get_block_ids_for_computed_tokens get_blocks get_computed_blocks "
+            "get_computed_blocks_for_connector get_num_cached_tokens get_state_checkpoint_tokens "
+            "make_prefix_cache_stats new_step_starts pop_blocks_for_free "
+            "prefix_cache_lookup_enabled record_blocks_for_zeroing record_prefix_cache_stats "
+            "remove_skipped_blocks reset_prefix_cache take_boundary_state_offloads take_events "
+            "take_kv_cache_block_copies take_mamba_prefill_checkpoints take_new_block_ids "
+            "truncate_computed_blocks usage",
+        ),
+        f"{_BLOCKS}.get_block_ids",
+        f"{_COORDINATORS}:KVCacheCoordinator.get_num_blocks_to_allocate",
+        *_of("vllm.v1.core.block_pool:BlockPool", "free_blocks get_num_free_blocks"),
+    ),
+    uses={
+        "vllm.engine.arg_utils:EngineArgs.__post_init__": "load_general_plugins",
+        f"{_ENGINE}.__init__": "get_scheduler_cls load_general_plugins model_executor scheduler "
+        "vllm_config",
+        f"{_SCHEDULER}.__init__": "KVCacheManager",
+        f"{_SCHEDULER}.schedule": "_preempt_request _update_after_schedule "
+        "max_num_scheduled_tokens need_mamba_block_aligned_split new_step_starts "
+        "take_kv_cache_block_copies",
+        f"{_SCHEDULER}.add_request": "requests",
+        f"{_SCHEDULER}._handle_stopped_request": "num_output_placeholders",
+        f"{_SCHEDULER}._free_request_blocks": "free pop_blocks_for_free",
+        f"{_SCHEDULER}._free_cow_retained_blocks": "deferred_frees free_blocks",
+        f"{_SCHEDULER}._drain_deferred_frees": "block_pool free_blocks",
+    },
+    repeats=(
+        *_of(
+            _MANAGER,
+            "allocate_slots cache_blocks free get_computed_blocks get_num_cached_tokens "
+            "pop_blocks_for_free prefix_cache_lookup_enabled",
+        ),
+        *_of(
+            _COORDINATORS, "HybridKVCacheCoordinator KVCacheCoordinator UnitaryKVCacheCoordinator"
+        ),
+        *_of(_KINDS, "FullAttentionManager SingleTypeKVCacheManager"),
+    ),
+    manager_callers=(
+        "vllm.v1.core.sched.async_scheduler",
+        "vllm.v1.core.sched.dp_prefill_hold",
+        "vllm.v1.core.sched.pp_utils",
+        "vllm.v1.core.sched.prefill_utils",
+        "vllm.v1.core.sched.prefix_lm_scheduler",
+        "vllm.v1.core.sched.scheduler",
+        "vllm.v1.engine.core",
+    ),
+)
+
+
+def _layers(title: str, managers: str, params: str = "", repeats: tuple[str, ...] = ()) -> Feature:
+    """A kind of layer. `managers` has its manager's class, then those that the class extends."""
+    names = _of(f"{_KINDS}:{managers.split()[0]}.Params", params)
+    return Feature(f"{title} layers", names=names, repeats=(*_of(_KINDS, managers), *repeats))
+
+
+# By the name of vLLM's manager class. Full attention is a part of `BACKEND`.
+LAYER_KINDS = {
+    "SlidingWindowManager": _layers(
+        "sliding-window", "SlidingWindowManager", "extra_retained_tokens sliding_window"
+    ),
+    "DFlashSlidingWindowManager": _layers(
+        "DFlash window", "DFlashSlidingWindowManager SlidingWindowManager", "tail_tokens"
+    ),
+    "RSWAManager": _layers("R-SWA", "RSWAManager", "rswa_window"),
+    "ChunkedLocalAttentionManager": _layers(
+        "chunked local attention", "ChunkedLocalAttentionManager", "attention_chunk_size"
+    ),
+    "SinkFullAttentionManager": _layers("attention sink", "SinkFullAttentionManager"),
+    "CrossAttentionManager": _layers("cross-attention", "CrossAttentionManager"),
+    "CircularBufferManager": _layers("circular buffer", "CircularBufferManager"),
+    "MambaManager": _layers(
+        "Mamba and other recurrent",
+        "MambaManager",
+        "enable_prefix_caching num_prefill_checkpoint_blocks num_speculative_blocks "
+        "prefill_checkpoint_alignment",
+        repeats=(
+            f"{_SCHEDULER}._mamba_block_aligned_split",
+            *_of(_INTERFACE, "get_reusable_prefix_length is_mamba_prefill_checkpoint_valid"),
+            "vllm.model_executor.layers.mamba.checkpoint:compute_mamba_prefill_checkpoints",
+        ),
+    ),
+}
+
+CONNECTORS = Feature(
+    "KV connectors",
+    names=(
+        f"{_UTILS}:make_block_hash_with_group_id",
+        *_of(
+            "vllm.config:KVTransferConfig",
+            "kv_connector kv_connector_extra_config kv_load_failure_policy",
+        ),
+        "vllm.distributed.kv_transfer.kv_connector.factory:KVConnectorFactory.get_connector_class",
+        *_of(
+            "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1",
+            "bind_gpu_block_pool bind_kv_cache_manager register_kv_caches",
+        ),
+    ),
+    replaces=(
+        *_of("vllm.v1.core.block_pool:BlockPool", "get_cached_block touch"),
+        *_of(_BLOCKS, "get_unhashed_block_ids get_unhashed_block_ids_all_groups"),
+    ),
+    uses={f"{_SCHEDULER}._request_remaining_blocks": "get_num_blocks_to_allocate"},
+    repeats=(
+        *_of(
+            _MANAGER,
+            "finalize_partial_tail_offloads get_block_ids_for_computed_tokens "
+            "get_computed_blocks_for_connector get_state_checkpoint_tokens "
+            "record_blocks_for_zeroing take_boundary_state_offloads",
+        ),
+        *_of(_BLOCKS, "get_unhashed_block_ids get_unhashed_block_ids_all_groups"),
+        f"{_SCHEDULER}._handle_invalid_blocks",
+    ),
+)
+
+EVENTS = Feature(
+    "KV events",
+    modules="_events.py",
+    names=(
+        *_of(
+            _UTILS,
+            "generate_block_hash_extra_keys generate_lookahead_block_hash_extra_keys "
+            "maybe_convert_block_hash to_event_extra_keys",
+        ),
+        f"{_KINDS}:get_kv_cache_kind",
+        f"{_INTERFACE}:KVCacheGroup.distinct_specs",
+        f"{_SCHEDULER}.kv_event_publisher",
+        *_of(_REQUEST, "all_token_ids lora_request session_id"),
+        *_of(
+            "vllm.distributed.kv_events:BlockStored",
+            "block_hashes block_size extra_keys group_idx kv_cache_spec_kind "
+            "kv_cache_spec_sliding_window lookahead_token_ids lora_id lora_name medium "
+            "parent_block_hash session_id token_ids",
+        ),
+        *_of("vllm.distributed.kv_events:BlockRemoved", "block_hashes group_idx medium"),
+    ),
+    uses={f"{_SCHEDULER}.update_from_output": "kv_event_publisher take_events"},
+    repeats=(f"{_MANAGER}.take_events", "vllm.v1.core.block_pool:BlockPool.cache_full_blocks"),
+)
+
+HASHING = Feature(
+    "block hashing in Rust",
+    modules="_hashing.py",
+    names=(
+        f"{_UTILS}:NONE_HASH",
+        "vllm.v1.token_buffer:token_slice",
+        *_of(_SCHEDULER, "hash_block_size num_hash_lookahead_tokens"),
+        *_of(_REQUEST, "_all_token_ids cache_salt lora_request mm_features prompt_embeds"),
+        "vllm.multimodal.inputs:MultiModalFeatureSpec.mm_position",
+        *_of("vllm.multimodal.inputs:PlaceholderRange", "length offset"),
+    ),
+    uses={
+        f"{_ENGINE}.__init__": "request_block_hasher",
+        f"{_UTILS}:init_none_hash": "NONE_HASH",
+        f"{_REQUEST}.update_block_hashes": "_block_hasher block_hashes",
+    },
+    repeats=(
+        *_of(
+            _UTILS,
+            "generate_block_hash_extra_keys generate_lookahead_block_hash_extra_keys "
+            "get_request_block_hasher hash_block_tokens",
+        ),
+        *_of("vllm.utils.hashing", "sha256 sha256_cbor"),
+    ),
+)
+
+_LOGGERS = "vllm.v1.metrics.loggers"
+
+METRICS = Feature(
+    "its metrics",
+    modules="_metrics.py",
+    names=(
+        "vllm.envs:VLLM_USE_RUST_FRONTEND",
+        f"{_SCHEDULER}.collect_stats",
+        *_of("vllm.v1.metrics.stats:SchedulerStats", "num_kv_fetch_reqs_by_stage num_running_reqs"),
+        *_of(
+            f"{_LOGGERS}:PrometheusStatLogger",
+            "_counter_cls _gauge_cls _histogram_cls per_engine_labelvalues",
+        ),
+    ),
+    replaces=(f"{_LOGGERS}:StatLoggerManager.record",),
+    uses={
+        f"{_SCHEDULER}.make_stats": "_kv_fetch_counts collect_stats copy",
+        f"{_LOGGERS}:StatLoggerManager.__init__": "PrometheusStatLogger stat_loggers",
+    },
+)
+
+_STAGED = "vllm.v1.worker.gpu.buffer_utils:StagedWriteTensor"
+
+DEDUP = Feature(
+    '"dedup"',
+    names=(
+        f"{_EXECUTOR}.collective_rpc",
+        f"{_OUTPUT}.scheduled_cached_reqs",
+        *_of(_RUNNER, "block_tables req_states"),
+        *_of(_TABLES, "block_tables num_blocks"),
+        f"{_STAGED}.stage_write",
+        "vllm.v1.worker.gpu.states:RequestState.req_id_to_index",
+    ),
+    replaces=(f"{_RUNNER}.update_requests",),
+    uses={
+        f"{_RUNNER}.execute_model": "apply_staged_writes block_tables update_requests",
+        f"{_RUNNER}.update_requests": "req_id_to_index",
+    },
+    repeats=(f"{_TABLES}.append_block_ids", f"{_STAGED}.stage_write"),
+)
+
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
+_EXTENSIBLE = "vllm.v1.worker.extensible_kv_cache:ExtensibleKVCache"
+_LOOP = "vllm.v1.engine.core:EngineCoreProc"
+_QUEUES = "vllm.distributed.device_communicators.shm_broadcast"
+
+ELASTIC = Feature(
+    "elastic memory",
+    modules="_elastic/*.py",
+    names=(
+        "vllm.envs:VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS",
+        *_of(
+            _PARALLEL,
+            "assigned_physical_gpu_ids data_parallel_size distributed_executor_backend "
+            "enable_elastic_ep enable_fault_tolerance get_local_gpu_index world_size_across_dp",
+        ),
+        *_of(
+            "vllm.config:ModelConfig",
+            "enable_nccl_comm_suspend get_sliding_window is_moe rswa_window served_model_name",
+        ),
+        *_of(_LOOP, "batch_queue input_queue is_running output_queue"),
+        *_of(_EXECUTOR, "collective_rpc discard shutdown sleep sleeping_tags wake_up"),
+        *_of(_WORKER, "init_free_memory load_model shutdown"),
+        *_of(_RUNNER, "block_tables device extensible_kv_cache"),
+        f"{_TABLES}.clear_input_block_tables",
+        *_of(
+            _EXTENSIBLE,
+            "buffer commit num_committed_blocks physical_bytes reserved_headroom_bytes "
+            "segment_offsets segment_strides torch_reserve_growth_bytes warmup_committable_blocks",
+        ),
+        "vllm.v1.worker.extensible_kv_cache:measure_kv_cache_bytes",
+    ),
+    replaces=(
+        f"{_WRAPPER}.init_device",
+        f"{_LOOP}.execute_dummy_batch",
+        *_of(_WORKER, "determine_available_memory extend_kv_cache"),
+        *_of(
+            "vllm.utils.extensible_tensor:ExtensibleTensor",
+            "__init__ free full_view granularity physical_bytes release_physical resize_segments_ "
+            "segment_view",
+        ),
+    ),
+    uses={
+        f"{_WRAPPER}.init_worker": "vllm_config worker",
+        f"{_WORKER}.init_device": "get_local_gpu_index set_assigned_physical_gpu_ids",
+        "vllm.v1.worker.gpu_worker:init_worker_distributed_environment": (
+            "init_distributed_environment"
+        ),
+        f"{_LOOP}._process_input_queue": "get input_queue",
+        "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop": "rpc_broadcast_mq",
+        f"{_QUEUES}:MessageQueue.__init__": "_spin_condition",
+        f"{_QUEUES}:SpinCondition.wait": "last_read",
+        f"{_RUNNER}.initialize_kv_cache": "ExtensibleKVCache extensible_kv_cache",
+        f"{_EXTENSIBLE}.__init__": "ExtensibleTensor",
+    },
+    repeats=(
+        *_of(_EXTENSIBLE, "commit release_physical"),
+        f"{_WORKER}.extend_kv_cache",
+        "vllm.utils.extensible_tensor:ExtensibleTensor.resize_segments_",
+    ),
+)
+
+_MODEL_STATE = "vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState"
+_GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention"
+_GDN_BACKEND = "vllm.v1.attention.backends.gdn_attn"
+
+GDN = Feature(
+    "its Gated DeltaNet kernels",
+    modules="_gdn/*.py",
+    names=(
+        *_of(_PARALLEL, "pipeline_parallel_size prefill_context_parallel_size use_ubatching"),
+        *_of(_RUNNER, "attn_groups max_num_reqs model_state"),
+        *_of(
+            _GDN,
+            "A_log activation beta_scale conv1d conv_kernel_size dt_bias "
+            "enable_fused_gdn_spec_decode get_state_dtype head_k_dim head_v_dim is_draft_layer "
+            "kv_cache num_k_heads num_spec num_v_heads prefix tp_size",
+        ),
+        *_of(
+            f"{_GDN_BACKEND}:GDNAttentionMetadata",
+            "non_spec_token_indx num_accepted_tokens num_actual_tokens num_prefill_tokens "
+            "num_prefills num_spec_decode_tokens num_spec_decodes spec_query_start_loc "
+            "spec_sequence_masks spec_state_indices_tensor spec_token_indx",
+        ),
+        *_of(_MODEL_STATE, "_mamba_state_idx_gpu num_accepted_tokens_gpu prefix_caching"),
+    ),
+    replaces=(
+        *_of(_GDN, "_forward_core get_kv_cache_config"),
+        *_of(_MODEL_STATE, "add_request initialize_kv_cache postprocess_state"),
+    ),
+    uses={
+        f"{_GDN}.forward_cuda": "enable_fused_gdn_spec_decode qwen_gdn_attention_core",
+        f"{_GDN_BACKEND}:GDNAttentionMetadataBuilder.build": (
+            "num_accepted_tokens num_speculative_blocks"
+        ),
+        f"{_MODEL_STATE}.prepare_attn": "idx_mapping num_accepted_tokens_gpu",
+        f"{_RUNNER}.postprocess_sampled": "post_update postprocess_state",
+    },
+    repeats=(
+        f"{_GDN}._forward_core",
+        *_of(_MODEL_STATE, "postprocess_state preprocess_state"),
+    ),
+)
+
+FEATURES = (
+    BACKEND,
+    *LAYER_KINDS.values(),
+    CONNECTORS,
+    EVENTS,
+    HASHING,
+    METRICS,
+    DEDUP,
+    ELASTIC,
+    GDN,
+)
