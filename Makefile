@@ -10,8 +10,8 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Ca
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench bench-sharing oracle soak ledger-kills gpu-check
-.PHONY: install install-check lock dist test-parallel contract fuzz-rust
+.PHONY: demo test lint bench bench-sharing oracle soak ledger-kills verify-check gpu-check
+.PHONY: install install-check lock dist test-parallel contract compat fuzz-rust
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -47,13 +47,15 @@ soak: install
 ledger-kills: install
 	KVTIDE_TEST_KILLS=1000 $(BIN)/pytest tests/library/test_ledger.py -k killed_at_random
 
-# This one installs nothing, since a GPU machine has its own torch. It takes a Python with torch,
-# triton and pytest: .venv's if there is one, or the one that GPU_PYTHON names.
+# `kvtide verify` must pass on its tiny models, and fail on each fault that the tests plant.
+verify-check: install
+	$(BIN)/pytest tests/verify/long_runs.py
+
+# This one installs nothing, since a GPU machine has its own torch. It takes .venv's Python if there
+# is one, or the one that GPU_PYTHON names. docs/verify.md says what that Python needs.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
-	@test -f $(NATIVE) || { echo 'build the extension first, with make install' >&2; exit 1; }
-	PYTHONPATH=python $(GPU_PYTHON) -m pytest tests/gpu
-	PYTHONPATH=python $(GPU_PYTHON) benches/gdn_kernels.py
+	$(GPU_PYTHON) tests/gpu/check.py
 
 test-parallel: install
 	tests/parallel/run.sh tests/parallel
@@ -61,6 +63,12 @@ test-parallel: install
 # Installs nothing, so that it can be tried on another release of vLLM.
 contract:
 	$(BIN)/pytest tests/test_contract.py
+
+# What a wheel of vLLM changes, or else the installed one. WHEEL travels as TRACE does.
+unexport WHEEL
+compat: export KVTIDE_WHEEL := $(value WHEEL)
+compat:
+	$(BIN)/python -m kvtide.vllm._compat $${KVTIDE_WHEEL:+-- "$$KVTIDE_WHEEL"}
 
 # Needs `cargo install cargo-fuzz`. A stable toolchain has no sanitizers.
 FUZZ_SECONDS ?= 600

@@ -1,7 +1,7 @@
 #!/bin/sh
 # `make install-check`: install as users do, from the wheel that `make dist` built from the sdist,
 # and from a git URL of HEAD. Each goes into a clean environment outside the checkout, must have
-# every module, and runs the serving tests.
+# every module, and runs the serving tests and `kvtide verify`.
 set -eu
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -15,6 +15,7 @@ check() {
     (cd "$work" && uv pip install --quiet --compile-bytecode --python "$work/$1" "kvtide[vllm] @ $2")
     modules "$work/$1"/lib/python*/site-packages | diff "$work/modules" -
     pytest tests/test_serving.py --environment "$work/$1"
+    (cd "$work" && KVTIDE_CPU=1 HF_HUB_OFFLINE=1 "$work/$1/bin/kvtide" verify)
     rm -rf "${work:?}/$1"
 }
 

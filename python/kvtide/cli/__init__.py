@@ -6,9 +6,10 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from kvtide import __version__
-from kvtide.cli import _replay
+from kvtide.cli import _replay, _verify
 from kvtide.cli._limit import limit
 from kvtide.cli._status import status
 from kvtide.cli._top import top
@@ -16,7 +17,7 @@ from kvtide.vllm._diagnosis import diagnose
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(arguments))
+    options = _parse(list(sys.argv[1:] if arguments is None else arguments))
     run: Callable[..., int] = options.pop("run")
     try:
         return run(**options)
@@ -31,6 +32,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
 
 
+def _parse(arguments: list[str]) -> dict[str, Any]:
+    # The flags after `--` are vLLM's. argparse would take the first of them for the model.
+    if arguments[:1] == ["verify"] and "--" in arguments:
+        end = arguments.index("--")
+        return vars(_parser().parse_args(arguments[:end])) | {"flags": arguments[end + 1 :]}
+    return vars(_parser().parse_args(arguments))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvtide", description="A KV-cache backend for vLLM.")
     parser.add_argument("--version", action="version", version=f"kvtide {__version__}")
@@ -42,6 +51,9 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     add("doctor", _doctor, "check that vLLM can serve with kvtide here, and say what to do if not")
+    _verify.add_arguments(
+        add("verify", _verify.verify, "run real engines here, and compare kvtide with stock vLLM")
+    )
     command = add("status", status, "list the elastic engines and the KV memory that they hold")
     command.add_argument("--json", action="store_true", dest="as_json", help="print JSON, in bytes")
     add("top", top, "watch the KV memory of each device and engine")

@@ -1,0 +1,1 @@
+"""What is behind `kvtide verify`: real engines on kvtide, compared with stock vLLM."""

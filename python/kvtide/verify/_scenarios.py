@@ -1,0 +1,205 @@
+"""The traffic that brings about each row's event.
+
+A scenario returns its evidence, or raises `UnprovenError`. Every answer that it asks for is
+compared with stock's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
+
+from kvtide import _native
+from kvtide._sizes import format_size
+from kvtide.verify import _probes
+
+if TYPE_CHECKING:
+    from kvtide.verify._engine import Engine
+    from kvtide.verify._messages import Answer
+
+# An event that depends on what the model answers gets this many tries.
+_ATTEMPTS = 4
+_MOST_ROUNDS = 200
+_LONGEST_PROMPT = 8192
+
+
+class UnprovenError(Exception):
+    """The row's event did not happen, so its answers say nothing of it."""
+
+
+def cold(engine: Engine) -> str:
+    block = engine.block_size
+    prompts = [engine.prompt(length) for length in (5, block - 3, 2 * block + 5)]
+    answers = engine.generate(prompts, 8)
+    if num_cached := sum(it.num_cached_tokens for it in answers):
+        raise UnprovenError(f"new prompts hit {num_cached} tokens")
+    return f"{sum(map(len, prompts))} prompt tokens, none cached"
+
+
+def hit(engine: Engine) -> str:
+    """Hits on what a prefill cached, and on what decoding did.
+
+    Few tokens follow each hit, so that a wrong recurrent state has no time to fade.
+    """
+    block = engine.block_size
+    prompts = [engine.prompt(2 * block + 6), engine.prompt(2 * block - 2)]
+    first, second = engine.generate(prompts, 6)
+    forks = [first.prompt, first.prompt + engine.prompt(3)]
+    next_turn = second.prompt + second.tokens + engine.prompt(2)
+    hits = [it.num_cached_tokens for it in engine.generate([*forks, next_turn], 4)]
+    evidence = "a repeat, a fork and a next turn hit {}, {} and {} tokens".format(*hits)
+    if not all(hits):
+        raise UnprovenError(evidence)
+    return evidence
+
+
+def preemption(engine: Engine) -> str:
+    """Requests decode towards a block's end while the pool is full, so vLLM has to preempt."""
+    preempted: set[str] = set()
+    # The margin lasts until all are decoding, with steps in flight and every draft accepted.
+    margin = 4 + 3 * engine.num_drafts
+    length = engine.block_size * (2 + margin // engine.block_size) - margin
+    for _ in range(_ATTEMPTS):
+        answers = [engine.add(engine.prompt(length), 2 * margin + 4) for _ in range(3)]
+        while not all(it.tokens for it in answers[:2]):
+            engine.step()
+        with engine.watching(lambda step: preempted.update(step.preempted_req_ids or ())):
+            with engine.full_pool():
+                while engine.scheduler.running and not any(it.is_finished for it in answers):
+                    engine.step()
+            engine.finish()
+        if preempted:
+            return f"{len(preempted)} of {len(answers)} requests preempted, and resumed"
+    raise UnprovenError("no request was preempted in a full pool")
+
+
+def dedup(engine: Engine) -> str:
+    """Repeats of a prompt decode, while other requests write over each block that is freed.
+
+    A hit never covers a prompt's last token. So with a prompt of one whole block, each repeat
+    computes a copy of it.
+    """
+    manager, block = engine.scheduler.kv_cache_manager, engine.block_size
+    before = manager.num_merged_blocks
+    earlier: dict[str, Sequence[list[int]]] = {}
+    duplicates: dict[int, str] = {}
+    overwritten: set[int] = set()
+
+    def observe(_step: Any) -> None:
+        tables, in_use = engine.block_tables(), engine.blocks_in_use()
+        overwritten.update(it for it, name in duplicates.items() if name in tables and it in in_use)
+        for name in tables.keys() & earlier.keys():
+            for old_blocks, new_blocks in zip(earlier[name], tables[name], strict=True):
+                pairs = zip(old_blocks, new_blocks, strict=False)
+                duplicates.update({old: name for old, new in pairs if old and new and old != new})
+        earlier.clear()
+        earlier.update(tables)
+
+    for _ in range(_ATTEMPTS):
+        prompt = engine.prompt(block)
+        repeats = [engine.add(prompt, 10 * (1 + engine.num_drafts)) for _ in range(3)]
+        with engine.watching(observe):
+            while not all(it.is_finished for it in repeats):
+                if not engine.scheduler.waiting:
+                    engine.add(engine.prompt(block + 2), 1)
+                engine.step()
+        engine.finish()
+        if (num_merged := manager.num_merged_blocks - before) and overwritten:
+            return f"{num_merged} blocks merged, {len(overwritten)} of them reused meanwhile"
+    raise UnprovenError(f"{num_merged} blocks were merged, and {len(overwritten)} reused")
+
+
+def elastic(engine: Engine) -> str:
+    """The cache outgrows `min`, is limited to it while requests decode, and grows again."""
+    records, _ = _native.list_engines()
+    floor = max(it["min_bytes"] for it in records)
+    peak = _outgrow(engine, floor)
+
+    for record in records:
+        _native.set_limit(record["seat"], record["min_bytes"])
+    for _ in range(_MOST_ROUNDS):
+        engine.generate([engine.prompt(engine.block_size - 2)], 6)
+        if (low := _mapped_bytes(engine)) <= floor:
+            break
+    else:
+        raise UnprovenError(f"{format_size(low)} stayed mapped, over {format_size(floor)}")
+
+    for record in records:
+        _native.set_limit(record["seat"], None)
+    sizes = map(format_size, (peak, low, _outgrow(engine, low)))
+    return "mapped {}, gave back to {}, grew to {}".format(*sizes)
+
+
+def _outgrow(engine: Engine, num_bytes: int) -> int:
+    """Serve until requests have used more blocks than fit in `num_bytes`. Returns what is mapped.
+
+    Mapping alone would not do, since an engine maps ahead of use.
+    """
+    config = engine.scheduler.kv_cache_config
+    block_bytes = max(it.size for it in config.kv_cache_tensors) // config.num_blocks
+    length = min(engine.max_model_len * 2 // 3, _LONGEST_PROMPT)
+    used: set[int] = set()
+    with engine.watching(lambda _: used.update(engine.blocks_in_use())):
+        for _ in range(_MOST_ROUNDS):
+            engine.generate([engine.prompt(length) for _ in range(3)], 2)
+            if min(len(used) * block_bytes, mapped := _mapped_bytes(engine)) > num_bytes:
+                return mapped
+    raise UnprovenError(f"the cache did not grow past {format_size(num_bytes)}")
+
+
+def _mapped_bytes(engine: Engine) -> int:
+    return int(max(engine.ask_workers(_probes.mapped_bytes)))
+
+
+def gdn(engine: Engine) -> str:
+    """kvtide's kernels verify drafts beside prefills, and across the end of a block."""
+    before = engine.ask_workers(_probes.records_checksum)
+    if None in before:
+        raise UnprovenError("the workers do not use kvtide's kernels")
+    num_interleaved = 0
+
+    def observe(step: Any) -> None:
+        nonlocal num_interleaved
+        prefills = {it.req_id for it in step.scheduled_new_reqs}
+        is_prefill = [name in prefills for name in engine.batch_order(step)]
+        num_interleaved += is_prefill != sorted(is_prefill)
+
+    for _ in range(_ATTEMPTS):
+        with engine.watching(observe):
+            answers = _draft_beside_prefills(engine)
+        # The next turns read the states that the kernels saved at the block's end.
+        engine.generate([it.prompt + it.tokens + engine.prompt(2) for it in answers], 2)
+        accepted = engine.counter("spec_decode_num_accepted_tokens")
+        rejected = engine.counter("spec_decode_num_draft_tokens") - accepted
+        evidence = (
+            f"{accepted} drafts accepted, {rejected} rejected, "
+            f"{num_interleaved} batches with a decode behind a prefill"
+        )
+        if accepted and rejected and num_interleaved:
+            after = engine.ask_workers(_probes.records_checksum)
+            if any(old == new for old, new in zip(before, after, strict=True)):
+                raise UnprovenError("kvtide's kernels recorded no draft")
+            return evidence
+    raise UnprovenError(evidence)
+
+
+def _draft_beside_prefills(engine: Engine) -> list[Answer]:
+    """Two requests decode, and a short prefill joins each step.
+
+    The kernels' token index is the identity unless a prefill precedes a decode. vLLM orders a batch
+    so only if the decode has no drafts, and the prefill is as long as a decode with all of them.
+    """
+    length, width = max(engine.block_size - 6, 10), 1 + engine.num_drafts
+    # A prompt that repeats itself gives an n-gram drafter something to propose.
+    prompts = [(engine.prompt(5) * length)[:length], engine.prompt(length)]
+    answers = [engine.add(prompt, 6 + 3 * width) for prompt in prompts]
+    drops_drafts = cycle((False, False, True))
+    while not all(it.is_finished for it in answers):
+        if next(drops_drafts) and engine.scheduler.running:
+            # vLLM does the same to a request when a step's token budget runs short.
+            engine.scheduler.running[0].spec_token_ids = []
+        if not engine.scheduler.waiting:
+            engine.add(engine.prompt(width), 1)
+        engine.step()
+    return answers

@@ -1,0 +1,80 @@
+"""`make verify-check`: runs of `kvtide verify` that are too long for `make test`."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from kvtide.cli import _verify, main
+from kvtide.verify import _run
+
+
+@pytest.fixture
+def verify(monkeypatch, capsys):
+    """Runs some rows of one tiny model. Returns the exit status, and the model's JSON."""
+
+    def run(model, names, *flags, fault=None):
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        monkeypatch.setattr(_verify, "_TINY_MODELS", [model])
+        monkeypatch.setattr(_run, "ROWS", [it for it in _run.ROWS if it.name in names])
+        planted = [f"--worker-extension-cls=planted_faults.{fault}"] if fault else []
+        status = main(["verify", "--json", "--", *flags, *planted])
+        (report,) = json.loads(capsys.readouterr().out)["models"]
+        print(json.dumps(report, indent=1))
+        return status, report
+
+    return run
+
+
+def statuses(report):
+    return {row["name"]: row["status"] for row in report["rows"]}
+
+
+def test_the_tiny_models_pass_every_row_that_applies(capsys):
+    assert main(["verify", "--json"]) == 0
+    dense, window, hybrid = map(statuses, json.loads(capsys.readouterr().out)["models"])
+    assert set(hybrid.values()) == {"passed"}
+    assert dense == window == hybrid | {"gdn": "skipped"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "model", "row"),
+    [
+        ("FreeBeforeRemap", "dense", "dedup"),
+        ("StateUnderWrongPosition", "hybrid", "hit"),
+        ("GatesSkipTheIndex", "hybrid", "gdn"),
+    ],
+)
+def test_a_planted_fault_fails_its_row(verify, fault, model, row):
+    status, report = verify(model, [row], fault=fault)
+    assert (status, statuses(report)) == (1, {row: "failed"})
+    assert report["rows"][0]["difference"] > 10 * report["tolerance"]
+
+
+def test_right_answers_do_not_pass_a_row_whose_event_did_not_happen(verify):
+    status, report = verify("dense", ["hit", "dedup", "elastic"], fault="NothingHappens")
+    assert (status, set(statuses(report).values())) == (1, {"error"})
+    assert all(row["detail"].startswith("it did not happen") for row in report["rows"])
+
+
+def test_an_engine_that_dies_costs_only_its_row(verify):
+    status, report = verify("dense", ["cold", "hit", "dedup"], fault="DiesOnAHit")
+    assert (status, statuses(report)) == (1, {"cold": "passed", "hit": "error", "dedup": "passed"})
+    assert report["rows"][1]["detail"].startswith("the engine died of SIGKILL")
+
+
+def test_bfloat16_passes_within_stocks_own_noise(verify):
+    status, report = verify("dense", ["cold", "hit", "dedup"], "--dtype=bfloat16")
+    assert (status, report["engine"]["dtype"]) == (0, "bfloat16")
+    assert 0 < report["noise"] < report["tolerance"] < report["signal"]
+
+
+def test_a_fault_still_shows_in_bfloat16(verify):
+    status, report = verify("dense", ["dedup"], "--dtype=bfloat16", fault="FreeBeforeRemap")
+    assert (status, statuses(report)) == (1, {"dedup": "failed"})
+
+
+def test_two_workers_pass(verify):
+    status, report = verify("dense", ["dedup", "elastic"], "--tensor-parallel-size=2")
+    assert (status, statuses(report)) == (0, {"dedup": "passed", "elastic": "passed"})
