@@ -1,14 +1,16 @@
-"""A reservation as a torch tensor, and a check that it works on this machine."""
+"""A GPU's identity, a reservation as a torch tensor, and a check that it works on this machine."""
 
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
+from uuid import UUID
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
 from kvtide._native import Reservation, page_size
 
+_CUDA_DRIVER = "libcuda.so.1"
 _DLPACK_CUDA = 2
 
 # Our own prototype: `ctypes.pythonapi` shares each function's signature with other libraries.
@@ -23,6 +25,26 @@ class _DLTensorHead(ctypes.Structure):
         ("device_type", ctypes.c_int32),
         ("device_id", ctypes.c_int32),
     )
+
+
+def identify(cuda_device: int) -> tuple[UUID, int]:
+    """The UUID and the total memory of torch's `cuda:N`. This creates no CUDA context.
+
+    The driver is asked, and not NVML, which may be absent, numbers devices in its own order, and
+    answers for a MIG slice's parent.
+    """
+    driver = ctypes.CDLL(_CUDA_DRIVER)
+
+    def call(name: str, *arguments: object) -> None:
+        if code := driver[name](*arguments):
+            raise OSError(f"{name} failed with CUDA error {code}")
+
+    device, total, uuid = ctypes.c_int(), ctypes.c_size_t(), ctypes.create_string_buffer(16)
+    call("cuInit", 0)
+    call("cuDeviceGet", ctypes.byref(device), cuda_device)
+    call("cuDeviceGetUuid_v2", uuid, device)
+    call("cuDeviceTotalMem_v2", ctypes.byref(total), device)
+    return UUID(bytes=uuid.raw), total.value
 
 
 def as_tensor(reservation: Reservation, cuda_device: int | None) -> torch.Tensor:

@@ -9,14 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from vllm.config import ParallelConfig
-from vllm.platforms import Platform, interface
 
 from bare_elastic import NoPages
 from kvtide._native import Account, list_engines
 from kvtide.cli import main as kvtide
 from kvtide.cli._engines import read_engines
-from kvtide.vllm._elastic import tenant, waiting, worker
+from kvtide.vllm._elastic import tenant, waiting
 from kvtide.vllm._elastic.engine import Ranks
 from kvtide.vllm._elastic.geometry import Geometry
 from kvtide.vllm._elastic.tenant import Tenant
@@ -71,46 +69,6 @@ def launch(monkeypatch):
     yield launch
     for it in launches:
         it.ranks.ask(Tenant.leave)
-
-
-@pytest.mark.parametrize("free_at_start", [79 * GIB, 58 * GIB], ids=["first", "second"])
-def test_overhead_is_the_same_beside_a_neighbour(free_at_start):
-    cache = SimpleNamespace(
-        physical_bytes=0, reserved_headroom_bytes=GIB, torch_reserve_growth_bytes=2 * GIB
-    )
-    weights, margin = 18 * GIB, GIB
-    overhead = worker.overhead_of(cache, free_at_start, free_at_start - weights)
-    assert overhead == weights + 2 * GIB + margin
-
-
-@pytest.mark.parametrize(
-    ("settings", "local_rank", "expected"),
-    [
-        ({}, 1, "GPU-5"),
-        ({"data_parallel_rank_local": 1}, 1, "GPU-7"),
-        ({"assigned_physical_gpu_ids": [7, 4]}, 1, "GPU-4"),
-        ({"assigned_physical_gpu_ids": [6], "distributed_executor_backend": "ray"}, 0, "GPU-6"),
-    ],
-    ids=["tensor parallel", "data parallel", "--device-ids", "ray"],
-)
-def test_a_worker_finds_its_gpu_before_it_touches_it(monkeypatch, settings, local_rank, expected):
-    class Gpus(Platform):
-        device_control_env_var = "CUDA_VISIBLE_DEVICES"
-        is_cpu = staticmethod(lambda: False)
-        get_device_total_memory = staticmethod(lambda index: GIB)
-        get_device_uuid = classmethod(
-            lambda cls, it: f"GPU-{cls.device_id_to_physical_device_id(it)}"
-        )
-
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    monkeypatch.setattr(interface, "_assigned_physical_gpu_ids", None)
-    monkeypatch.setattr(worker, "current_platform", Gpus)
-    parallel = ParallelConfig(tensor_parallel_size=2)
-    vars(parallel).update(settings)
-    new = SimpleNamespace(
-        vllm_config=SimpleNamespace(parallel_config=parallel), local_rank=local_rank
-    )
-    assert worker.device_of(new) == (expected, GIB)
 
 
 def test_engines_that_reach_two_gpus_in_opposite_orders_start_in_turn(launch):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
-from vllm.config import KVTransferConfig, VllmConfig
+from vllm.config import CacheConfig, KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.logger import init_logger
@@ -60,7 +60,20 @@ def _why_not_elastic(config: VllmConfig) -> str | None:
         return "this model's attention kernels may load blocks that have left their window"
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
         return f"it needs CUDA, and this platform is {current_platform.device_name}"
+    if config.is_mm_encoder_only:
+        return "under --mm-encoder-only there is no KV cache"
+    if current_platform.is_cuda() and not config.cache_config.enable_extensible_kv_cache:
+        return _why_not_extensible(config.cache_config)
     return None
+
+
+def _why_not_extensible(cache: CacheConfig) -> str:
+    needs = "it needs vLLM's extensible KV cache"
+    if cache.kv_cache_memory_bytes is not None:
+        return f'{needs}, which --kv-cache-memory-bytes turns off (give the size as "max" instead)'
+    if cache.num_gpu_blocks_override is not None:
+        return f'{needs}, which --num-gpu-blocks-override turns off (give a size as "max" instead)'
+    return f"{needs}, which --no-enable-extensible-kv-cache, the model or a connector turned off"
 
 
 def refuse_elastic(reason: str) -> NoReturn:

@@ -14,7 +14,7 @@ logger = init_logger("vllm.kvtide")
 
 
 class Buffer:
-    """Stands for vLLM's `ExtensibleTensor`. A segment is a layer's blocks."""
+    """Stands for vLLM's `ExtensibleTensor`. A segment holds a part of every block, in order."""
 
     def __init__(
         self,
@@ -55,7 +55,10 @@ class Buffer:
             released = self._extents.values() if self._is_released else ()
             ranges = [span for extent in released for span in extent]
         if not self._reservation.map(ranges):
-            raise torch.OutOfMemoryError("The device has no memory left for the KV cache.")
+            # The driver cannot use what torch's allocator has cached, and warm-up leaves much.
+            torch.accelerator.empty_cache()
+            if not self._reservation.map(ranges):
+                raise torch.OutOfMemoryError("The device has no memory left for the KV cache.")
         self._sizes, self._is_released = list(sizes), False
 
     def release_physical(self) -> None:
@@ -73,6 +76,7 @@ class Buffer:
             self._extents = {}
 
     def map_extent(self, extent: int, ranges: list[tuple[int, int]]) -> bool:
+        """A failure is a miss. Torch's cache is left alone: it is the activations' headroom."""
         assert self._extents is not None
         try:
             is_mapped = not self._is_released and self._reservation.map(ranges)

@@ -8,6 +8,9 @@ from vllm.utils.math_utils import cdiv
 
 # Where blocks do not divide pages, an extent this long wastes at most a fifth of what it maps.
 _PAGES_IN_A_RAGGED_RUN = 4
+# The least extent of a block-outermost layout, which is about that of a model with as many layers.
+# Each extent costs a command and a wait for the device, so one of a single page would be slow.
+_PAGES_IN_A_PACKED_EXTENT = 32
 
 
 @dataclass(frozen=True)
@@ -15,7 +18,12 @@ class Geometry:
     page_size: int
     num_blocks: int
     layers: tuple[tuple[int, int], ...]
-    """Each layer's offset, and its bytes for one block."""
+    """Each of vLLM's segments: its offset, and its bytes for one block.
+
+    A segment is usually a layer. Under LHBNC it is one head, and a block-outermost layout has one.
+    """
+    min_blocks: int = 1
+    """The leading blocks that stay mapped. A block-outermost layout's kernels read past block 0."""
 
     @property
     def block_bytes(self) -> int:
@@ -41,6 +49,14 @@ class Geometry:
 
 
 def choose_extent_size(geometries: Iterable[Geometry]) -> int:
-    """The fewest blocks that fill whole pages in the largest layer, unless that takes very many."""
-    stride, page = max((stride, it.page_size) for it in geometries for _, stride in it.layers)
-    return min(math.lcm(stride, page) // stride, cdiv(_PAGES_IN_A_RAGGED_RUN * page, stride))
+    """The fewest blocks that fill whole pages in the largest layer, unless that takes very many.
+
+    A block-outermost layout takes a multiple of that. The first extent, which is always mapped,
+    then holds its `min_blocks`.
+    """
+    ranks = list(geometries)
+    stride, page = max((stride, it.page_size) for it in ranks for _, stride in it.layers)
+    size = min(math.lcm(stride, page) // stride, cdiv(_PAGES_IN_A_RAGGED_RUN * page, stride))
+    if (min_blocks := max(it.min_blocks for it in ranks)) > 1:
+        size *= cdiv(max(min_blocks, cdiv(_PAGES_IN_A_PACKED_EXTENT * page, stride)), size)
+    return size

@@ -20,11 +20,10 @@ from vllm.distributed import get_world_group
 from kvtide._native import Account
 from kvtide._sizes import Size, format_size
 from kvtide.vllm._elastic import waiting
+from kvtide.vllm._elastic.device import HOST
 from kvtide.vllm._elastic.geometry import Geometry
 from kvtide.vllm._elastic.share import Pages, Share
 from kvtide.vllm._options import Options
-
-HOST = "cpu"
 
 # Well within the fifth of a second that a newcomer gives a damaged record.
 _REPAIR_SECONDS = 0.05
@@ -101,7 +100,7 @@ class Tenant:
         self.share = Share(self._account, geometry, extent_size, pages)
 
     def set_terms(self, floor: int, step_blocks: int, overhead: int, capacity: int) -> None:
-        """`capacity` is the device's memory that the worker found free when it started."""
+        """`capacity` is what the device had free before the worker touched it."""
         floor_bytes = self.share.bytes_to_guarantee(floor) * self._num_here
         ceiling = self._max or self._device_bytes
         if floor_bytes > ceiling:

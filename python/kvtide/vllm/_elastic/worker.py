@@ -10,19 +10,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import psutil  # type: ignore[import-untyped]
 import torch
-from vllm.platforms import current_platform
-from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.v1.executor.multiproc_executor import WorkerProc
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from kvtide import _arena
 from kvtide.vllm import _patches
 from kvtide.vllm._elastic.buffer import Buffer, cuda_index
+from kvtide.vllm._elastic.device import Gpu, device_of
 from kvtide.vllm._elastic.geometry import Geometry
 from kvtide.vllm._elastic.share import Reply, Usage
-from kvtide.vllm._elastic.tenant import HOST, Place, Tenant
+from kvtide.vllm._elastic.tenant import Place, Tenant
 from kvtide.vllm._options import Options, is_selected
 from kvtide.vllm._seams import ELASTIC_SEAMS, first_fault
 from kvtide.vllm._support import refuse_elastic
@@ -70,10 +68,16 @@ def _start(worker: Any, init_device: Callable[[], None]) -> None:
     config = worker.vllm_config
     options = Options.of(config.additional_config)
     name = options.name or str(config.model_config.served_model_name)
-    tenant = worker.kvtide_tenant = Tenant(name, options, *device_of(worker))
-    connect = vars(gpu_worker)["init_distributed_environment"]
-    if config.parallel_config.world_size_across_dp > 1:
-        connect = partial(tenant.meet_other_ranks, connect)
+    device = worker.kvtide_device = device_of(worker)
+    tenant = worker.kvtide_tenant = Tenant(name, options, device.name, device.total_bytes)
+
+    def connect(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        device.after_context()
+        if config.parallel_config.world_size_across_dp > 1:
+            tenant.meet_other_ranks(stock, *args, **kwargs)
+            device.after_rendezvous()
+        else:
+            stock(*args, **kwargs)
 
     def load_model(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with tenant.leaving_on_error():
@@ -85,36 +89,27 @@ def _start(worker: Any, init_device: Callable[[], None]) -> None:
 
     with tenant.leaving_on_error():
         tenant.arrive()
-        with _patches.lending(gpu_worker, "init_distributed_environment", connect):
+        device.before_context()
+        hook = partial(connect, vars(gpu_worker)["init_distributed_environment"])
+        with _patches.lending(gpu_worker, "init_distributed_environment", hook):
             init_device()
-        _prepare(worker, tenant.pool_bytes)
+        _prepare(worker, tenant.pool_bytes, on_gpu=isinstance(device, Gpu))
     _patches.wrap(worker, "load_model", load_model)
     _patches.wrap(worker, "shutdown", shutdown)
 
 
-def device_of(worker: Any) -> tuple[str, int]:
-    """The device that a new worker is about to take, and its memory."""
-    if current_platform.is_cpu():
-        return HOST, _host_bytes()
-    parallel = worker.vllm_config.parallel_config
-    if parallel.assigned_physical_gpu_ids is not None:
-        set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
-    index = parallel.get_local_gpu_index(worker.local_rank)
-    return current_platform.get_device_uuid(index), current_platform.get_device_total_memory(index)
-
-
-def _prepare(worker: Any, pool_bytes: int | None) -> None:
+def _prepare(worker: Any, pool_bytes: int | None, on_gpu: bool) -> None:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     runner = getattr(worker, "model_runner", None)
     if not isinstance(runner, GPUModelRunner):
         refuse_elastic(f"the workers run {type(runner).__name__}, which has no extensible KV cache")
     _arena.self_test(cuda_index(runner.device))
-    _patches.wrap(runner, "initialize_kv_cache", partial(_initialize, runner))
+    _patches.wrap(runner, "initialize_kv_cache", partial(_initialize, runner, on_gpu))
 
     def size_pool(measure: Callable[[], int]) -> int:
         # A GPU's pool is what fits. The host's is what was asked for.
-        if runner.device.type == "cpu":
+        if not on_gpu:
             return pool_bytes or measure()
         fits = measure()
         return min(fits, pool_bytes or fits)
@@ -127,17 +122,19 @@ def _prepare(worker: Any, pool_bytes: int | None) -> None:
     _patches.wrap(worker, "extend_kv_cache", extend)
 
 
-def _initialize(runner: Any, initialize: Callable[..., None], config: Any, **options: Any) -> None:
+def _initialize(
+    runner: Any, on_gpu: bool, initialize: Callable[..., None], config: Any, **options: Any
+) -> None:
     from vllm.v1.worker import extensible_kv_cache
 
     if options.get("is_profiling"):
         initialize(config, **options)
         return
-    layout = runner.cache_config.get_resolved_kv_cache_layout()
-    if not (layout.is_layer_compact and layout.is_block_compact):
-        refuse_elastic(f"the KV layout {layout.name} does not keep each layer's blocks together")
+    if not config.kv_cache_tensors:
+        refuse_elastic("the model has no KV cache")
     is_measured = options.get("extensible", False)
-    if not is_measured and runner.device.type != "cpu":
+    if on_gpu and not is_measured:
+        # The causes that a config shows were refused before the model loaded.
         refuse_elastic("vLLM's extensible KV cache is off (its log says why)")
     with _patches.lending(extensible_kv_cache, "ExtensibleTensor", Buffer):
         initialize(config, **options | {"extensible": True})
@@ -155,33 +152,10 @@ def take_over(worker: Any, num_blocks: int) -> Report:
 
 
 def set_terms(worker: Any, extent_size: int, floor: int, step_blocks: int) -> None:
-    cache, device = worker.model_runner.extensible_kv_cache, worker.model_runner.device
-    if device.type == "cpu":
-        overhead, capacity = psutil.Process().memory_info().rss, _host_bytes()
-    else:
-        torch.accelerator.empty_cache()
-        capacity = worker.init_free_memory
-        overhead = overhead_of(cache, capacity, current_platform.free_device_memory(device))
-    tenant = _tenant(worker)
+    cache, tenant = worker.model_runner.extensible_kv_cache, _tenant(worker)
+    overhead, capacity = worker.kvtide_device.measure_and_cap(worker)
     tenant.furnish(_geometry(cache), extent_size, cache.buffer)
     tenant.set_terms(floor, step_blocks, overhead, capacity)
-
-
-def overhead_of(cache: Any, free_at_start: int, free_now: int) -> int:
-    """What the worker has taken besides its cache, and all that vLLM would keep free for it.
-
-    vLLM's margin, of a GiB or more, also covers the CUDA context, which is older than both figures.
-    """
-    from vllm.v1.worker.extensible_kv_cache import measure_kv_cache_bytes
-
-    return free_at_start - measure_kv_cache_bytes(
-        init_free_memory=free_at_start,
-        requested_memory=free_at_start,
-        free_memory=free_now,
-        committed_bytes=cache.physical_bytes,
-        transient_peak_bytes=cache.reserved_headroom_bytes,
-        torch_reserve_growth_bytes=cache.torch_reserve_growth_bytes,
-    )
 
 
 def carry_out(worker: Any, commands: list[tuple[int, bool]], usage: Usage) -> Reply:
@@ -203,7 +177,8 @@ def _tenant(worker: Any) -> Tenant:
 
 def _geometry(cache: Any) -> Geometry:
     layers = tuple(zip(cache.segment_offsets, cache.segment_strides, strict=True))
-    return Geometry(cache.buffer.granularity, cache.num_committed_blocks, layers)
+    page_size, num_blocks = cache.buffer.granularity, cache.num_committed_blocks
+    return Geometry(page_size, num_blocks, layers, cache.min_committed_blocks)
 
 
 def _stop_spinning(worker: Any) -> None:
@@ -217,7 +192,3 @@ def _stop_spinning(worker: Any) -> None:
 def _forget_stale_block_ids(worker: Any) -> None:
     """vLLM leaves old ids past the end of each row, where a kernel that loads whole tiles looks."""
     worker.model_runner.block_tables.clear_input_block_tables()
-
-
-def _host_bytes() -> int:
-    return int(psutil.virtual_memory().total)
