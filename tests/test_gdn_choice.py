@@ -2,15 +2,18 @@
 
 import random
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 import triton.runtime.interpreter
 from vllm import LLM, EngineArgs
+from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
+from vllm.third_party.flash_linear_attention.ops import layernorm_guard
 
 import tiny_models
 from kvtide import kernels
-from kvtide.kernels import _check
+from kvtide.kernels import _check, _recurrence
 from kvtide.vllm._gdn import choice
 from oracle.connector import CheckedConnector, transfer_config
 from reference_model import ReferenceModel, greedy_params
@@ -77,13 +80,21 @@ def states_held(core):
     return {group.max_held for group in groups if group.kind != "full attention"}
 
 
-def test_with_no_prefix_caching_a_request_has_one_state(model, expected, messages, monkeypatch):
-    launches, launch = [], triton.runtime.interpreter.GridExecutor.__call__
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the kernels in the Gated DeltaNet layers, in the order of their launches."""
+    names, launch = [], triton.runtime.interpreter.GridExecutor.__call__
 
     def counted(executor, *args, **kwargs):
-        launches.append(executor.fn.__name__)
+        if executor.fn.__name__ in ("_convolve", "_recur", "_commit", "layer_norm_fwd_kernel"):
+            names.append(executor.fn.__name__)
         return launch(executor, *args, **kwargs)
 
+    monkeypatch.setattr(triton.runtime.interpreter.GridExecutor, "__call__", counted)
+    return names
+
+
+def test_with_no_prefix_caching_a_request_has_one_state(model, expected, messages, launches):
     with running(model, "kvtide", enable_prefix_caching=False) as (llm, core):
         assert states_held(core) == {1}
         assert "kvtide's kernels verify the drafts" in messages[0]
@@ -91,12 +102,53 @@ def test_with_no_prefix_caching_a_request_has_one_state(model, expected, message
         engine.add_request("a", {"prompt_token_ids": expected.prompt(0, 9)}, greedy_params(14))
         outputs += engine.step() + engine.step()
         engine.add_request("b", {"prompt_token_ids": expected.prompt(50, 20)}, greedy_params(6))
-        monkeypatch.setattr(triton.runtime.interpreter.GridExecutor, "__call__", counted)
+        launches.clear()
         outputs += engine.step()
         # That batch was mixed. Each of three layers took two launches for its drafts.
-        assert [name for name in launches if name in ("_convolve", "_recur", "_commit")] == [
-            *("_convolve", "_recur") * 3
-        ]
+        assert launches == ["_convolve", "_recur"] * 3
+        while engine.has_unfinished_requests():
+            outputs += engine.step()
+    first, second = (output for output in outputs if output.finished)
+    expected.assert_output_agrees(first)
+    expected.assert_output_agrees(second)
+
+
+@pytest.fixture
+def fused_path(monkeypatch):
+    """vLLM's layers take the path that they take on a GPU in bfloat16, here in float32."""
+
+    class Torch:
+        def __getattr__(self, name):
+            return getattr(torch, "float32" if name == "bfloat16" else name)
+
+    def init(layer, *args, **kwargs):
+        stock_init(layer, *args, **kwargs)
+        layer.gdn_decode_kernel, layer.enable_fused_gdn_spec_decode = "cuda", True
+
+    stock_init = qwen_gdn_linear_attn.QwenGatedDeltaNetAttention.__init__
+    monkeypatch.setattr(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention, "__init__", init)
+    monkeypatch.setattr(qwen_gdn_linear_attn, "torch", Torch())
+    monkeypatch.setattr(qwen_gdn_linear_attn, "supports_fused_mtp_decode", lambda: True)
+    monkeypatch.setattr(layernorm_guard, "num_compute_units", lambda device: 1)
+
+
+@pytest.mark.usefixtures("fused_path", "messages")
+def test_the_gated_norm_stays_fused_where_vllm_fuses_it(model, expected, launches):
+    with running(model, "kvtide", async_scheduling=False) as (llm, _):
+        engine = llm.llm_engine
+        engine.add_request("a", {"prompt_token_ids": expected.prompt(0, 9)}, greedy_params(14))
+        outputs = engine.step()
+        launches.clear()
+        with mock.patch.object(_recurrence, "_plan", wraps=_recurrence._plan) as plan:
+            outputs += engine.step()
+        assert launches == [*("_convolve", "_recur") * 3, "_commit"]
+        assert plan.call_count == 1  # The other two layers reuse the first one's launch.
+
+        engine.add_request("b", {"prompt_token_ids": expected.prompt(50, 9)}, greedy_params(6))
+        launches.clear()
+        outputs += engine.step()
+        # Beside a prefill, vLLM's own kernel normalises the whole batch.
+        assert launches == [*("_convolve", "_recur", "layer_norm_fwd_kernel") * 3, "_commit"]
         while engine.has_unfinished_requests():
             outputs += engine.step()
     first, second = (output for output in outputs if output.finished)

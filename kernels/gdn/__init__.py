@@ -8,12 +8,13 @@ from kvtide.kernels import reference
 from kvtide.kernels._check import check
 from kvtide.kernels._commit import Committer
 from kvtide.kernels._convolution import convolve
-from kvtide.kernels._operands import Gates, Rows, Shape, States, Tokens
+from kvtide.kernels._operands import GatedNorm, Gates, Rows, Shape, States, Tokens
 from kvtide.kernels._records import Records
 from kvtide.kernels._recurrence import recur
 
 __all__ = [
     "Committer",
+    "GatedNorm",
     "Gates",
     "Records",
     "Rows",

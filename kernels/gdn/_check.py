@@ -1,8 +1,9 @@
 """The kernels against the float64 reference, over a seeded chain of steps."""
 
+import copy
 import random
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from kvtide.kernels import reference
 from kvtide.kernels._commit import Committer
 from kvtide.kernels._convolution import convolve
-from kvtide.kernels._operands import HISTORY, Gates, Rows, Shape, States, Tokens
+from kvtide.kernels._operands import HISTORY, GatedNorm, Gates, Rows, Shape, States, Tokens
 from kvtide.kernels._records import Records
 from kvtide.kernels._recurrence import recur
 
@@ -27,6 +28,7 @@ def check(
     chain.step({0: (longest, longest), 1: (longest, 2)})
     for _ in range(_NUM_STEPS - 1):
         chain.random_step()
+    chain.compare_norm([longest, 1], "silu")
     chain.flush([0, 1])
 
 
@@ -104,6 +106,35 @@ class Chain:
         convolve(tokens, self.taps, self.states.inputs, rows, self.records)
         recur(tokens, self.gates, self.states.matrices, rows, self.records, 0, out)
         return out
+
+    def compare_norm(
+        self, lengths: list[int], activation: Literal["silu", "sigmoid"], is_mixed: bool = False
+    ) -> None:
+        """Runs the recurrence with the fused norm and without, on copies, and compares the two.
+
+        The baseline is the kernel's own output, since the norm magnifies a small output's rounding.
+        """
+        shape, length = self.shape, sum(lengths)
+        a, b = self._random(self._dtype, 2, 2 * length, shape.value_heads)
+        tokens = shape.split(self._random(self._dtype, 2 * length, shape.channels), a, b)
+        gate = self._random(self._dtype, *tokens.v.shape)
+        norm = GatedNorm(gate, self._random(self._dtype, shape.value_dim) / 4, 1e-3, activation)
+        index = self._integers(self._choices.sample(range(2 * length), length)).long()
+        starts = self._integers([0, *accumulate(lengths)])
+        requests = self._integers(list(range(len(lengths))))
+        rows = Rows(starts, 1 + requests, requests, index if is_mixed else None)
+
+        def run(*norm: GatedNorm) -> tuple[Tensor, ...]:
+            matrices, records = self.states.matrices.clone(), copy.deepcopy(self.records)
+            out = gate.new_zeros(gate.shape)
+            recur(tokens, self.gates, matrices, rows, records, 0, out, *norm)
+            return out, matrices, *records._buffers
+
+        (plain, *wanted_rest), (fused, *rest) = run(), run(norm)
+        exact = norm._replace(gate=_exact(gate), weight=_exact(norm.weight))
+        self._compare("a normalised output", fused, reference.normalize(_exact(plain), exact))
+        for found, wanted in zip(rest, wanted_rest, strict=True):
+            self._compare("a state or record under the norm", found, _exact(wanted))
 
     def flush(self, requests: list[int]) -> None:
         self._committer().flush(self._integers(requests), 1 + self._integers(requests))

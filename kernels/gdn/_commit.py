@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvtide.kernels._operands import HISTORY, INTEGERS, States
 from kvtide.kernels._records import Records
-from kvtide.kernels._tiles import NUM_WARPS, find_tile, in_slot, replay, tiling_of
+from kvtide.kernels._tiles import NUM_WARPS, find_tile, load_tile, replay, store_tile, tiling_of
 
 # Most rows have nothing to commit, and each of their programs still costs a little.
 _TILES_A_PROGRAM = 8
@@ -54,7 +54,7 @@ class Committer:
         own slots. Where that is the target too, the request goes on from the committed state.
         """
         records, (inputs, matrices) = self._records, self._layers[0]
-        checker, tiling = records._checker, tiling_of(records._shape, matrices)
+        checker, tiling = records._checker, tiling_of(records._shape, matrices.itemsize)
         checker.requests(requests)
         checker.tensor("counts", counts, INTEGERS, len(requests), is_dense=True)
         checker.tensor(
@@ -132,10 +132,9 @@ def _commit(
     owner, side = layer.to(tl.int64) * max_requests + request, tl.load(records.sides + request)
     for tile in range(part, tiling.value_heads * tiling.tiles_a_head, tl.num_programs(0)):
         head, values, keys = find_tile(tile, tiling)
-        offsets, has_cell = in_slot(head, values, keys, tiling)
-        matrix = tl.load(matrices + source * matrix_stride + offsets, has_cell, 0.0).to(tl.float32)
+        matrix = load_tile(matrices + source * matrix_stride, tile, tiling)
         matrix = replay(matrix, records, owner, side, num_drafts, head, values, keys, tiling)
-        tl.store(matrices + target * matrix_stride + offsets, matrix, has_cell)
+        store_tile(matrices + target * matrix_stride, tile, matrix, tiling)
 
     inputs = tl.multiple_of(tl.load(directory + 3 * layer).to(first_inputs.dtype), alignment)
     step = tl.cast(input_strides[1], tl.int64)

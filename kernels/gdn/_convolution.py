@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvtide.kernels._launch import Plan
 from kvtide.kernels._operands import FLOATS, HISTORY, Rows, Tokens
 from kvtide.kernels._records import Records
 from kvtide.kernels._rows import UNSPECIALIZED, find_row, find_token, row_arguments
@@ -17,33 +18,37 @@ def convolve(tokens: Tokens, taps: Tensor, inputs: Tensor, rows: Rows, records: 
 
     A slot of `inputs` is left with the history after the first token, and then the drafts' inputs.
     """
+    records._convolve_cache.launch(
+        _convolve,
+        lambda: _plan(tokens, taps, inputs, rows, records),
+        (tokens.q, tokens.k, tokens.v, inputs, taps, *rows),
+    )
+
+
+def _plan(tokens: Tokens, taps: Tensor, inputs: Tensor, rows: Rows, records: Records) -> Plan:
     checker, shape = records._checker, records._shape
-    q, k, v, _, _ = checker.tokens(tokens)
+    num_tokens, strides = checker.tokens(tokens)
     checker.tensor("taps", taps, FLOATS, shape.channels, HISTORY + 1, is_dense=True)
-    checker.inputs(inputs)
-    checker.rows(rows)
-    _convolve[triton.cdiv(shape.channels, _CHANNELS_A_PROGRAM), len(rows.slots)](
-        *(operand for tensor in (q, k, v, inputs) for operand in (tensor, tensor.stride())),
-        taps,
-        *row_arguments(rows, q, inputs),
+    num_slots, num_rows = checker.inputs(inputs), checker.rows(rows)
+    arguments = (
+        *row_arguments(rows, num_slots, num_tokens),
+        *strides[:3],
+        inputs.stride(),
         records._max_requests,
         records._buffers.pending,
-        tiling_of(shape, inputs),
+        tiling_of(shape, inputs.itemsize),
         _CHANNELS_A_PROGRAM,
-        num_warps=_CHANNELS_A_PROGRAM // 32,
     )
+    grid = triton.cdiv(shape.channels, _CHANNELS_A_PROGRAM), num_rows, 1
+    return Plan(grid, arguments, {"num_warps": _CHANNELS_A_PROGRAM // 32})
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def _convolve(
     q: tl.tensor,
-    q_strides: tl.tuple,
     k: tl.tensor,
-    k_strides: tl.tuple,
     v: tl.tensor,
-    v_strides: tl.tuple,
     inputs: tl.tensor,
-    input_strides: tl.tuple,
     taps: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
@@ -53,6 +58,10 @@ def _convolve(
     num_slots: tl.tensor,
     num_indexed: tl.tensor,
     num_tokens: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    input_strides: tl.tuple,
     max_requests: tl.tensor,
     pending: tl.tensor,
     tiling: tl.constexpr,

@@ -1,9 +1,8 @@
-"""What the kernels work on, and the checks that come before a launch."""
+"""What the kernels work on."""
 
-from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from math import prod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +14,6 @@ HISTORY = 3
 """The inputs before a token that its convolution sees."""
 
 _MAX_KEY_DIM = 256
-_MAX_ROWS = 65_535  # CUDA's limit for a grid's second axis
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,10 @@ class Shape:
         if qkv.shape[1:] != (self.channels,):
             found = list(qkv.shape)
             raise ValueError(f"qkv must have the shape [any, {self.channels}], got {found}")
+        if self.key_dim == self.value_dim:  # The usual case, in half the calls to torch
+            heads = qkv.view(qkv.shape[0], 2 * self.key_heads + self.value_heads, self.key_dim)
+            q, k, v = heads.split_with_sizes([self.key_heads, self.key_heads, self.value_heads], 1)
+            return Tokens(q, k, v, a, b)
         keys, values = (self.key_heads, self.key_dim), (self.value_heads, self.value_dim)
         q, k, v = qkv.split_with_sizes([prod(keys), prod(keys), prod(values)], dim=1)
         return Tokens(q.view(len(q), *keys), k.view(len(k), *keys), v.view(len(v), *values), a, b)
@@ -77,6 +79,17 @@ class Gates(NamedTuple):
     beta_scale: float = 1.0
 
 
+class GatedNorm(NamedTuple):
+    """The gated RMSNorm of each head's output: `o / rms(o) * weight * activation(gate)`."""
+
+    gate: Tensor
+    """The projection that the models call z, shaped like `Tokens.v`."""
+    weight: Tensor
+    """The norm's scale, `[value dim]`."""
+    eps: float
+    activation: Literal["silu", "sigmoid"] = "silu"
+
+
 class States(NamedTuple):
     """A layer's state slots. Slot 0 is null."""
 
@@ -97,82 +110,3 @@ class Rows(NamedTuple):
     """`[row]`: the number under which its records are kept."""
     tokens: Tensor | None = None
     """Where the rows' tokens are in the batch, if not in order from its start."""
-
-
-class Checker:
-    """Raises for an operand that a kernel would misread. It never looks at a tensor's values."""
-
-    def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
-        self._shape, self._dtype, self._device = shape, dtype, device
-
-    def tensor(
-        self,
-        name: str,
-        tensor: Tensor,
-        dtypes: Collection[torch.dtype],
-        *sizes: int | None,
-        is_dense: bool = False,
-    ) -> None:
-        """A size of None stands for any."""
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-        found = tuple(tensor.shape)
-        if len(found) != len(sizes) or any(
-            wanted not in (None, size) for wanted, size in zip(sizes, found, strict=True)
-        ):
-            wanted = ", ".join("any" if size is None else str(size) for size in sizes)
-            raise ValueError(f"{name} must have the shape [{wanted}], got {list(found)}")
-        if tensor.dtype not in dtypes:
-            raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
-        if tensor.device != self._device:
-            raise ValueError(f"{name} is on {tensor.device}, but the records are on {self._device}")
-        if is_dense and not tensor.is_contiguous():
-            raise ValueError(f"{name} must be contiguous, got the strides {list(tensor.stride())}")
-
-    def tokens(self, tokens: Tokens) -> Tokens:
-        """The same views, with the value heads grouped by key head."""
-        q, k, v, a, b = tokens
-        shape, dtypes = self._shape, (self._dtype,)
-        self.tensor("q", q, dtypes, None, shape.key_heads, shape.key_dim)
-        self.tensor("k", k, dtypes, *q.shape)
-        return Tokens(
-            q,
-            k,
-            self.by_value_head("v", v, dtypes, len(q), shape.value_dim),
-            self.by_value_head("a", a, FLOATS, len(q)),
-            self.by_value_head("b", b, FLOATS, len(q)),
-        )
-
-    def by_value_head(
-        self, name: str, tensor: Tensor, dtypes: Collection[torch.dtype], length: int, *last: int
-    ) -> Tensor:
-        heads = self._shape.key_heads, self._shape.value_heads // self._shape.key_heads
-        if isinstance(tensor, Tensor) and tensor.dim() == 3 + len(last):
-            self.tensor(name, tensor, dtypes, length, *heads, *last)
-            return tensor
-        self.tensor(name, tensor, dtypes, length, self._shape.value_heads, *last)
-        return tensor.view(length, *heads, *last)
-
-    def rows(self, rows: Rows) -> None:
-        self.tensor("slots", rows.slots, INTEGERS, None)
-        self.requests(rows.requests, len(rows.slots))
-        self.tensor("starts", rows.starts, INTEGERS, len(rows.slots) + 1, is_dense=True)
-        if rows.tokens is not None:
-            self.tensor("tokens", rows.tokens, INTEGERS, None, is_dense=True)
-
-    def requests(self, requests: Tensor, length: int | None = None) -> None:
-        self.tensor("requests", requests, INTEGERS, length, is_dense=True)
-        if len(requests) > _MAX_ROWS:
-            raise ValueError(f"a step can have up to {_MAX_ROWS} rows, got {len(requests)}")
-
-    def inputs(self, inputs: Tensor) -> None:
-        length = HISTORY + self._shape.max_drafts
-        self.tensor("inputs", inputs, FLOATS, None, length, self._shape.channels)
-
-    def matrices(self, matrices: Tensor) -> None:
-        shape = self._shape
-        sizes = shape.value_heads, shape.value_dim, shape.key_dim
-        self.tensor("matrices", matrices, FLOATS, None, *sizes)
-        if not matrices[:1].is_contiguous():
-            strides = list(matrices.stride())
-            raise ValueError(f"each slot of matrices must be contiguous, got the strides {strides}")

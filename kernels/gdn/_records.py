@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtide.kernels._operands import FLOATS, INTEGERS, Checker, Shape
+from kvtide.kernels._checker import Checker
+from kvtide.kernels._launch import LaunchCache
+from kvtide.kernels._operands import FLOATS, INTEGERS, Shape
 
 _ROWS_A_PROGRAM = 256
 
@@ -61,6 +63,7 @@ class Records:
         )
         self._num_layers = num_layers
         self._checker = Checker(shape, dtype, self._buffers.keys.device)
+        self._convolve_cache, self._recur_cache = LaunchCache(), LaunchCache()
 
     @property
     def nbytes(self) -> int:

@@ -2,7 +2,6 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from kvtide.kernels._operands import Rows
 
@@ -13,10 +12,10 @@ UNSPECIALIZED = [
 """These change while serving. Triton would stop to compile for each new alignment or size of 1."""
 
 
-def row_arguments(rows: Rows, batch: Tensor, states: Tensor) -> tuple[Tensor | int | None, ...]:
-    """In the order above. Not as one tuple, whose parts Triton always specializes on."""
-    index = batch if rows.tokens is None else rows.tokens
-    return *rows, rows.slots.stride(0), len(states), len(index), len(batch)
+def row_arguments(rows: Rows, num_slots: int, num_tokens: int) -> tuple[int, int, int, int]:
+    """The four scalars above, to be unpacked: Triton always specializes on a tuple's parts."""
+    num_indexed = num_tokens if rows.tokens is None else len(rows.tokens)
+    return rows.slots.stride(0), num_slots, num_indexed, num_tokens
 
 
 @triton.jit

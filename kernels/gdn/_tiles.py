@@ -2,13 +2,16 @@
 
 A tile is `[chunk of the key dim, value dim, place in the chunk]`. Triton spreads only the last two
 over threads, so most of a sum along the key dim happens inside one thread.
+
+A tile is loaded and stored with its first two axes merged. Triton takes a tensor's layout from its
+load, and given three axes, 3.6 spreads the chunks over threads where 3.8 spreads the values.
 """
 
+import functools
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from kvtide.kernels._operands import Shape
 
@@ -32,18 +35,23 @@ class Tiling(NamedTuple):
     num_rows: int
     num_chunks: int
     chunk: int
+    padded_value_dim: int
+    padded_row_length: int
 
 
-def tiling_of(shape: Shape, states: Tensor) -> Tiling:
+@functools.cache
+def tiling_of(shape: Shape, itemsize: int) -> Tiling:
     num_rows = min(triton.next_power_of_2(shape.value_dim), _MAX_ROWS)
     width = triton.next_power_of_2(shape.key_dim)
-    chunk = min(width, _CHUNK_BYTES // states.itemsize)
+    chunk = min(width, _CHUNK_BYTES // itemsize)
     return Tiling(
         **vars(shape),
         tiles_a_head=triton.cdiv(shape.value_dim, num_rows),
         num_rows=num_rows,
         num_chunks=width // chunk,
         chunk=chunk,
+        padded_value_dim=triton.next_power_of_2(shape.value_dim),
+        padded_row_length=triton.next_power_of_2(1 + shape.max_drafts),
     )
 
 
@@ -58,9 +66,26 @@ def find_tile(tile: tl.tensor, tiling: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def in_slot(head: tl.tensor, values: tl.tensor, keys: tl.tensor, tiling: tl.constexpr) -> tl.tuple:
-    """The tile's offsets in a slot, and which of them exist."""
-    offsets = (head * tiling.value_dim + values) * tiling.key_dim + keys
+def load_tile(slot: tl.tensor, tile: tl.tensor, tiling: tl.constexpr) -> tl.tensor:
+    """A tile of the recurrent state that `slot` points to, in float32."""
+    offsets, exists = _in_slot(tile, tiling)
+    stacked = tl.load(slot + offsets, exists, 0.0).to(tl.float32)
+    return tl.reshape(stacked, (tiling.num_chunks, tiling.num_rows, tiling.chunk))
+
+
+@triton.jit
+def store_tile(slot: tl.tensor, tile: tl.tensor, state: tl.tensor, tiling: tl.constexpr) -> None:
+    offsets, exists = _in_slot(tile, tiling)
+    tl.store(slot + offsets, tl.reshape(state, offsets.shape), exists)
+
+
+@triton.jit
+def _in_slot(tile: tl.tensor, tiling: tl.constexpr) -> tl.tuple:
+    """A tile's offsets in a slot, with its chunks stacked on one axis, and which of them exist."""
+    lines = tl.arange(0, tiling.num_chunks * tiling.num_rows)[:, None]
+    values = tile % tiling.tiles_a_head * tiling.num_rows + lines % tiling.num_rows
+    keys = lines // tiling.num_rows * tiling.chunk + tl.arange(0, tiling.chunk)[None, :]
+    offsets = (tile // tiling.tiles_a_head * tiling.value_dim + values) * tiling.key_dim + keys
     return offsets, (values < tiling.value_dim) & (keys < tiling.key_dim)
 
 

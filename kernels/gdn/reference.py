@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from kvtide.kernels._operands import Gates, Tokens
+from kvtide.kernels._operands import GatedNorm, Gates, Tokens
 
-__all__ = ["convolve", "recur"]
+__all__ = ["convolve", "normalize", "recur"]
 
 
 def convolve(inputs: Tensor, taps: Tensor) -> Tensor:
@@ -29,6 +29,13 @@ def recur(tokens: Tokens, gates: Gates, matrix: Tensor) -> Iterator[tuple[Tensor
         update = strength[:, None] * (value - _apply(matrix, key))
         matrix = matrix + update[:, :, None] * key[:, None, :]
         yield _apply(matrix, query), matrix
+
+
+def normalize(outputs: Tensor, norm: GatedNorm) -> Tensor:
+    """The gated RMSNorm of `outputs`, which are `[token, value head, value dim]`."""
+    gate = silu(norm.gate) if norm.activation == "silu" else norm.gate.sigmoid()
+    mean_square = outputs.square().mean(dim=-1, keepdim=True)
+    return outputs / (mean_square + norm.eps).sqrt() * norm.weight * gate
 
 
 def _unit(vectors: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ def test_real_shapes_with_enough_rows_to_show_a_race(value_heads, dtypes):
     chain = Chain(Shape(16, value_heads, 128, 128, 3), *dtypes, "cuda", num_requests=24)
     for _ in range(4):
         chain.random_step()
+    chain.compare_norm([4, 1, 3] * 8, "silu")
     chain.flush(list(range(24)))
 
 

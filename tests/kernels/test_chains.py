@@ -95,6 +95,41 @@ def test_gates_that_skip_the_index_are_caught(device, monkeypatch, gate):
         kernels.check(SMALL, BF16, FP32, device)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "activation", "is_mixed"),
+    [
+        (SMALL, FP32, "sigmoid", True),
+        (Shape(1, 2, 128, 128, 3), BF16, "silu", False),
+        (Shape(2, 4, 24, 72, 2), FP32, "silu", True),
+    ],
+    ids=str,
+)
+def test_the_fused_norm_changes_only_the_outputs(device, shape, dtype, activation, is_mixed):
+    chain, longest = Chain(shape, dtype, FP32, device, num_requests=2), 1 + shape.max_drafts
+    chain.step({0: (longest, longest), 1: (2, 2)})
+    chain.compare_norm([longest, 2], activation, is_mixed)
+
+
+def test_a_wrong_norm_is_caught(device, monkeypatch):
+    def recur(*operands):
+        kernels.recur(*operands[:7], *(it._replace(activation="sigmoid") for it in operands[7:]))
+
+    monkeypatch.setattr(_check, "recur", recur)
+    with pytest.raises(ArithmeticError, match="a normalised output differs"):
+        kernels.check(SMALL, BF16, FP32, device)
+
+
+def test_under_the_norm_a_dead_row_is_filled_in_all_its_tiles(device):
+    shape = Shape(1, 1, 8, 72, 1)
+    chain, tokens = Chain(shape, FP32, FP32, device, 2), random_batch(shape, 3, device)
+    rows = Rows(*(integers(it, device) for it in ([0, 1, 2], [0, 9], [0, 1])))
+    norm = kernels.GatedNorm(tokens.v, torch.ones(72, device=device), 1e-6)
+    out = torch.ones_like(tokens.v)
+    kernels.recur(tokens, chain.gates, chain.states.matrices, rows, chain.records, 0, out, norm)
+    expected = torch.tensor([0, torch.nan, 1], device=device).view(3, 1, 1).expand_as(out)
+    torch.testing.assert_close(out, expected, equal_nan=True)
+
+
 def test_ordinary_requests_ahead_change_nothing_and_are_left_alone(device):
     def run(tokens, index):
         chain, one = Chain(SMALL, FP32, FP32, device, 1), integers([1], device)

@@ -1,26 +1,46 @@
 """What is refused before a launch."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from kvtide.kernels import Committer, Gates, Records, Rows, Shape, States, convolve, recur
+from kvtide.kernels import (
+    Committer,
+    GatedNorm,
+    Gates,
+    Records,
+    Rows,
+    Shape,
+    States,
+    _recurrence,
+    convolve,
+    recur,
+)
 
 SHAPE = Shape(2, 4, 8, 16, 3)
 
 
-def run(**changes):
+@pytest.fixture
+def records():
+    """Records whose launches are cached already, as for every layer of a step but the first."""
+    run(records := Records(SHAPE, 2, 2, torch.float32, "cpu"))
+    return records
+
+
+def run(records, layer=0, beta_scale=1.0, eps=1e-6, activation="silu", **changes):
     def given(name, *sizes, dtype=torch.float32):
         return changes.get(name, lambda it: it)(torch.zeros(sizes, dtype=dtype))
 
-    records = Records(SHAPE, 1, 2, torch.float32, "cpu")
     tokens = SHAPE.split(given("qkv", 5, 96), given("a", 5, 4), given("b", 5, 4))
     tokens = tokens._replace(k=given("k", 5, 2, 8), v=given("v", 5, 4, 16))
     sizes = {"starts": 1, "slots": 0, "requests": 0, "tokens": 4}
     rows = Rows(*(given(name, size, dtype=torch.int32) for name, size in sizes.items()))
     convolve(tokens, given("taps", 96, 4), given("inputs", 3, 6, 96), rows, records)
-    gates = Gates(given("a_log", 4), given("dt_bias", 4))
+    gates = Gates(given("a_log", 4), given("dt_bias", 4), beta_scale)
     matrices, out = given("matrices", 3, 4, 16, 8), given("out", 5, 4, 16)
-    recur(tokens, gates, matrices, rows, records, changes.get("layer", 0), out)
+    norm = GatedNorm(given("gate", 5, 4, 16), given("weight", 16), eps, activation)
+    recur(tokens, gates, matrices, rows, records, layer, out, norm)
 
 
 @pytest.mark.parametrize(
@@ -41,12 +61,33 @@ def run(**changes):
         ({"a_log": lambda it: it[:2]}, r"a_log must have the shape \[4\]"),
         ({"matrices": lambda it: it.mT.contiguous().mT}, "each slot of matrices must be contig"),
         ({"out": lambda it: it[:4]}, r"out must have the shape \[5, 4, 16\]"),
-        ({"layer": 1}, "there is no layer 1 among 1"),
+        ({"layer": 2}, "there is no layer 2 among 2"),
+        ({"gate": lambda it: it[:4]}, r"gate must have the shape \[5, 4, 16\]"),
+        ({"weight": lambda it: it[:8]}, r"weight must have the shape \[16\]"),
+        ({"activation": "relu"}, "activation must be 'silu' or 'sigmoid', got 'relu'"),
     ],
 )
-def test_a_wrong_operand_is_named(changes, message):
+def test_a_wrong_operand_is_named(records, changes, message):
     with pytest.raises((TypeError, ValueError, IndexError), match=message):
-        run(**changes)
+        run(records, **changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_cached"),
+    [
+        ({"layer": 1, "out": torch.ones_like}, True),
+        ({"weight": lambda it: torch.zeros(17)[1:]}, False),
+        ({"a": lambda it: torch.zeros(5, 8)[:, :4]}, False),
+        ({"a": torch.Tensor.half}, False),
+        ({"tokens": lambda it: None}, False),
+        ({"beta_scale": 2.0}, False),
+        ({"eps": 1e-5}, False),
+    ],
+)
+def test_a_launch_is_reused_only_for_the_same_metadata(records, changes, is_cached):
+    with mock.patch.object(_recurrence, "_plan", wraps=_recurrence._plan) as plan:
+        run(records, **changes)
+    assert plan.called != is_cached
 
 
 @pytest.mark.parametrize(

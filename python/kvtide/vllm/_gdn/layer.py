@@ -36,8 +36,6 @@ class ReplayingLayer(QwenGatedDeltaNetAttention):
         stock.__class__ = _in_front_of(type(stock))
         layer = cast(ReplayingLayer, stock)
         layer._shape, layer._records, layer._number = shape_of(stock), records, number
-        # With this, `forward_cuda` would reach vLLM's fused kernel and never `_forward_core`.
-        layer.enable_fused_gdn_spec_decode = False
         return layer
 
     @property
@@ -69,7 +67,26 @@ class ReplayingLayer(QwenGatedDeltaNetAttention):
                 batches[self.prefix] = batch
             core_attn_out.index_copy_(0, index, outputs)
 
-    def _verify(self, batch: Any, tokens: kernels.Tokens, out: Tensor) -> None:
+    def _forward_core_decode_spec_fused_norm(
+        self,
+        mixed_qkv: Tensor,
+        b: Tensor,
+        a: Tensor,
+        output_gate: Tensor,
+        core_attn_out: Tensor,
+        attn_metadata: Any,
+    ) -> None:
+        """Verifies a batch of drafts alone, where vLLM would fuse the gated norm into its kernel.
+
+        For any other batch, vLLM calls `_forward_core` and then its own kernel for the norm.
+        """
+        stock: Any = self.norm
+        norm = kernels.GatedNorm(output_gate, stock.weight, stock.eps, stock.activation)
+        self._verify(attn_metadata, self._shape.split(mixed_qkv, a, b), core_attn_out, norm)
+
+    def _verify(
+        self, batch: Any, tokens: kernels.Tokens, out: Tensor, norm: kernels.GatedNorm | None = None
+    ) -> None:
         """Two launches, on views of the buffers that vLLM keeps in place for CUDA graphs."""
         num_rows, (inputs, matrices) = batch.num_spec_decodes, self.states
         rows = kernels.Rows(
@@ -81,7 +98,7 @@ class ReplayingLayer(QwenGatedDeltaNetAttention):
         taps = cast(Tensor, self.conv1d.weight).flatten(1)
         gates = kernels.Gates(self.A_log, self.dt_bias, self.beta_scale)
         kernels.convolve(tokens, taps, inputs, rows, self._records)
-        kernels.recur(tokens, gates, matrices, rows, self._records, self._number, out)
+        kernels.recur(tokens, gates, matrices, rows, self._records, self._number, out, norm)
 
 
 @functools.cache
