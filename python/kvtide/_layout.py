@@ -13,6 +13,7 @@ class Group:
     is_cached: bool
     is_zeroed: bool
     max_held: int | None
+    same_step_hits: bool = True
 
 
 @dataclass(frozen=True)
@@ -29,3 +30,4 @@ class Layout:
     min_last_chunk: int
     max_steps_in_flight: int
     eviction: str
+    detached_checkpoints: bool = False

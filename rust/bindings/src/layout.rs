@@ -19,6 +19,7 @@ pub struct LayoutArgument {
     min_last_chunk: Count,
     max_steps_in_flight: Count,
     eviction: String,
+    detached_checkpoints: bool,
 }
 
 #[derive(FromPyObject)]
@@ -29,6 +30,7 @@ struct GroupArgument {
     is_cached: bool,
     is_zeroed: bool,
     max_held: Option<Count>,
+    same_step_hits: bool,
 }
 
 impl LayoutArgument {
@@ -53,6 +55,7 @@ impl LayoutArgument {
             },
             min_last_chunk: self.min_last_chunk.0,
             max_steps_in_flight: self.max_steps_in_flight.0,
+            detached_checkpoints: self.detached_checkpoints,
         };
         let groups: PyResult<_> = self.groups.into_iter().map(GroupArgument::build).collect();
         let layout = Layout::new(self.num_blocks.0, groups?, settings).or_raise()?;
@@ -91,6 +94,7 @@ impl GroupArgument {
             is_cached: self.is_cached,
             is_zeroed: self.is_zeroed,
             max_held: self.max_held.map(|count| count.0),
+            same_step_hits: self.same_step_hits,
         })
     }
 }

@@ -10,8 +10,8 @@ use crate::arguments::{BlockIds, Count, Hash, Hashes};
 use crate::errors::{InvalidArgumentError, OrRaise};
 use crate::layout::LayoutArgument;
 use crate::tuples::{
-    ChangeResult, LabelResult, PromptArgument, RemapResult, StateResult, StepArgument, change,
-    grant, label, prompt, state, step, tuples,
+    ChangeResult, CheckpointResult, LabelResult, PromptArgument, RemapResult, StateResult,
+    StepArgument, change, grant, label, prompt, state, step, tuples,
 };
 
 /// Private to `kvtide`. Each method is the core's of the same name.
@@ -252,6 +252,15 @@ impl Manager {
     fn take_copies(&mut self) -> Option<(Vec<(BlockId, BlockId)>, DetachedBlocks)> {
         let copies = self.0.take_copies()?;
         Some((copies.pairs, DetachedBlocks(Some(copies.hold))))
+    }
+
+    fn take_checkpoints(&mut self) -> Option<(Vec<CheckpointResult>, DetachedBlocks)> {
+        let checkpoints = self.0.take_checkpoints()?;
+        Some((checkpoints.orders, DetachedBlocks(Some(checkpoints.hold))))
+    }
+
+    fn any_unwritten(&self, block_ids: BlockIds) -> bool {
+        self.0.any_unwritten(&block_ids.0)
     }
 
     /// Concludes, and then detaches.

@@ -77,6 +77,8 @@ pub fn label(it: Label) -> LabelResult {
     (it.group, it.hash, it.position, it.shorter)
 }
 
+/// A request, a group, an offset into the chunk, and a block.
+pub type CheckpointResult = (String, u16, usize, BlockId);
 /// The fields of a [`SavedState`], in order.
 pub type StateResult = (u16, BlockId, usize);
 

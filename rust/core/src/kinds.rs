@@ -72,6 +72,9 @@ pub struct Group {
     /// The most blocks that the engine has sized the pool to give one request, if its length
     /// does not decide that.
     pub max_held: Option<usize>,
+    /// Whether a hit can use blocks that its own step writes. Attention writes them before it
+    /// reads. A layer that does both in one launch cannot, and a state never can.
+    pub same_step_hits: bool,
 }
 
 impl Group {
@@ -83,6 +86,7 @@ impl Group {
             is_cached: true,
             is_zeroed: false,
             max_held: None,
+            same_step_hits: true,
         }
     }
 

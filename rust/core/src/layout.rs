@@ -25,6 +25,9 @@ pub struct Settings {
     pub min_last_chunk: usize,
     /// Steps that can be dispatched and unfinished at once.
     pub max_steps_in_flight: usize,
+    /// Whether the worker saves only the checkpoints of [`Cache::take_checkpoints`](crate::Cache).
+    /// Otherwise it finds each by itself, and saves it in the request's row.
+    pub detached_checkpoints: bool,
 }
 
 impl Settings {
@@ -38,6 +41,7 @@ impl Settings {
             retention: Retention::All,
             min_last_chunk: 0,
             max_steps_in_flight: 1,
+            detached_checkpoints: false,
         }
     }
 }

@@ -28,8 +28,8 @@ mod tree;
 mod turns;
 
 pub use cache::{
-    Bookmark, Cache, Change, Command, Copies, Demand, Hint, Hit, Label, Misses, Moment, NewBlocks,
-    Remap, SavedState,
+    Bookmark, Cache, Change, Checkpoints, Command, Copies, Demand, Hint, Hit, Label, Misses,
+    Moment, NewBlocks, Remap, SavedState,
 };
 pub use chain::{BlockHash, Chain};
 pub use error::{Error, Result};

@@ -55,11 +55,14 @@ impl Layout {
         let junction = (self.exact_junction(prompt).filter(|_| may_copy))
             .unwrap_or_else(|| self.last_boundary(prompt.junction, block_size));
         let is_last = offer.end >= prefill_end(prompt.num_tokens, offer.length);
-        if is_last && junction <= offer.start && self.every_state_is_saved_inside(offer) {
+        let last_boundary = self.last_boundary(self.longest_reusable(offer.length), block_size);
+        let wanted = Some(self.longest_reusable(prompt.num_tokens))
+            .filter(|&position| position > offer.start)
+            .unwrap_or(last_boundary);
+        if is_last && junction <= offer.start && self.every_state_can_be_saved(offer, wanted) {
             return [0; 4];
         }
         let next_boundary = offer.start.next_multiple_of(block_size);
-        let last_boundary = self.last_boundary(self.longest_reusable(offer.length), block_size);
         let prompt_end = Some(self.longest_reusable(prompt.num_tokens))
             .filter(|&position| may_copy && position > last_boundary);
         [
@@ -70,9 +73,12 @@ impl Layout {
         ]
     }
 
-    fn every_state_is_saved_inside(&self, chunk: &Step) -> bool {
+    /// Whether the chunk can have a checkpoint in every group. A detached one is at `wanted`.
+    fn every_state_can_be_saved(&self, chunk: &Step, wanted: usize) -> bool {
         let mut states = self.groups.iter().filter(|group| group.is_state());
-        states.all(|group| self.checkpoint(group, chunk).is_some())
+        states.all(|group| {
+            self.checkpoint(group, chunk).is_some() || self.can_detach(group, chunk, wanted)
+        })
     }
 }
 

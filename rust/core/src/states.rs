@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::{Group, LayerKind, Layout, Step};
+use crate::{Group, LayerKind, Layout, Prompt, Retention, Step};
 
 /// A column that holds the state after exactly `position` tokens.
 #[derive(Debug, Clone, Copy)]
@@ -94,7 +94,7 @@ impl Layout {
         else {
             return None;
         };
-        if step.is_decode() {
+        if step.is_decode() || self.settings.detached_checkpoints {
             return None;
         }
         let position = self.longest_reusable(step.end);
@@ -104,5 +104,45 @@ impl Layout {
             && position > step.start
             && (position - step.start).is_multiple_of(stride);
         is_saved.then_some(Snapshot { column, position })
+    }
+
+    /// The position of the state to order from inside this chunk: the prompt's last, or the
+    /// chunk's last boundary if that is later and every state is kept.
+    #[inline]
+    pub(crate) fn detached_checkpoint(
+        &self,
+        group: &Group,
+        step: &Step,
+        prompt: &Prompt,
+    ) -> Option<usize> {
+        if step.is_decode() || self.detached_stride(group).is_none() {
+            return None;
+        }
+        let boundary = (self.settings.retention == Retention::All)
+            .then(|| self.last_boundary(self.longest_reusable(step.end), group.block_size));
+        let wanted = boundary
+            .into_iter()
+            .chain([self.longest_reusable(prompt.num_tokens)]);
+        wanted.filter(|&it| self.can_detach(group, step, it)).max()
+    }
+
+    /// Whether the worker can be told to save the state at `position` from inside this chunk.
+    pub(crate) fn can_detach(&self, group: &Group, step: &Step, position: usize) -> bool {
+        self.detached_stride(group).is_some_and(|stride| {
+            step.start.is_multiple_of(self.settings.hash_size)
+                && (step.start + 1..step.end).contains(&position)
+                && (position - step.start).is_multiple_of(stride)
+        })
+    }
+
+    /// The group's checkpoint stride, if its checkpoints are detached.
+    #[inline]
+    pub(crate) fn detached_stride(&self, group: &Group) -> Option<usize> {
+        match group.kind {
+            LayerKind::State {
+                checkpoint_stride, ..
+            } if self.settings.detached_checkpoints && group.is_cached => checkpoint_stride,
+            _ => None,
+        }
     }
 }

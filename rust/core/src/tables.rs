@@ -25,6 +25,8 @@ pub struct Table {
     pub tip: NodeId,
     /// The position of the furthest state that it has published, or 0.
     pub last_state: usize,
+    /// The group, position and block of each detached checkpoint. It holds none of them.
+    pub checkpoints: Vec<(u16, usize, BlockId)>,
     pub keeps_own_blocks: bool,
     /// Blocks that it published after another copy, oldest first.
     pub duplicates: Vec<Duplicate>,
@@ -175,6 +177,7 @@ impl Tables {
             num_published: 0,
             tip: ROOT,
             last_state: 0,
+            checkpoints: Vec::new(),
             keeps_own_blocks: false,
             duplicates: Vec::new(),
             replaced: Vec::new(),
@@ -211,6 +214,7 @@ impl Tables {
         table.rows.iter_mut().for_each(Row::clear);
         (table.num_reused, table.num_published, table.last_state) = (0, 0, 0);
         table.tip = ROOT;
+        table.checkpoints.clear();
         table.replaced.clear();
         table.stretches.clear();
         (table.hint, table.is_preempted) = (Hint::default(), false);

@@ -6,7 +6,7 @@ use super::lookup::Path;
 use crate::error::ensure;
 use crate::tables::{Row, UnusedName};
 use crate::tree::{NodeId, ROOT};
-use crate::{BlockId, Chain, Error, Group, NULL_BLOCK, Prompt, Result, Step};
+use crate::{BlockId, Chain, Error, Group, Layout, NULL_BLOCK, Prompt, Result, Step};
 
 /// What a request needs to start, or to go on after a pause.
 #[derive(Debug, Default, Clone, Copy)]
@@ -92,7 +92,9 @@ impl Cache {
         let prompt = table.map(|table| table.prompt).unwrap_or_default();
         let each = self.layout.groups.iter().enumerate().map(|(id, group)| {
             let shape = table.map(|table| Shape::of(group, &table.rows[id]));
-            shape.unwrap_or_default().to_peak(group, step, &prompt)
+            shape
+                .unwrap_or_default()
+                .to_peak(&self.layout, group, step, &prompt)
         });
         each.sum()
     }
@@ -232,8 +234,11 @@ impl Cache {
         // Copies are made before the step runs, and a state is read as soon as it starts.
         let is_unwritten = |(group, seed): (&Group, &Seed)| {
             let is_read_early = group.is_state() || seed.last == Last::Copied;
-            let last = seed.shared.last();
-            is_read_early && last.is_some_and(|block| self.fresh.contains(block))
+            let is_fresh = |block| self.fresh.contains(block);
+            match group.same_step_hits {
+                true => is_read_early && seed.shared.last().is_some_and(is_fresh),
+                false => seed.shared.iter().any(is_fresh),
+            }
         };
         if self.layout.groups.iter().zip(&seeds).any(is_unwritten) {
             return Err(Error::NotYetWritten);
@@ -261,10 +266,11 @@ impl Cache {
                 step,
                 prompt,
             );
-            for_step = for_step.saturating_add(growth.num_taken);
+            for_step = for_step.saturating_add(growth.num_blocks());
             if demand.must_fit && step.end < step.length {
                 let rest = Step::prefill(step.start, step.length);
-                for_prefill = for_prefill.saturating_add(shape.to_peak(group, &rest, prompt));
+                for_prefill =
+                    for_prefill.saturating_add(shape.to_peak(&self.layout, group, &rest, prompt));
             }
         }
         let besides = num_extra.saturating_add(demand.headroom);
@@ -307,9 +313,12 @@ impl Shape {
         }
     }
 
-    fn to_peak(&self, group: &Group, rest: &Step, prompt: &Prompt) -> usize {
+    fn to_peak(&self, layout: &Layout, group: &Group, rest: &Step, prompt: &Prompt) -> usize {
         let num_columns = group.needed_by_step(rest, prompt).end;
         let room = group.max_held.unwrap_or(usize::MAX);
-        (num_columns.saturating_sub(self.length)).min(room.saturating_sub(self.num_held))
+        let has_checkpoint = layout.detached_stride(group).is_some() && !rest.is_decode();
+        let num_new = num_columns.saturating_sub(self.length);
+        (num_new.saturating_add(usize::from(has_checkpoint)))
+            .min(room.saturating_sub(self.num_held))
     }
 }

@@ -62,6 +62,7 @@ impl Cache {
     #[inline]
     pub fn detach(&mut self, request: &str) -> Result<Detached> {
         let detached = self.tables.detach(request)?;
+        self.cancel_checkpoints(detached.place(), 0);
         self.lending.forget_offers(detached.place());
         Ok(detached)
     }

@@ -35,7 +35,9 @@ pub(super) struct Growth {
     first_new: usize,
     /// Scratch blocks that the step would leave behind, and that move to the end.
     num_moved: usize,
-    pub num_taken: usize,
+    /// Blocks that are appended.
+    num_taken: usize,
+    has_detached_checkpoint: bool,
 }
 
 impl Growth {
@@ -50,8 +52,9 @@ impl Growth {
         prompt: &Prompt,
     ) -> Self {
         let mut needed = group.needed_by_step(step, prompt);
-        let mut num_moved = 0;
+        let (mut num_moved, mut has_detached_checkpoint) = (0, false);
         if group.is_state() {
+            has_detached_checkpoint = layout.detached_checkpoint(group, step, prompt).is_some();
             needed.start =
                 checkpoint_column(layout, group, length, step, prompt).unwrap_or(needed.start);
             num_moved = ((needed.start + num_scratch).saturating_sub(length)).min(num_scratch);
@@ -61,7 +64,14 @@ impl Growth {
             first_new,
             num_moved,
             num_taken: needed.end.saturating_sub(first_new + num_moved),
+            has_detached_checkpoint,
         }
+    }
+
+    /// How many blocks it takes from the pool.
+    #[inline(always)]
+    pub fn num_blocks(&self) -> usize {
+        (self.num_taken).saturating_add(usize::from(self.has_detached_checkpoint))
     }
 }
 
@@ -108,7 +118,7 @@ impl Cache {
             );
             let (length, num_scratch) = (row.blocks.len(), row.num_scratch);
             let growth = Growth::plan(layout, group, length, num_scratch, step, &table.prompt);
-            needed = needed.saturating_add(growth.num_taken);
+            needed = needed.saturating_add(growth.num_blocks());
         }
         (self.require_available(needed)).inspect_err(|error| self.extents.note_refusal(error))?;
         Ok(self.grow(place, step, &[]))
@@ -182,7 +192,10 @@ impl Cache {
                 row.states.record(layout, group, step, row.num_trimmed);
             }
         }
-        NewBlocks(&table.rows)
+        if layout.settings.detached_checkpoints && !step.is_decode() {
+            self.order_checkpoints(place, step);
+        }
+        NewBlocks(&self.tables[place].rows)
     }
 
     /// Moves each published state that `step` would overwrite, since the request cannot move.

@@ -2,6 +2,7 @@
 
 mod admit;
 mod changes;
+mod checkpoints;
 mod extents;
 mod finish;
 mod foresee;
@@ -16,6 +17,7 @@ mod shelve;
 
 pub use admit::Demand;
 pub use changes::Change;
+pub use checkpoints::Checkpoints;
 pub use extents::Command;
 use extents::Extents;
 pub use foresee::Hint;
@@ -128,6 +130,11 @@ impl Cache {
         Ok(self.pool.is_published(self.block(id)?))
     }
 
+    /// Whether a hit on any of these blocks must wait until the step being built has written it.
+    pub fn any_unwritten(&self, ids: &[usize]) -> bool {
+        (ids.iter()).any(|&id| self.block(id).is_ok_and(|it| self.fresh.contains(&it)))
+    }
+
     /// Hides these blocks from lookups. Idle ones become free; requests keep those they hold.
     pub fn evict(&mut self, ids: &[usize]) -> Result<()> {
         let blocks: Vec<_> = ids
@@ -154,7 +161,8 @@ impl Cache {
         let copied = self.orders.copies.iter().flat_map(|&(from, to)| [from, to]);
         let tips = self.tables.iter().map(|table| table.tip);
         let pins: Vec<_> = tips.chain(self.pool.claims.pins()).collect();
-        let held = self.tables.iter().flat_map(Table::held).chain(copied);
+        let ordered = copied.chain(self.orders.checkpoints.iter().map(|it| it.block));
+        let held = self.tables.iter().flat_map(Table::held).chain(ordered);
         (self.pool).check_integrity(held.chain(self.lending.blocks()), &pins)?;
         self.check_extents()
     }

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::Cache;
+use super::{Cache, checkpoints};
 use crate::{BlockId, Detached, NULL_BLOCK, Result};
 
 #[derive(Default)]
@@ -10,6 +10,7 @@ pub(super) struct Orders {
     pub to_zero: Vec<BlockId>,
     /// Source and destination. Each pair holds a reference to both.
     pub copies: Vec<(BlockId, BlockId)>,
+    pub checkpoints: Vec<checkpoints::Order>,
 }
 
 /// Copies for the worker to make.

@@ -86,11 +86,13 @@ impl Cache {
     /// request has one.
     #[inline]
     pub(super) fn publish_at(&mut self, place: usize, key: Key, position: usize) {
+        let checkpoint = self.checkpoint_at(place, key.group, position);
         let (group, table) = (
             &self.layout.groups[key.group as usize],
             &mut self.tables[place],
         );
-        let Some(block) = table.rows[key.group as usize].block_holding(group, position) else {
+        let row = &table.rows[key.group as usize];
+        let Some(block) = checkpoint.or_else(|| row.block_holding(group, position)) else {
             return;
         };
         let is_inside = !group.is_boundary(position);
@@ -121,7 +123,7 @@ impl Cache {
             });
             self.merging.busy.insert(place);
         }
-        if group.is_state() || self.layout.settings.hits_inside_blocks {
+        if group.is_state() || !group.same_step_hits || self.layout.settings.hits_inside_blocks {
             self.fresh.insert(block);
         }
         self.pool.publish(block, Keys::one(key, is_inside));
@@ -143,8 +145,13 @@ impl Cache {
     /// step that would have written it will not run. The request keeps its blocks.
     pub fn force_withdraw(&mut self, request: &str, num_written: usize) -> Result<()> {
         let place = self.tables.require(request)?;
+        self.cancel_checkpoints(place, num_written);
         let table = &self.tables[place];
         let start = self.last_written(table, num_written);
+        let checkpoints = self.published_checkpoints(place).filter(|it| it.0 > start);
+        for (_, block) in checkpoints.collect::<Vec<_>>() {
+            self.pool.unpublish(block);
+        }
         for (group, row) in self.layout.groups.iter().zip(&table.rows) {
             let unwritten = published_after(group, row, start, table).iter();
             unwritten.for_each(|&block| self.pool.unpublish(block));
@@ -167,8 +174,11 @@ impl Cache {
             let row = &table.rows[id as usize];
             let mut blocks = row.blocks.iter();
             match blocks.rposition(|&block| self.pool.is_published(block)) {
+                column if group.is_state() => {
+                    let in_row = column.map_or(0, |it| row.states.position_in(group, it));
+                    in_row.max(self.last_state_out_of_row(table, id))
+                }
                 None => 0,
-                Some(column) if group.is_state() => row.states.position_in(group, column),
                 Some(column) if column < group.column(table.num_published) => {
                     (column + 1) * group.block_size
                 }
@@ -176,6 +186,16 @@ impl Cache {
             }
         });
         Ok(ends.min().unwrap_or(0))
+    }
+
+    /// The position of the request's furthest state, if lookups still find it, or 0. Where
+    /// checkpoints are detached, the row alone does not show it.
+    fn last_state_out_of_row(&self, table: &Table, group: u16) -> usize {
+        if !self.layout.settings.detached_checkpoints || table.last_state == 0 {
+            return 0;
+        }
+        let node = self.node_at(table, table.last_state);
+        (self.pool.tree.block(Key { node, group })).map_or(0, |_| table.last_state)
     }
 
     /// The node of one of the prefixes that a request has published.
