@@ -3,17 +3,19 @@
 import copy
 import random
 import runpy
+from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-import vllm
 from triton.runtime.interpreter import InterpreterBuilder
 from vllm.model_executor.layers.mamba.ops import causal_conv1d
 from vllm.platforms import current_platform
+from vllm.third_party.flash_linear_attention.ops.fused_gdn_decode_post_conv_mtp import (
+    fused_gdn_decode_post_conv_mtp_triton,
+)
 from vllm.third_party.flash_linear_attention.ops.fused_sigmoid_gating import (
     fused_sigmoid_gating_delta_rule_update,
 )
@@ -131,12 +133,38 @@ def test_a_step_moves_under_half_the_bytes(monkeypatch):
     assert snapshots > 5
 
 
-@pytest.mark.usefixtures("device")
-def test_the_gpu_benchmark_gives_both_sides_the_same_work():
-    kernel = gdn_kernels.load_triton_kernel(Path(vllm.__file__).parent / gdn_kernels.TRITON_KERNEL)
-    ours = gdn_kernels.Step(Shape(1, 2, 8, 8, 3), 2, torch.float32, "cpu")
-    theirs, before = copy.deepcopy(ours), ours.out.clone()
-    ours.replay()
-    theirs.snapshot(kernel)
-    torch.testing.assert_close(ours.out, theirs.out)
-    assert not torch.equal(ours.out, before)
+@pytest.fixture
+def step(device):
+    return gdn_kernels.Step(Shape(1, 2, 128, 128, 3), 1, torch.float32, device)
+
+
+@pytest.mark.parametrize("with_norm", [False, True])
+def test_the_gpu_benchmark_gives_both_sides_the_same_work(step, with_norm, monkeypatch):
+    """vLLM's Triton port of its CUDA kernel stands in for that kernel, with the gated norm."""
+    _, ours, theirs = gdn_kernels.find_comparisons(None)[with_norm]
+    if with_norm:
+        port = fused_gdn_decode_post_conv_mtp_triton
+        monkeypatch.setitem(port.__globals__, "num_compute_units", lambda device: 1)
+        theirs = partial(theirs, kernel=port)
+    other, before = copy.deepcopy(step), step.out.clone()
+    ours(step)
+    theirs(other)
+    torch.testing.assert_close(step.out, other.out)
+    assert not torch.equal(step.out, before)
+
+
+def test_the_gpu_benchmark_goes_on_without_a_kernel_that_cannot_run(step, monkeypatch, capsys):
+    comparisons = [gdn_kernels.try_out(it, step) for it in gdn_kernels.find_comparisons(None)]
+    assert "with norm: vLLM's kernel cannot run" in capsys.readouterr().out
+    milliseconds = iter([0.1, 0.15, 0.2])
+    monkeypatch.setattr("triton.testing.do_bench_cudagraph", lambda *_, **__: next(milliseconds))
+    assert gdn_kernels.measure([step], comparisons, peak=step.matrices[0].nbytes / 25) == (
+        "mixed   100.0 us,  50% of the bandwidth, vLLM   150.0 us (1.50x); "
+        "with norm   200.0 us,  25% of the bandwidth"
+    )
+
+
+def test_the_gpu_benchmark_times_no_kernel_that_disagrees(step):
+    comparison = gdn_kernels.Comparison("mixed", gdn_kernels.Step.replay, lambda it: it.out.add_(1))
+    with pytest.raises(ArithmeticError, match="mixed: the outputs differ"):
+        gdn_kernels.try_out(comparison, step)
