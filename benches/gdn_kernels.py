@@ -53,7 +53,7 @@ class Step:
         self.gate = numbers(length, shape.value_heads, shape.value_dim)
         self.norm_weight = numbers(shape.value_dim)
         sizes = shape.value_heads, shape.value_dim, shape.key_dim
-        self.matrices = torch.zeros(1 + length, *sizes, device=device)
+        self.states = torch.zeros(1 + length, *sizes, device=device)
         self.table = 1 + count(length).view(batch, width)
         self.index = torch.arange(length, 2 * length, device=device)
         self.rows = kernels.Rows(
@@ -65,20 +65,20 @@ class Step:
 
     def replay(self) -> None:
         tokens = self.shape.split(self.qkv, self.a, self.b)
-        kernels.recur(tokens, self.gates, self.matrices, self.rows, self.records, 0, self.out)
+        kernels.recur(tokens, self.gates, self.states, self.rows, self.records, 0, self.out)
 
     def replay_with_norm(self) -> None:
         qkv, a, b, out = (it[: len(self.index)] for it in (self.qkv, self.a, self.b, self.out))
         tokens, rows = self.shape.split(qkv, a, b), self.rows._replace(tokens=None)
         norm = kernels.GatedNorm(self.gate, self.norm_weight, _EPS)
-        kernels.recur(tokens, self.gates, self.matrices, rows, self.records, 0, out, norm)
+        kernels.recur(tokens, self.gates, self.states, rows, self.records, 0, out, norm)
 
     def snapshot(self, kernel: Kernel) -> None:
         qkv, a, b = (it.index_select(0, self.index) for it in (self.qkv, self.a, self.b))
         q, k, v = (it[None] for it in self.shape.split(qkv, a, b)[:3])
         (out,), _ = kernel(
             *(self.gates.a_log, a, b, self.gates.dt_bias, q, k, v),
-            initial_state=self.matrices,
+            initial_state=self.states,
             cu_seqlens=self.rows.starts,
             ssm_state_indices=self.table,
             num_accepted_tokens=self.accepted,
@@ -90,7 +90,7 @@ class Step:
         qkv, a, b, out = (it[: len(self.index)] for it in (self.qkv, self.a, self.b, self.out))
         kernel(
             *(qkv, a, b, self.gates.a_log, self.gates.dt_bias),
-            *(self.table, self.rows.starts, self.accepted, self.matrices),
+            *(self.table, self.rows.starts, self.accepted, self.states),
             *(self.gate, self.norm_weight, out),
             scale=self.shape.key_dim**-0.5,
             norm_eps=_EPS,
@@ -173,7 +173,7 @@ def copy_bytes_a_microsecond() -> float:
 
 def measure(steps: Sequence[Step], comparisons: Sequence[Comparison], peak: float) -> str:
     """One line of the report. `peak` is the device's bandwidth, in bytes a microsecond."""
-    moved, parts = 2 * len(steps[0].table) * steps[0].matrices[0].nbytes, []
+    moved, parts = 2 * len(steps[0].table) * steps[0].states[0].nbytes, []
     for name, ours, theirs in comparisons:
         taken = microseconds(steps, ours)
         parts.append(f"{name} {taken:7.1f} us, {moved / taken / peak:4.0%} of the bandwidth")

@@ -88,7 +88,7 @@ def paths(stack: ExitStack) -> dict[str, dict[str, Call]]:
     stack.enter_context(mock.patch.dict(vars(torch.ops._C), free))
 
     records = kernels.Records(shape, 1, 8, torch.bfloat16, "cpu")
-    layers = {"vLLM": make_layer(), "kvtide": ReplayingLayer.adopt(make_layer(), records, 0)}
+    layers = {"vLLM": make_layer(), "kvtide": ReplayingLayer.install(make_layer(), records, 0)}
     out, ba = zeros(width, _VALUE_HEADS, _HEAD_DIM), zeros(width, 2 * _VALUE_HEADS)
     qkvz = zeros(width, shape.channels + _VALUE_HEADS * _HEAD_DIM)
     qkv, (b, a) = qkvz[:, : shape.channels], ba.chunk(2, dim=1)

@@ -213,7 +213,7 @@ class Ranks:
     """An executor whose ranks give the answers that a test chooses."""
 
     def __init__(self, *reasons):
-        self.answers = {"_has_layers": [True], "_examine": reasons, "_adopt": [0]}
+        self.answers = {"_has_layers": [True], "_probe": reasons, "_install": [0]}
         self.calls = []
 
     def collective_rpc(self, function):
@@ -222,7 +222,7 @@ class Ranks:
 
 
 @pytest.mark.parametrize(
-    ("options", "reasons", "is_cpu", "adopts"),
+    ("options", "reasons", "is_cpu", "installs"),
     [
         ({}, [None, None], True, True),
         ({}, [None, "the second rank failed"], True, False),
@@ -230,10 +230,10 @@ class Ranks:
         ({}, [None, None], False, False),
     ],
 )
-def test_auto_needs_every_rank_and_the_cpu(model, monkeypatch, options, reasons, is_cpu, adopts):
+def test_auto_needs_every_rank_and_the_cpu(model, monkeypatch, options, reasons, is_cpu, installs):
     config = EngineArgs(**arguments(model, "auto", **options)).create_engine_config()
     monkeypatch.setattr(choice._cpu, "is_requested", lambda: is_cpu)
     monkeypatch.setattr(choice.current_platform, "is_cuda", lambda: not is_cpu)
     ranks = Ranks(*reasons)
     choice._before_the_cache_is_planned(type("Engine", (), {"vllm_config": config}), ranks)
-    assert ("_adopt" in ranks.calls) == adopts
+    assert ("_install" in ranks.calls) == installs

@@ -33,8 +33,8 @@ def check(
 
 
 class _State(NamedTuple):
-    history: Tensor
-    matrix: Tensor
+    conv: Tensor
+    recurrent: Tensor
 
 
 class Chain:
@@ -55,7 +55,7 @@ class Chain:
         roughest = max(torch.finfo(dtype).eps, torch.finfo(state_dtype).eps)
         self._tolerance = max(8 * roughest, 1e-5)
         self.records = Records(shape, 1, num_requests, dtype, device)
-        self.taps = self._random(dtype, shape.channels, HISTORY + 1) / 2
+        self.conv_weights = self._random(dtype, shape.channels, HISTORY + 1) / 2
         a_log, dt_bias = self._random(torch.float32, 2, shape.value_heads)
         self.gates = Gates(a_log - 2, dt_bias.to(dtype, copy=True), beta_scale)
         slots = 1 + 2 * num_requests
@@ -103,7 +103,7 @@ class Chain:
 
     def run(self, tokens: Tokens, rows: Rows) -> Tensor:
         out = tokens.v.new_zeros(tokens.v.shape)
-        convolve(tokens, self.taps, self.states.inputs, rows, self.records)
+        convolve(tokens, self.conv_weights, self.states.inputs, rows, self.records)
         recur(tokens, self.gates, self.states.matrices, rows, self.records, 0, out)
         return out
 
@@ -125,10 +125,10 @@ class Chain:
         rows = Rows(starts, 1 + requests, requests, index if is_mixed else None)
 
         def run(*norm: GatedNorm) -> tuple[Tensor, ...]:
-            matrices, records = self.states.matrices.clone(), copy.deepcopy(self.records)
+            states, records = self.states.matrices.clone(), copy.deepcopy(self.records)
             out = gate.new_zeros(gate.shape)
-            recur(tokens, self.gates, matrices, rows, records, 0, out, *norm)
-            return out, matrices, *records._buffers
+            recur(tokens, self.gates, states, rows, records, 0, out, *norm)
+            return out, states, *records._buffers
 
         (plain, *wanted_rest), (fused, *rest) = run(), run(norm)
         exact = norm._replace(gate=_exact(gate), weight=_exact(norm.weight))
@@ -147,16 +147,16 @@ class Chain:
     def _expect(
         self, before: _State, qkv: Tensor, a: Tensor, b: Tensor
     ) -> tuple[Tensor, list[_State]]:
-        inputs = torch.cat((before.history, qkv))
-        tokens = self.shape.split(reference.convolve(inputs, _exact(self.taps)), a, b)
+        inputs = torch.cat((before.conv, qkv))
+        tokens = self.shape.split(reference.convolve(inputs, _exact(self.conv_weights)), a, b)
         gates = Gates(_exact(self.gates.a_log), _exact(self.gates.dt_bias), self.gates.beta_scale)
-        outputs, matrices = zip(*reference.recur(tokens, gates, before.matrix), strict=True)
-        after = [_State(inputs[n : n + HISTORY], it) for n, it in enumerate(matrices, start=1)]
+        outputs, states = zip(*reference.recur(tokens, gates, before.recurrent), strict=True)
+        after = [_State(inputs[n : n + HISTORY], it) for n, it in enumerate(states, start=1)]
         return torch.stack(outputs), after
 
     def _read(self, slot: int) -> _State:
-        inputs, matrices = self.states
-        return _State(_exact(inputs[slot, :HISTORY]), _exact(matrices[slot]))
+        conv, recurrent = self.states
+        return _State(_exact(conv[slot, :HISTORY]), _exact(recurrent[slot]))
 
     def _compare_slot(self, what: str, slot: int, expected: _State) -> None:
         for found, wanted in zip(self._read(slot), expected, strict=True):

@@ -84,16 +84,16 @@ class Checker:
             raise ValueError(f"a step can have up to {_MAX_ROWS} rows, got {num_rows}")
         return num_rows
 
-    def inputs(self, inputs: Tensor) -> int:
+    def conv_states(self, states: Tensor) -> int:
         """Checks the conv states, and returns the number of slots."""
         length = HISTORY + self._shape.max_drafts
-        return self.tensor("inputs", inputs, FLOATS, None, length, self._shape.channels)
+        return self.tensor("inputs", states, FLOATS, None, length, self._shape.channels)
 
-    def matrices(self, matrices: Tensor) -> int:
+    def recurrent_states(self, states: Tensor) -> int:
         """Checks the recurrent states, and returns the number of slots."""
         sizes = self._shape.value_heads, self._shape.value_dim, self._shape.key_dim
-        num_slots = self.tensor("matrices", matrices, FLOATS, None, *sizes)
-        if not matrices[:1].is_contiguous():
-            strides = list(matrices.stride())
+        num_slots = self.tensor("matrices", states, FLOATS, None, *sizes)
+        if not states[:1].is_contiguous():
+            strides = list(states.stride())
             raise ValueError(f"each slot of matrices must be contiguous, got the strides {strides}")
         return num_slots

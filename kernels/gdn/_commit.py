@@ -35,14 +35,14 @@ class Committer:
                 f"the records have {records._num_layers} layers, and each needs states and a "
                 f"group from 0 up: got {len(layers)} states and the groups {list(groups)}"
             )
-        for inputs, matrices in layers:
-            records._checker.inputs(inputs)
-            records._checker.matrices(matrices)
+        for conv_states, recurrent_states in layers:
+            records._checker.conv_states(conv_states)
+            records._checker.recurrent_states(recurrent_states)
         if len({tuple((it.dtype, it.shape, it.stride()) for it in layer) for layer in layers}) > 1:
             raise ValueError("all layers' states must have the same dtypes, shapes and strides")
         addresses = [[tensor.data_ptr() for tensor in layer] for layer in layers]
         self._alignment = math.gcd(16, *(address for pair in addresses for address in pair))
-        self._directory = torch.tensor(
+        self._layer_table = torch.tensor(
             [[*pair, group] for pair, group in zip(addresses, groups, strict=True)],
             device=layers[0].matrices.device,
         )
@@ -53,8 +53,8 @@ class Committer:
         A count must not exceed the accepted one, and 0 skips the row. `sources` are the requests'
         own slots. Where that is the target too, the request goes on from the committed state.
         """
-        records, (inputs, matrices) = self._records, self._layers[0]
-        checker, tiling = records._checker, tiling_of(records._shape, matrices.itemsize)
+        records, (conv_states, recurrent_states) = self._records, self._layers[0]
+        checker, tiling = records._checker, tiling_of(records._shape, recurrent_states.itemsize)
         checker.requests(requests)
         checker.tensor("counts", counts, INTEGERS, len(requests), is_dense=True)
         checker.tensor(
@@ -63,17 +63,17 @@ class Committer:
         checker.tensor("targets", targets, INTEGERS, *sources.shape, is_dense=True)
         num_parts = triton.cdiv(tiling.value_heads * tiling.tiles_a_head, _TILES_A_PROGRAM)
         _commit[num_parts, len(requests), len(self._layers)](
-            self._directory,
-            inputs,
-            inputs.stride(),
-            matrices,
-            matrices.stride(0),
+            self._layer_table,
+            conv_states,
+            conv_states.stride(),
+            recurrent_states,
+            recurrent_states.stride(0),
             requests,
             sources,
             targets,
             counts,
             len(requests),
-            min(len(inputs), len(matrices)),
+            min(len(conv_states), len(recurrent_states)),
             records._max_requests,
             records._buffers,
             tiling,
@@ -92,11 +92,11 @@ class Committer:
 
 @triton.jit(do_not_specialize=["num_rows", "num_slots"])
 def _commit(
-    directory: tl.tensor,
-    first_inputs: tl.tensor,
-    input_strides: tl.tuple,
-    first_matrices: tl.tensor,
-    matrix_stride: tl.tensor,
+    layer_table: tl.tensor,
+    first_conv_states: tl.tensor,
+    conv_strides: tl.tuple,
+    first_recurrent_states: tl.tensor,
+    state_stride: tl.tensor,
     requests: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
@@ -104,7 +104,7 @@ def _commit(
     num_rows: tl.tensor,
     num_slots: tl.tensor,
     max_requests: tl.tensor,
-    records: tl.tuple,
+    log: tl.tuple,
     tiling: tl.constexpr,
     alignment: tl.constexpr,
     history: tl.constexpr,
@@ -114,7 +114,7 @@ def _commit(
     count = tl.load(counts + row)
     if (count < 1) | (count > 1 + tiling.max_drafts):
         return
-    group = tl.load(directory + 3 * layer + 2)
+    group = tl.load(layer_table + 3 * layer + 2)
     source = tl.load(sources + group * num_rows + row).to(tl.int64)
     target = tl.load(targets + group * num_rows + row).to(tl.int64)
     request = tl.load(requests + row).to(tl.int64)
@@ -123,32 +123,32 @@ def _commit(
         return
     num_drafts = count - 1
     if source == target:
-        tl.store(records.pending + request, 0)
+        tl.store(log.pending + request, 0)
         if num_drafts == 0:
             return
 
-    matrices = tl.load(directory + 3 * layer + 1).to(first_matrices.dtype)
-    matrices = tl.multiple_of(matrices, alignment)
-    owner, side = layer.to(tl.int64) * max_requests + request, tl.load(records.sides + request)
+    recurrent_states = tl.load(layer_table + 3 * layer + 1).to(first_recurrent_states.dtype)
+    recurrent_states = tl.multiple_of(recurrent_states, alignment)
+    log_row = layer.to(tl.int64) * max_requests + request
+    buffer = tl.load(log.read_buffer + request)
     for tile in range(part, tiling.value_heads * tiling.tiles_a_head, tl.num_programs(0)):
         head, values, keys = find_tile(tile, tiling)
-        matrix = load_tile(matrices + source * matrix_stride, tile, tiling)
-        matrix = replay(matrix, records, owner, side, num_drafts, head, values, keys, tiling)
-        store_tile(matrices + target * matrix_stride, tile, matrix, tiling)
+        state = load_tile(recurrent_states + source * state_stride, tile, tiling)
+        state = replay(state, log, log_row, buffer, num_drafts, head, values, keys, tiling)
+        store_tile(recurrent_states + target * state_stride, tile, state, tiling)
 
-    inputs = tl.multiple_of(tl.load(directory + 3 * layer).to(first_inputs.dtype), alignment)
-    step = tl.cast(input_strides[1], tl.int64)
+    conv_states = tl.load(layer_table + 3 * layer).to(first_conv_states.dtype)
+    conv_states = tl.multiple_of(conv_states, alignment)
+    step = tl.cast(conv_strides[1], tl.int64)
     num_channels = 2 * tiling.key_heads * tiling.key_dim + tiling.value_heads * tiling.value_dim
     for first in range(part * block, num_channels, tl.num_programs(0) * block):
         channels = first + tl.arange(0, block)
-        places, is_channel = (
-            inputs + channels.to(tl.int64) * input_strides[2],
-            channels < num_channels,
-        )
+        is_channel = channels < num_channels
+        places = conv_states + channels.to(tl.int64) * conv_strides[2]
         # Oldest first, so that a shift inside one slot reads each input before overwriting it.
         for age in tl.static_range(history):
             kept = tl.load(
-                places + source * input_strides[0] + (num_drafts + age) * step, is_channel
+                places + source * conv_strides[0] + (num_drafts + age) * step, is_channel
             )
             tl.debug_barrier()
-            tl.store(places + target * input_strides[0] + age * step, kept, is_channel)
+            tl.store(places + target * conv_strides[0] + age * step, kept, is_channel)

@@ -25,18 +25,18 @@ def convolve(tokens: Tokens, taps: Tensor, inputs: Tensor, rows: Rows, records: 
     )
 
 
-def _plan(tokens: Tokens, taps: Tensor, inputs: Tensor, rows: Rows, records: Records) -> Plan:
+def _plan(tokens: Tokens, weights: Tensor, states: Tensor, rows: Rows, records: Records) -> Plan:
     checker, shape = records._checker, records._shape
     num_tokens, strides = checker.tokens(tokens)
-    checker.tensor("taps", taps, FLOATS, shape.channels, HISTORY + 1, is_dense=True)
-    num_slots, num_rows = checker.inputs(inputs), checker.rows(rows)
+    checker.tensor("taps", weights, FLOATS, shape.channels, HISTORY + 1, is_dense=True)
+    num_slots, num_rows = checker.conv_states(states), checker.rows(rows)
     arguments = (
         *row_arguments(rows, num_slots, num_tokens),
         *strides[:3],
-        inputs.stride(),
+        states.stride(),
         records._max_requests,
         records._buffers.pending,
-        tiling_of(shape, inputs.itemsize),
+        tiling_of(shape, states.itemsize),
         _CHANNELS_A_PROGRAM,
     )
     grid = triton.cdiv(shape.channels, _CHANNELS_A_PROGRAM), num_rows, 1
@@ -48,8 +48,8 @@ def _convolve(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
-    inputs: tl.tensor,
-    taps: tl.tensor,
+    conv_states: tl.tensor,
+    weights: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
     requests: tl.tensor,
@@ -61,7 +61,7 @@ def _convolve(
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
-    input_strides: tl.tuple,
+    state_strides: tl.tuple,
     max_requests: tl.tensor,
     pending: tl.tensor,
     tiling: tl.constexpr,
@@ -88,29 +88,29 @@ def _convolve(
     first_token = tl.where(is_q, q, tl.where(is_v, v, k))
     token_stride = tl.where(is_q, q_strides[0], tl.where(is_v, v_strides[0], k_strides[0]))
 
-    taps += channels * 4
-    tap_3 = tl.load(taps, is_channel, 0.0).to(tl.float32)
-    tap_2 = tl.load(taps + 1, is_channel, 0.0).to(tl.float32)
-    tap_1 = tl.load(taps + 2, is_channel, 0.0).to(tl.float32)
-    tap_0 = tl.load(taps + 3, is_channel, 0.0).to(tl.float32)
+    weights += channels * 4
+    weight_0 = tl.load(weights, is_channel, 0.0).to(tl.float32)
+    weight_1 = tl.load(weights + 1, is_channel, 0.0).to(tl.float32)
+    weight_2 = tl.load(weights + 2, is_channel, 0.0).to(tl.float32)
+    weight_3 = tl.load(weights + 3, is_channel, 0.0).to(tl.float32)
 
-    step = tl.cast(input_strides[1], tl.int64)
-    inputs += slot * input_strides[0] + channels.to(tl.int64) * input_strides[2]
-    history = inputs + tl.load(pending + request) * step
+    step = tl.cast(state_strides[1], tl.int64)
+    conv_states += slot * state_strides[0] + channels.to(tl.int64) * state_strides[2]
+    history = conv_states + tl.load(pending + request) * step
     ago_3 = tl.load(history, is_channel, 0.0).to(tl.float32)
     ago_2 = tl.load(history + step, is_channel, 0.0).to(tl.float32)
     ago_1 = tl.load(history + 2 * step, is_channel, 0.0).to(tl.float32)
     tl.debug_barrier()  # Every thread has read the history that is overwritten below.
-    tl.store(inputs, ago_2, is_channel)
-    tl.store(inputs + step, ago_1, is_channel)
+    tl.store(conv_states, ago_2, is_channel)
+    tl.store(conv_states + step, ago_1, is_channel)
 
     for position in range(start, stop):
         token, exists = find_token(index, position, num_tokens)
         places = first_token + token * token_stride
         now = tl.load(places, exists & is_channel, 0.0).to(tl.float32)
-        mixed = ago_3 * tap_3 + ago_2 * tap_2 + ago_1 * tap_1 + now * tap_0
+        mixed = ago_3 * weight_0 + ago_2 * weight_1 + ago_1 * weight_2 + now * weight_3
         tl.store(places, mixed * tl.sigmoid(mixed), exists & is_channel)
-        tl.store(inputs + (2 + position - start) * step, now, is_channel)
+        tl.store(conv_states + (2 + position - start) * step, now, is_channel)
         ago_3, ago_2, ago_1 = ago_2, ago_1, now
 
 

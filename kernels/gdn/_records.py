@@ -14,7 +14,7 @@ from kvtide.kernels._operands import FLOATS, INTEGERS, Shape
 _ROWS_A_PROGRAM = 256
 
 
-class Buffers(NamedTuple):
+class DraftLog(NamedTuple):
     """A draft turned the matrix S into `decay * S + update @ key.T`.
 
     Several programs read one key or decay while one of them writes the next step's, so those have
@@ -27,7 +27,7 @@ class Buffers(NamedTuple):
     """`[layer, request, side, draft, value head]`"""
     updates: Tensor
     """`[layer, request, draft, value head, value dim]`"""
-    sides: Tensor
+    read_buffer: Tensor
     """`[request]`: the side that the pending records are on."""
     pending: Tensor
     """`[request]`: how many accepted drafts the state in its slot lacks."""
@@ -54,11 +54,11 @@ class Records:
 
         each, drafts = (num_layers, max_requests), shape.max_drafts
         self._shape, self._max_requests = shape, max_requests
-        self._buffers = Buffers(
+        self._buffers = DraftLog(
             keys=zeros(dtype, *each, 2, drafts, shape.key_heads, shape.key_dim),
             decays=zeros(torch.float32, *each, 2, drafts, shape.value_heads),
             updates=zeros(torch.float32, *each, drafts, shape.value_heads, shape.value_dim),
-            sides=zeros(torch.int32, max_requests),
+            read_buffer=zeros(torch.int32, max_requests),
             pending=zeros(torch.int32, max_requests),
         )
         self._num_layers = num_layers
@@ -97,7 +97,7 @@ class Records:
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _accept(
-    records: tl.tuple,
+    log: tl.tuple,
     starts: tl.tensor,
     requests: tl.tensor,
     counts: tl.tensor,
@@ -112,5 +112,5 @@ def _accept(
     request = tl.load(requests + rows, exists, -1)
     has_run = (length > 0) & (request >= 0) & (request < max_requests)
     kept = tl.minimum(tl.load(counts + rows, exists, 0), tl.minimum(length, 1 + max_drafts))
-    tl.store(records.pending + request, tl.maximum(kept, 1) - 1, has_run)
-    tl.store(records.sides + request, 1 - tl.load(records.sides + request, has_run, 0), has_run)
+    tl.store(log.pending + request, tl.maximum(kept, 1) - 1, has_run)
+    tl.store(log.read_buffer + request, 1 - tl.load(log.read_buffer + request, has_run, 0), has_run)

@@ -11,7 +11,7 @@ from kvtide.kernels._records import Records
 from kvtide.kernels._rows import UNSPECIALIZED, find_row, find_token, row_arguments
 from kvtide.kernels._tiles import (
     NUM_WARPS,
-    find_record,
+    find_entry,
     find_tile,
     load_tile,
     replay,
@@ -51,7 +51,7 @@ def recur(
 def _plan(
     tokens: Tokens,
     gates: Gates,
-    matrices: Tensor,
+    states: Tensor,
     rows: Rows,
     records: Records,
     out: Tensor,
@@ -62,16 +62,16 @@ def _plan(
     out_strides = checker.by_value_head("out", out, FLOATS, num_tokens, shape.value_dim)
     checker.tensor("a_log", gates.a_log, FLOATS, shape.value_heads, is_dense=True)
     checker.tensor("dt_bias", gates.dt_bias, FLOATS, shape.value_heads, is_dense=True)
-    num_slots, num_rows = checker.matrices(matrices), checker.rows(rows)
+    num_slots, num_rows = checker.recurrent_states(states), checker.rows(rows)
 
-    tiling = tiling_of(shape, matrices.itemsize)
+    tiling = tiling_of(shape, states.itemsize)
     # The norm needs a head's whole output, so one program then takes the head's tiles in turn.
     num_tiles = 1 if norm is None else tiling.tiles_a_head
     arguments = (
         *row_arguments(rows, num_slots, num_tokens),
         Tokens._make(strides),
         out_strides,
-        matrices.stride(0),
+        states.stride(0),
         *norm_arguments(norm, checker, shape, num_tokens),
         records._max_requests,
         records._buffers,
@@ -94,7 +94,7 @@ def _recur(
     out: tl.tensor,
     a_log: tl.tensor,
     dt_bias: tl.tensor,
-    matrices: tl.tensor,
+    recurrent_states: tl.tensor,
     gate: tl.tensor,
     norm_weight: tl.tensor,
     starts: tl.tensor,
@@ -108,12 +108,12 @@ def _recur(
     num_tokens: tl.tensor,
     strides: tl.tuple,
     out_strides: tl.tuple,
-    matrix_stride: tl.tensor,
+    state_stride: tl.tensor,
     gate_strides: tl.tuple,
     eps: tl.tensor,
     is_silu: tl.tensor,
     max_requests: tl.tensor,
-    records: tl.tuple,
+    log: tl.tuple,
     beta_scale: tl.constexpr,
     tiling: tl.constexpr,
     num_tiles: tl.constexpr,
@@ -148,9 +148,9 @@ def _recur(
     v += key_head * strides.v[1] + member * strides.v[2]
     a += key_head * strides.a[1] + member * strides.a[2]
     b += key_head * strides.b[1] + member * strides.b[2]
-    matrices += slot * matrix_stride
-    owner = layer.to(tl.int64) * max_requests + request
-    side, pending = tl.load(records.sides + request), tl.load(records.pending + request)
+    recurrent_states += slot * state_stride
+    log_row = layer.to(tl.int64) * max_requests + request
+    buffer, pending = tl.load(log.read_buffer + request), tl.load(log.pending + request)
     rate = -tl.exp(tl.load(a_log + head).to(tl.float32))
     bias = tl.load(dt_bias + head).to(tl.float32)
 
@@ -161,8 +161,8 @@ def _recur(
         v_tile = v + values.to(tl.int64) * strides.v[3]
         out_tile = out + values.to(tl.int64) * out_strides[3]
 
-        matrix = load_tile(matrices, tile, tiling)
-        matrix = replay(matrix, records, owner, side, pending, head, values, keys, tiling)
+        state = load_tile(recurrent_states, tile, tiling)
+        state = replay(state, log, log_row, buffer, pending, head, values, keys, tiling)
         tl.debug_barrier()  # Every thread has read the updates that are overwritten below.
 
         for position in tl.range(start, stop, disable_licm=num_tiles > 1):
@@ -170,27 +170,27 @@ def _recur(
             query = tl.load(q + token * strides.q[0], exists & has_key, 0.0).to(tl.float32)
             key = tl.load(k + token * strides.k[0], exists & has_key, 0.0).to(tl.float32)
             value = tl.load(v_tile + token * strides.v[0], exists & has_value, 0.0).to(tl.float32)
-            time_step = tl.load(a + token * strides.a[0], exists, 0.0).to(tl.float32) + bias
-            strength = tl.sigmoid(tl.load(b + token * strides.b[0], exists, 0.0).to(tl.float32))
-            decay = tl.exp(rate * _softplus(time_step))
+            dt = tl.load(a + token * strides.a[0], exists, 0.0).to(tl.float32) + bias
+            beta = tl.sigmoid(tl.load(b + token * strides.b[0], exists, 0.0).to(tl.float32))
+            decay = tl.exp(rate * _softplus(dt))
 
             # Scaling the sums, and not the vectors, lets a record keep the key exactly as it came.
             key_scale, query_scale = _inverse_norm(key), _inverse_norm(query) * tiling.key_dim**-0.5
-            error = value - _sum_along_keys(matrix * key) * (decay * key_scale)
-            update = error * (strength * beta_scale * key_scale)
-            matrix = matrix * decay + update * key
-            output = _sum_along_keys(matrix * query) * query_scale
+            error = value - _sum_along_keys(state * key) * (decay * key_scale)
+            update = error * (beta * beta_scale * key_scale)
+            state = state * decay + update * key
+            output = _sum_along_keys(state * query) * query_scale
             tl.store(out_tile + token * out_strides[0], output, exists & has_value)
 
             if position == start:
-                store_tile(matrices, tile, matrix, tiling)
+                store_tile(recurrent_states, tile, state, tiling)
             else:
                 draft = position - start - 1
-                record = find_record(records, owner, 1 - side, draft, head, values, keys, tiling)
+                entry = find_entry(log, log_row, 1 - buffer, draft, head, values, keys, tiling)
                 is_first_tile = tile % tiling.tiles_a_head == 0
-                tl.store(record[0], key, has_key & is_first_tile & (member == 0))
-                tl.store(record[1], decay, is_first_tile)
-                tl.store(record[2], update, has_value)
+                tl.store(entry[0], key, has_key & is_first_tile & (member == 0))
+                tl.store(entry[1], decay, is_first_tile)
+                tl.store(entry[2], update, has_value)
 
     if gate is not None:
         gate += key_head * gate_strides[1] + member * gate_strides[2]

@@ -90,10 +90,10 @@ def _in_slot(tile: tl.tensor, tiling: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def find_record(
-    records: tl.tuple,
-    owner: tl.tensor,
-    side: tl.tensor,
+def find_entry(
+    log: tl.tuple,
+    log_row: tl.tensor,
+    buffer: tl.tensor,
     draft: tl.tensor,
     head: tl.tensor,
     values: tl.tensor,
@@ -101,22 +101,22 @@ def find_record(
     tiling: tl.constexpr,
 ) -> tl.tuple:
     """Pointers to a draft's key, decay and update. `owner` counts layers, then requests."""
-    sided = (owner * 2 + side) * tiling.max_drafts + draft
-    key_head = sided * tiling.key_heads + head // (tiling.value_heads // tiling.key_heads)
-    value_head = (owner * tiling.max_drafts + draft) * tiling.value_heads + head
+    buffered = (log_row * 2 + buffer) * tiling.max_drafts + draft
+    key_head = buffered * tiling.key_heads + head // (tiling.value_heads // tiling.key_heads)
+    value_head = (log_row * tiling.max_drafts + draft) * tiling.value_heads + head
     return (
-        records.keys + key_head * tiling.key_dim + keys,
-        records.decays + sided * tiling.value_heads + head,
-        records.updates + value_head * tiling.value_dim + values,
+        log.keys + key_head * tiling.key_dim + keys,
+        log.decays + buffered * tiling.value_heads + head,
+        log.updates + value_head * tiling.value_dim + values,
     )
 
 
 @triton.jit
 def replay(
-    matrix: tl.tensor,
-    records: tl.tuple,
-    owner: tl.tensor,
-    side: tl.tensor,
+    state: tl.tensor,
+    log: tl.tuple,
+    log_row: tl.tensor,
+    buffer: tl.tensor,
     count: tl.tensor,
     head: tl.tensor,
     values: tl.tensor,
@@ -124,7 +124,7 @@ def replay(
     tiling: tl.constexpr,
 ) -> tl.tensor:
     for draft in range(count):
-        key, decay, update = find_record(records, owner, side, draft, head, values, keys, tiling)
+        key, decay, update = find_entry(log, log_row, buffer, draft, head, values, keys, tiling)
         key = tl.load(key, keys < tiling.key_dim, 0.0).to(tl.float32)
-        matrix = matrix * tl.load(decay) + tl.load(update, values < tiling.value_dim, 0.0) * key
-    return matrix
+        state = state * tl.load(decay) + tl.load(update, values < tiling.value_dim, 0.0) * key
+    return state

@@ -61,7 +61,7 @@ class Pair:
         mixed = causal_conv1d_update(
             qkv.clone(),
             self.inputs.mT,
-            self.ours.taps,
+            self.ours.conv_weights,
             activation="silu",
             conv_state_indices=self.table[:, 0],
             num_accepted_tokens=self.counts,
@@ -158,7 +158,7 @@ def test_the_gpu_benchmark_goes_on_without_a_kernel_that_cannot_run(step, monkey
     assert "with norm: vLLM's kernel cannot run" in capsys.readouterr().out
     milliseconds = iter([0.1, 0.15, 0.2])
     monkeypatch.setattr("triton.testing.do_bench_cudagraph", lambda *_, **__: next(milliseconds))
-    assert gdn_kernels.measure([step], comparisons, peak=step.matrices[0].nbytes / 25) == (
+    assert gdn_kernels.measure([step], comparisons, peak=step.states[0].nbytes / 25) == (
         "mixed   100.0 us,  50% of the bandwidth, vLLM   150.0 us (1.50x); "
         "with norm   200.0 us,  25% of the bandwidth"
     )

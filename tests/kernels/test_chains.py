@@ -195,7 +195,7 @@ def test_an_empty_null_or_impossible_row_touches_no_state(device, starts, slot, 
     before, values = contents(chain), tokens.v.clone()
     rows = Rows(*(integers(it, device) for it in (starts, [slot], [number])))
     out = torch.full((8, 2, 8), 7.0, device=device)
-    kernels.convolve(tokens, chain.taps, chain.states.inputs, rows, chain.records)
+    kernels.convolve(tokens, chain.conv_weights, chain.states.inputs, rows, chain.records)
     kernels.recur(tokens, chain.gates, chain.states.matrices, rows, chain.records, 0, out[1:7])
     expected = torch.full_like(out, 7.0)
     if filler is not None:
@@ -210,7 +210,7 @@ def test_a_token_outside_the_batch_is_not_touched(device):
     tokens, before = Tokens(*(tensor[1:3] for tensor in padded)), padded.v.clone()
     rows = Rows(*(integers(it, device) for it in ([0, 3], [1], [0], [0, -1, 2])))
     out = torch.zeros(4, 2, 8, device=device)
-    kernels.convolve(tokens, chain.taps, chain.states.inputs, rows, chain.records)
+    kernels.convolve(tokens, chain.conv_weights, chain.states.inputs, rows, chain.records)
     kernels.recur(tokens, chain.gates, chain.states.matrices, rows, chain.records, 0, out[1:3])
     assert out.flatten(1).any(dim=1).tolist() == [False, True, False, False]
     assert torch.equal(padded.v[[0, 2, 3]], before[[0, 2, 3]])

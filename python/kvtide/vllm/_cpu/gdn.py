@@ -25,12 +25,12 @@ class _Run(NamedTuple):
 
     rows: torch.Tensor
     """Where its tokens are in the batch."""
-    read_inputs: tuple[int, int] | None
+    read_conv: tuple[int, int] | None
     """The block and the offset in it of the convolution's history. None at a prompt's start."""
-    read_matrix: int | None
-    write_inputs: dict[int, slice]
+    read_recurrent: int | None
+    write_conv: dict[int, slice]
     """For each block, what it keeps of the history followed by the run's own inputs."""
-    write_matrix: dict[int, int]
+    write_recurrent: dict[int, int]
     """For each count of tokens, the block that keeps the matrix as it is after them."""
 
 
@@ -62,11 +62,11 @@ class TorchGatedDeltaNet(QwenGatedDeltaNetAttention):
     def _convolve(self, run: _Run, inputs: torch.Tensor) -> torch.Tensor:
         blocks = self.kv_cache[0].mT if is_conv_state_dim_first() else self.kv_cache[0]
         history = inputs.new_zeros(self.conv_kernel_size - 1, inputs.shape[1])
-        if run.read_inputs is not None:
-            block, offset = run.read_inputs
+        if run.read_conv is not None:
+            block, offset = run.read_conv
             history.copy_(blocks[block, offset : offset + len(history)])
         inputs = torch.cat((history, inputs))
-        for block, span in run.write_inputs.items():
+        for block, span in run.write_conv.items():
             kept = inputs[span]
             blocks[block, : len(kept)] = kept
         return reference.convolve(inputs, self.conv1d.get_parameter("weight")[:, 0])
@@ -77,14 +77,14 @@ class TorchGatedDeltaNet(QwenGatedDeltaNetAttention):
         blocks = self.kv_cache[1]
         (q,), (k,), (v,) = self.rearrange_mixed_qkv(mixed)  # type: ignore[no-untyped-call]
         first = mixed.new_zeros(blocks.shape[1:])
-        if run.read_matrix is not None:
-            first.copy_(blocks[run.read_matrix])
+        if run.read_recurrent is not None:
+            first.copy_(blocks[run.read_recurrent])
         steps = reference.recur(Tokens(q, k, v, a, b), Gates(self.A_log, self.dt_bias), first)
         outputs = torch.empty_like(v)
-        for token, (output, matrix) in enumerate(steps):
+        for token, (output, state) in enumerate(steps):
             outputs[token] = output
-            if token + 1 in run.write_matrix:
-                blocks[run.write_matrix[token + 1]] = matrix
+            if token + 1 in run.write_recurrent:
+                blocks[run.write_recurrent[token + 1]] = state
         return outputs
 
 
@@ -100,10 +100,10 @@ def _speculative_runs(batch: GDNAttentionMetadata, history: int) -> Iterator[_Ru
         last_accepted = int(batch.num_accepted_tokens[request]) - 1
         yield _Run(
             rows,
-            read_inputs=(blocks[0], last_accepted),
-            read_matrix=blocks[last_accepted],
-            write_inputs={blocks[0]: slice(1, history + len(rows))},
-            write_matrix=dict(enumerate(blocks, start=1)),
+            read_conv=(blocks[0], last_accepted),
+            read_recurrent=blocks[last_accepted],
+            write_conv={blocks[0]: slice(1, history + len(rows))},
+            write_recurrent=dict(enumerate(blocks, start=1)),
         )
 
 
@@ -118,10 +118,10 @@ def _plain_runs(batch: GDNAttentionMetadata, history: int) -> Iterator[_Run]:
             stops[count] = int(batch.checkpoint.state_indices[request])
         yield _Run(
             rows,
-            read_inputs=(block, 0) if resumes else None,
-            read_matrix=block if resumes else None,
-            write_inputs={into: slice(count, count + history) for count, into in stops.items()},
-            write_matrix=stops,
+            read_conv=(block, 0) if resumes else None,
+            read_recurrent=block if resumes else None,
+            write_conv={into: slice(count, count + history) for count, into in stops.items()},
+            write_recurrent=stops,
         )
 
 

@@ -27,9 +27,9 @@ def _before_the_cache_is_planned(engine: Any, executor: Any) -> object:
         if _insists(config):
             logger.info('"gdn" has no effect: no Gated DeltaNet layer has drafts to verify')
         return executor
-    reason = _why_not(config) or next(filter(None, executor.collective_rpc(_examine)), None)
+    reason = _why_not(config) or next(filter(None, executor.collective_rpc(_probe)), None)
     if reason is None:
-        num_bytes = max(executor.collective_rpc(_adopt))
+        num_bytes = max(executor.collective_rpc(_install))
         logger.info(
             "kvtide's kernels verify the drafts in Gated DeltaNet layers, with %s of records",
             format_size(num_bytes),
@@ -79,13 +79,13 @@ def _has_layers(worker: Any) -> bool:
     return bool(find_layers(worker.vllm_config))
 
 
-def _examine(worker: Any) -> str | None:
-    from kvtide.vllm._gdn.worker import examine
+def _probe(worker: Any) -> str | None:
+    from kvtide.vllm._gdn.worker import probe
 
-    return examine(worker.model_runner)
+    return probe(worker.model_runner)
 
 
-def _adopt(worker: Any) -> int:
-    from kvtide.vllm._gdn.worker import adopt
+def _install(worker: Any) -> int:
+    from kvtide.vllm._gdn.worker import install
 
-    return adopt(worker.model_runner)
+    return install(worker.model_runner)

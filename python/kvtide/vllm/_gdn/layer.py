@@ -30,7 +30,7 @@ class ReplayingLayer(QwenGatedDeltaNetAttention):
     _number: int
 
     @staticmethod
-    def adopt(
+    def install(
         stock: QwenGatedDeltaNetAttention, records: kernels.Records, number: int
     ) -> "ReplayingLayer":
         stock.__class__ = _in_front_of(type(stock))
@@ -40,8 +40,8 @@ class ReplayingLayer(QwenGatedDeltaNetAttention):
 
     @property
     def states(self) -> kernels.States:
-        inputs, matrices = self.kv_cache
-        return kernels.States(inputs.mT if is_conv_state_dim_first() else inputs, matrices)
+        conv, recurrent = self.kv_cache
+        return kernels.States(conv.mT if is_conv_state_dim_first() else conv, recurrent)
 
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
         stock = super().get_kv_cache_config(vllm_config)
@@ -88,17 +88,17 @@ class ReplayingLayer(QwenGatedDeltaNetAttention):
         self, batch: Any, tokens: kernels.Tokens, out: Tensor, norm: kernels.GatedNorm | None = None
     ) -> None:
         """Two launches, on views of the buffers that vLLM keeps in place for CUDA graphs."""
-        num_rows, (inputs, matrices) = batch.num_spec_decodes, self.states
+        num_rows, (conv_states, recurrent_states) = batch.num_spec_decodes, self.states
         rows = kernels.Rows(
             starts=batch.spec_query_start_loc[: num_rows + 1],
             slots=batch.spec_state_indices_tensor[:num_rows, 0],
             requests=batch.num_accepted_tokens[:num_rows],  # See ReplayingModelState.prepare_attn.
             tokens=batch.spec_token_indx if batch.num_prefills else None,
         )
-        taps = cast(Tensor, self.conv1d.weight).flatten(1)
+        conv_weights = cast(Tensor, self.conv1d.weight).flatten(1)
         gates = kernels.Gates(self.A_log, self.dt_bias, self.beta_scale)
-        kernels.convolve(tokens, taps, inputs, rows, self._records)
-        kernels.recur(tokens, gates, matrices, rows, self._records, self._number, out, norm)
+        kernels.convolve(tokens, conv_weights, conv_states, rows, self._records)
+        kernels.recur(tokens, gates, recurrent_states, rows, self._records, self._number, out, norm)
 
 
 @functools.cache

@@ -29,7 +29,9 @@ class ReplayingModelState(MambaHybridModelState):
     _committer: kernels.Committer | None
 
     @classmethod
-    def adopt(cls, runner: Any, records: kernels.Records, layers: Sequence[ReplayingLayer]) -> None:
+    def install(
+        cls, runner: Any, records: kernels.Records, layers: Sequence[ReplayingLayer]
+    ) -> None:
         state = runner.model_state
         state.__class__ = cls
         state._runner, state._records, state._layers = runner, records, layers

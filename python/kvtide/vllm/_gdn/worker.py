@@ -12,7 +12,7 @@ from kvtide.vllm._gdn.steps import ReplayingModelState
 from kvtide.vllm._seams import GDN_SEAMS, first_fault
 
 
-def examine(runner: Any) -> str | None:
+def probe(runner: Any) -> str | None:
     """The reason why this worker cannot use the kernels, if there is one. It changes nothing."""
     config, layers = runner.vllm_config, find_layers(runner.vllm_config)
     if fault := first_fault(GDN_SEAMS):
@@ -35,11 +35,11 @@ def examine(runner: Any) -> str | None:
     return None
 
 
-def adopt(runner: Any) -> int:
+def install(runner: Any) -> int:
     """Returns the records' bytes, which vLLM's profiling will find taken."""
     layers, dtype = find_layers(runner.vllm_config), runner.vllm_config.model_config.dtype
     shape = shape_of(layers[0])
     records = kernels.Records(shape, len(layers), runner.max_num_reqs, dtype, runner.device)
-    replaying = [ReplayingLayer.adopt(it, records, number) for number, it in enumerate(layers)]
-    ReplayingModelState.adopt(runner, records, replaying)
+    replaying = [ReplayingLayer.install(it, records, number) for number, it in enumerate(layers)]
+    ReplayingModelState.install(runner, records, replaying)
     return records.nbytes
