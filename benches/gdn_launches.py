@@ -27,7 +27,7 @@ Call = Callable[[], object]
 
 def paths(stack: ExitStack) -> dict[str, dict[str, Call]]:
     """Both sides' calls for one request, on each of the layer's two paths for drafts."""
-    # These come after the stub, since they could load a real driver.
+    # These imports come after the stub's loading, since they could load a real driver.
     import torch
     from vllm import forward_context
     from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as stock
@@ -140,13 +140,13 @@ def main() -> None:
     num_launches = stub_driver.load()
 
     def counts(call: Call) -> dict[str, int]:
-        call()  # This one compiles.
+        call()  # The first call compiles.
         before, num_calls = num_launches.value, count_function_calls(call)
         return {"launches": num_launches.value - before, "function calls": num_calls}
 
     with ExitStack() as stack:
         calls = paths(stack)
-        stub_driver.activate()  # Any sooner, vLLM would ask about the GPU as it is imported.
+        stub_driver.activate()  # vLLM is imported first, or it would ask about the GPU.
         found = {path: {side: counts(it) for side, it in calls[path].items()} for path in calls}
         if wants_counts:
             print(json.dumps(found))

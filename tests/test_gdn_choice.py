@@ -1,4 +1,4 @@
-"""When the Gated DeltaNet kernels are used, and the settings that the other engines lack."""
+"""The choice of the Gated DeltaNet kernels, and the settings that other tests' engines lack."""
 
 import random
 from contextlib import contextmanager

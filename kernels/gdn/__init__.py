@@ -1,7 +1,8 @@
 """Triton kernels for Gated DeltaNet under speculative decoding. They need torch and triton only.
 
-A step reads a request's state once and writes it once, as it is after the step's first token, which
-is never rejected. Each draft leaves a small record, and the next step replays the accepted ones.
+A step reads a request's recurrent state once and writes it once, as it is after the step's first
+token, which is never rejected. Each draft leaves a small entry in a draft log (`Records`), and the
+next step replays the accepted entries, as a database replays a redo log.
 """
 
 from kvtide.kernels import reference

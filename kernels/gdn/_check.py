@@ -1,4 +1,4 @@
-"""The kernels against the float64 reference, over a seeded chain of steps."""
+"""The kernels' self-test: a seeded chain of steps, compared with the float64 reference."""
 
 import copy
 import random
@@ -38,7 +38,10 @@ class _State(NamedTuple):
 
 
 class Chain:
-    """One layer. Request `r` runs in slot `1 + r`, and has its checkpoints as far again."""
+    """A chain runs steps in one layer, and compares each output and state with the reference.
+
+    Request `r` runs in slot `1 + r`, and its checkpoints go to slot `1 + r + num_requests`.
+    """
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class Chain:
         self.step({request: (length, choose(1, length)) for request, length in lengths.items()})
 
     def step(self, plan: dict[int, tuple[int, int]]) -> None:
-        """`plan` has each request's number of tokens, and how many of them are accepted."""
+        """Runs one step. `plan` has each request's number of tokens, and how many are accepted."""
         lengths, counts = zip(*plan.values(), strict=True)
         starts = [0, *accumulate(lengths)]
         # Every other step is mixed with ordinary requests. Each kind has its own binaries.

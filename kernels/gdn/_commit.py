@@ -1,4 +1,9 @@
-"""Whole states from a slot and its records, for checkpoints and for any other reader."""
+"""The commit of logged drafts to a state slot, for checkpoints and for any other reader.
+
+A commit replays the first `count - 1` entries of the draft log onto the source slot's state, and
+stores the result in the target slot. For example, a step accepts four tokens and a block ends after
+the third. The slot has the state after the first, so the checkpoint takes two entries.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,16 +17,16 @@ from kvtide.kernels._operands import HISTORY, INTEGERS, States
 from kvtide.kernels._records import Records
 from kvtide.kernels._tiles import NUM_WARPS, find_tile, load_tile, replay, store_tile, tiling_of
 
-# Most rows have nothing to commit, and each of their programs still costs a little.
+# A program takes several tiles, since most rows commit nothing and still pay for their programs.
 _TILES_A_PROGRAM = 8
 _CHANNELS_A_PASS = 1024
 
 
 class Committer:
-    """Commits in all layers with one launch. `layers` are in the order of the records' layers.
+    """A committer writes accepted drafts to the state slots of all layers, with one launch.
 
-    If a request has different slots in different layers, `groups` numbers each layer's group, and
-    slots are given as `[group, row]`.
+    `layers` are in the order of the records' layers. If a request has different slots in different
+    layers, `groups` numbers each layer's group, and slots are given as `[group, row]`.
     """
 
     def __init__(
@@ -48,10 +53,11 @@ class Committer:
         )
 
     def commit(self, requests: Tensor, sources: Tensor, targets: Tensor, counts: Tensor) -> None:
-        """After `accept`, gives each target slot the state after `counts[row]` tokens of the step.
+        """Gives each target slot the state after `counts[row]` tokens of the step.
 
-        A count must not exceed the accepted one, and 0 skips the row. `sources` are the requests'
-        own slots. Where that is the target too, the request goes on from the committed state.
+        Call it after `accept`. A count must not exceed the accepted one, and 0 skips the row.
+        `sources` are the requests' own slots. Where a source is the target too, the request goes
+        on from the committed state.
         """
         records, (conv_states, recurrent_states) = self._records, self._layers[0]
         checker, tiling = records._checker, tiling_of(records._shape, recurrent_states.itemsize)
@@ -84,7 +90,7 @@ class Committer:
         )
 
     def flush(self, requests: Tensor, slots: Tensor) -> None:
-        """Applies all that is pending, so that other code can read these slots or use them."""
+        """Applies all pending drafts to these slots, so that other code can read or use them."""
         self._records._checker.requests(requests)
         pending = self._records._buffers.pending[requests.clamp(0, self._records._max_requests - 1)]
         self.commit(requests, slots, slots, pending + 1)
@@ -145,7 +151,7 @@ def _commit(
         channels = first + tl.arange(0, block)
         is_channel = channels < num_channels
         places = conv_states + channels.to(tl.int64) * conv_strides[2]
-        # Oldest first, so that a shift inside one slot reads each input before overwriting it.
+        # The copy goes oldest first, so a shift inside one slot reads each input before it is lost.
         for age in tl.static_range(history):
             kept = tl.load(
                 places + source * conv_strides[0] + (num_drafts + age) * step, is_channel

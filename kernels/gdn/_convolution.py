@@ -1,4 +1,13 @@
-"""The causal convolution before the recurrence. It rolls back by where it starts to read."""
+"""The depthwise causal conv1d before the recurrence, with a rollback of rejected drafts.
+
+For each channel, with the weights `w` and the inputs `x`:
+
+    y[t] = silu(w[0] * x[t - 3] + w[1] * x[t - 2] + w[2] * x[t - 1] + w[3] * x[t])
+
+A conv state holds the three inputs that end with the step's first token, and then the drafts'. The
+next step starts to read at the number of accepted drafts. For example, after the token x5 and the
+drafts x6 to x8, the state is `[x3 x4 x5 x6 x7 x8]`. If two are accepted, it reads `[x5 x6 x7]`.
+"""
 
 import triton
 import triton.language as tl

@@ -2,7 +2,8 @@
 
 A launch's checks, grid, scalar arguments and binary depend on its tensors' metadata, and not on
 their contents. All layers of a step have the same metadata. So the first layer checks its operands
-and has Triton choose a binary, and the others hand their own tensors straight to that binary.
+and has Triton choose a binary, and the others hand their own tensors straight to that binary. For
+example, an eager step of 36 layers makes one plan for each kernel, and reuses it 35 times.
 """
 
 from collections.abc import Callable, Mapping, Sequence

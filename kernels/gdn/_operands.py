@@ -1,4 +1,4 @@
-"""What the kernels work on."""
+"""The kernels' operands, with their layouts."""
 
 from dataclasses import asdict, dataclass
 from math import prod
@@ -11,14 +11,14 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
 
 HISTORY = 3
-"""The inputs before a token that its convolution sees."""
+"""The number of earlier inputs that a token's convolution sees."""
 
 _MAX_KEY_DIM = 256
 
 
 @dataclass(frozen=True)
 class Shape:
-    """One rank's share of a layer."""
+    """The sizes of one layer on one tensor-parallel rank."""
 
     key_heads: int
     value_heads: int
@@ -39,15 +39,15 @@ class Shape:
 
     @property
     def channels(self) -> int:
-        """The convolution's: all queries, then all keys, then all values."""
+        """The number of the convolution's channels: all queries, then keys, then values."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     def split(self, qkv: Tensor, a: Tensor, b: Tensor) -> "Tokens":
-        """Views of `qkv`, which is `[token, channel]`."""
+        """Splits `qkv`, which is `[token, channel]`, into views of q, k and v."""
         if qkv.shape[1:] != (self.channels,):
             found = list(qkv.shape)
             raise ValueError(f"qkv must have the shape [any, {self.channels}], got {found}")
-        if self.key_dim == self.value_dim:  # The usual case, in half the calls to torch
+        if self.key_dim == self.value_dim:  # Equal dims, as is usual, take half the calls to torch.
             heads = qkv.view(qkv.shape[0], 2 * self.key_heads + self.value_heads, self.key_dim)
             q, k, v = heads.split_with_sizes([self.key_heads, self.key_heads, self.value_heads], 1)
             return Tokens(q, k, v, a, b)
@@ -94,19 +94,19 @@ class States(NamedTuple):
     """A layer's state slots. Slot 0 is null."""
 
     inputs: Tensor
-    """The convolution's, `[slot, 3 + max drafts, channel]`. The first 3 are the history."""
+    """The conv states, `[slot, 3 + max drafts, channel]`. The first 3 are the history."""
     matrices: Tensor
-    """`[slot, value head, value dim, key dim]`, contiguous inside a slot."""
+    """The recurrent states, `[slot, value head, value dim, key dim]`, contiguous inside a slot."""
 
 
 class Rows(NamedTuple):
     """The requests of a step. Each has one token and then its drafts, or nothing."""
 
     starts: Tensor
-    """`[row + 1]`: where each row starts in `tokens`."""
+    """The offset in `tokens` at which each row starts, and then the last row's end."""
     slots: Tensor
-    """`[row]`: where its state is. 0 or less for a row that is only padding."""
+    """Each row's state slot, which is 0 or less for a row that is only padding."""
     requests: Tensor
-    """`[row]`: the number under which its records are kept."""
+    """Each row's request number, which indexes the draft log."""
     tokens: Tensor | None = None
-    """Where the rows' tokens are in the batch, if not in order from its start."""
+    """The places of the rows' tokens in the batch, or None if they are in order from its start."""

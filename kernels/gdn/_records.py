@@ -1,4 +1,4 @@
-"""What each draft did to a state, kept until it is known whether the draft was accepted."""
+"""The draft log: what each draft did to a state, kept until the draft is accepted or rejected."""
 
 from typing import NamedTuple
 
@@ -15,26 +15,26 @@ _ROWS_A_PROGRAM = 256
 
 
 class DraftLog(NamedTuple):
-    """A draft turned the matrix S into `decay * S + update @ key.T`.
+    """The draft log's tensors. A draft turned the state S into `decay * S + outer(update, key)`.
 
-    Several programs read one key or decay while one of them writes the next step's, so those have
-    two sides. Only one program touches an update.
+    Keys and decays are double-buffered, because several programs read one of them while another
+    writes the next step's. Updates are not, because only one program touches each.
     """
 
     keys: Tensor
-    """`[layer, request, side, draft, key head, key dim]`"""
+    """The drafts' keys, `[layer, request, buffer, draft, key head, key dim]`."""
     decays: Tensor
-    """`[layer, request, side, draft, value head]`"""
+    """The drafts' decays, `[layer, request, buffer, draft, value head]`."""
     updates: Tensor
-    """`[layer, request, draft, value head, value dim]`"""
+    """The drafts' updates, `[layer, request, draft, value head, value dim]`."""
     read_buffer: Tensor
-    """`[request]`: the side that the pending records are on."""
+    """The buffer, 0 or 1, that holds each request's pending entries."""
     pending: Tensor
-    """`[request]`: how many accepted drafts the state in its slot lacks."""
+    """The number of accepted drafts that each request's stored state still lacks."""
 
 
 class Records:
-    """The records of all layers, for requests numbered from 0. `dtype` is that of q, k and v."""
+    """The draft log of all layers, for requests numbered from 0. `dtype` is that of q, k and v."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Records:
         )
 
     def forget(self, request: int) -> None:
-        """Drops what is pending, so that the number can serve another request."""
+        """Drops a request's pending drafts, so that its number can serve another request."""
         if not 0 <= request < self._max_requests:
             raise IndexError(f"there is no request {request} among {self._max_requests}")
         self._buffers.pending[request].zero_()

@@ -1,4 +1,19 @@
-"""Gating, normalisation and the delta rule in one kernel, which reads and writes a state once."""
+"""The gated delta rule in one kernel, which reads and writes each recurrent state once.
+
+For each value head, with the state `S` of shape `[value dim, key dim]` and L2-normalised q and k:
+
+    decay = exp(-exp(A_log) * softplus(a + dt_bias))
+    beta  = sigmoid(b) * beta_scale
+    u     = beta * (v - decay * S @ k)
+    S     = decay * S + outer(u, k)
+    o     = S @ q / sqrt(key dim)
+
+For example, take `S = [[4, 2]]`, `k = (1, 0)`, `v = 6` and `decay = beta = 0.5`. The decayed state
+`[[2, 1]]` predicts 2 for that key, so `u = 0.5 * (6 - 2) = 2`, and the new state is `[[4, 1]]`.
+
+A draft's `(k, decay, u)` is enough to repeat its change to `S`. The kernel logs those, and stores
+`S` only after the row's first token.
+"""
 
 import triton
 import triton.language as tl
@@ -30,11 +45,11 @@ def recur(
     out: Tensor,
     norm: GatedNorm | None = None,
 ) -> None:
-    """Runs each row from its request's state, and writes its tokens' places in `out`.
+    """Runs each row from its request's state, and writes its tokens' outputs to `out`.
 
     `out` is shaped like `tokens.v`. With `norm`, the same launch applies it to the outputs.
     A row with a null slot gets zeros. One that is too long, or whose slot or request does not
-    exist, gets NaN. Neither changes a state or a record.
+    exist, gets NaN. Neither changes a state or the draft log.
     """
     if not 0 <= layer < records._num_layers:
         raise IndexError(f"there is no layer {layer} among {records._num_layers}")
@@ -80,7 +95,7 @@ def _plan(
         num_tiles,
     )
     grid = shape.value_heads * tiling.tiles_a_head // num_tiles, num_rows, 1
-    # With 128 registers a thread, two programs fit on a multiprocessor.
+    # The register limit lets two programs share a multiprocessor.
     return Plan(grid, arguments, {"num_warps": NUM_WARPS, "maxnreg": 128})
 
 
@@ -154,7 +169,7 @@ def _recur(
     rate = -tl.exp(tl.load(a_log + head).to(tl.float32))
     bias = tl.load(dt_bias + head).to(tl.float32)
 
-    # With several tiles, addresses that are hoisted out of these two loops would spill.
+    # Loop-invariant code motion is off, since with several tiles the hoisted addresses spill.
     for part in tl.range(num_tiles, disable_licm=True):
         tile, values = first_tile + part, first_values + part * tiling.num_rows
         has_value = values < tiling.value_dim
@@ -174,7 +189,7 @@ def _recur(
             beta = tl.sigmoid(tl.load(b + token * strides.b[0], exists, 0.0).to(tl.float32))
             decay = tl.exp(rate * _softplus(dt))
 
-            # Scaling the sums, and not the vectors, lets a record keep the key exactly as it came.
+            # The L2 norms scale the sums and not the vectors, so the log keeps the key unrounded.
             key_scale, query_scale = _inverse_norm(key), _inverse_norm(query) * tiling.key_dim**-0.5
             error = value - _sum_along_keys(state * key) * (decay * key_scale)
             update = error * (beta * beta_scale * key_scale)

@@ -1,4 +1,4 @@
-"""How a kernel finds its row and the row's tokens. No index that it is given can take it astray."""
+"""The lookup of a program's row and its tokens, with a bounds check on every index."""
 
 import triton
 import triton.language as tl
@@ -9,11 +9,11 @@ UNSPECIALIZED = [
     *("starts", "slots", "requests", "index"),
     *("slot_stride", "num_slots", "num_indexed", "num_tokens"),
 ]
-"""These change while serving. Triton would stop to compile for each new alignment or size of 1."""
+"""The arguments that change while serving. Triton would compile again for each new alignment."""
 
 
 def row_arguments(rows: Rows, num_slots: int, num_tokens: int) -> tuple[int, int, int, int]:
-    """The four scalars above, to be unpacked: Triton always specializes on a tuple's parts."""
+    """The rows' scalar arguments. Unpack them, since Triton specializes on a tuple's parts."""
     num_indexed = num_tokens if rows.tokens is None else len(rows.tokens)
     return rows.slots.stride(0), num_slots, num_indexed, num_tokens
 
@@ -27,7 +27,7 @@ def find_row(
     limits: tl.tuple,
     max_drafts: tl.constexpr,
 ) -> tl.tuple:
-    """This program's row: its span in the index, slot and request, and whether all are in range."""
+    """This program's row: its start, stop, slot and request, and whether all are in range."""
     num_indexed, num_slots, max_requests = limits
     row = tl.program_id(1).to(tl.int64)
     start, stop = tl.load(starts + row), tl.load(starts + row + 1)
@@ -41,6 +41,6 @@ def find_row(
 
 @triton.jit
 def find_token(index: tl.tensor, position: tl.tensor, num_tokens: tl.tensor) -> tl.tuple:
-    """The one index for q, k, v, both gates and the output, so that none can be left behind."""
+    """A token's place in the batch, and whether it exists. All of its operands use this index."""
     token = position if index is None else tl.load(index + position)
     return token.to(tl.int64), (token >= 0) & (token < num_tokens)

@@ -1,7 +1,9 @@
-"""A program's tile of a state matrix, and the replay of records onto it.
+"""The tiling of a recurrent state, and the replay of the draft log onto a tile.
 
 A tile is `[chunk of the key dim, value dim, place in the chunk]`. Triton spreads only the last two
-over threads, so most of a sum along the key dim happens inside one thread.
+axes over threads, so most of a sum along the key dim happens inside one thread. For example, a
+float32 head of 128 by 128 has two tiles of `[4, 64, 32]`. Each of 256 threads holds 16 keys of 2
+values, and a sum over 128 keys ends with 3 shuffles among 8 threads.
 
 A tile is loaded and stored with its first two axes merged. Triton takes a tensor's layout from its
 load, and given three axes, 3.6 spreads the chunks over threads where 3.8 spreads the values.
@@ -16,10 +18,10 @@ import triton.language as tl
 from kvtide.kernels._operands import Shape
 
 _MAX_ROWS = 64
-_CHUNK_BYTES = 128  # A cache line
+_CHUNK_BYTES = 128  # A chunk is one cache line.
 
-# With fewer threads than twice a key's length, Triton spreads the key dim over the warps, and a
-# token takes six times the instructions.
+# A program needs twice as many threads as a key has numbers. With fewer, Triton spreads the key dim
+# over the warps, and a token takes six times the instructions.
 NUM_WARPS = 8
 
 
@@ -57,7 +59,7 @@ def tiling_of(shape: Shape, itemsize: int) -> Tiling:
 
 @triton.jit
 def find_tile(tile: tl.tensor, tiling: tl.constexpr) -> tl.tuple:
-    """Its value head, and its places along the value dim and the key dim."""
+    """A tile's value head, and its indices along the value dim and the key dim."""
     first_row = tile % tiling.tiles_a_head * tiling.num_rows
     values = first_row + tl.arange(0, tiling.num_rows)[None, :, None]
     chunks = tl.arange(0, tiling.num_chunks)[:, None, None]
@@ -100,7 +102,7 @@ def find_entry(
     keys: tl.tensor,
     tiling: tl.constexpr,
 ) -> tl.tuple:
-    """Pointers to a draft's key, decay and update. `owner` counts layers, then requests."""
+    """Pointers to a draft's key, decay and update. `log_row` counts layers, then requests."""
     buffered = (log_row * 2 + buffer) * tiling.max_drafts + draft
     key_head = buffered * tiling.key_heads + head // (tiling.value_heads // tiling.key_heads)
     value_head = (log_row * tiling.max_drafts + draft) * tiling.value_heads + head
@@ -123,6 +125,7 @@ def replay(
     keys: tl.tensor,
     tiling: tl.constexpr,
 ) -> tl.tensor:
+    """Applies the first `count` entries of a request's draft log to a tile."""
     for draft in range(count):
         key, decay, update = find_entry(log, log_row, buffer, draft, head, values, keys, tiling)
         key = tl.load(key, keys < tiling.key_dim, 0.0).to(tl.float32)

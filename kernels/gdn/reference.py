@@ -12,12 +12,12 @@ __all__ = ["convolve", "normalize", "recur"]
 
 
 def convolve(inputs: Tensor, taps: Tensor) -> Tensor:
-    """`inputs` is `[history + token, channel]`, and the result `[token, channel]`."""
+    """The causal conv1d with SiLU, from `[history + token, channel]` to `[token, channel]`."""
     return silu((inputs.unfold(0, taps.shape[1], 1) * taps).sum(dim=-1))
 
 
 def recur(tokens: Tokens, gates: Gates, matrix: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each token's output, and the state after it."""
+    """The gated delta rule. It yields each token's output, and the state after that token."""
     q, k, v, a, b = tokens
     group = v.shape[1] // k.shape[1]
     queries = _unit(q).repeat_interleave(group, dim=1) * q.shape[-1] ** -0.5

@@ -23,7 +23,7 @@ from kvtide.vllm._gdn.boundaries import Boundaries  # noqa: E402
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
-# Value heads, drafts, and the dtypes of activations and states. All have 16 key heads of 128.
+# A model is its value heads, drafts, activation dtype and state dtype. All have 16 key heads.
 MODELS = [(32, 3, BF16, FP32), (48, 7, BF16, BF16), (64, 1, FP16, FP32)]
 
 

@@ -1,4 +1,4 @@
-"""The same answers as vLLM's kernels, from fewer bytes."""
+"""kvtide's kernels give the same answers as vLLM's, and move fewer bytes."""
 
 import copy
 import random
@@ -34,7 +34,7 @@ def integers(values):
 
 
 class Pair:
-    """Both sides from the same states. vLLM has a slot for each of a request's tokens."""
+    """A pair runs both sides from the same states. vLLM has a slot for each token of a row."""
 
     def __init__(self, shape, dtype, num_requests):
         self.ours = ours = Chain(shape, dtype, torch.float32, "cpu", num_requests)
@@ -103,7 +103,7 @@ def test_outputs_and_checkpoints_match_over_a_chain():
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.usefixtures("device")
 def test_a_step_moves_under_half_the_bytes(monkeypatch):
-    """Every load and store of every program, as if no cache served any of them."""
+    """The count covers every load and store of every program, as if no cache served any."""
     pair, moved = Pair(Shape(16, 32, 128, 128, 3), torch.bfloat16, 1), []
     batch = pair.batch([4])
     pair.accept([4])

@@ -83,7 +83,7 @@ def test_a_forgotten_request_starts_from_its_slot(device):
 
 @pytest.mark.parametrize("gate", ["a", "b"])
 def test_gates_that_skip_the_index_are_caught(device, monkeypatch, gate):
-    """As if the kernel read them in order from the batch's start, where other requests are."""
+    """The fault reads a gate in order from the batch's start, where other requests are."""
 
     def recur(tokens, gates, matrices, rows, *more):
         misread = getattr(tokens, gate).clone()
@@ -160,7 +160,7 @@ def test_projections_interleaved_by_key_head_are_read_in_place(device):
 
 
 def test_states_in_pages_past_two_to_the_31(device):
-    """As vLLM lays them out. The pages that are never touched take no memory on a CPU."""
+    """The states lie in pages, as in vLLM. Pages that are never touched take no CPU memory."""
     chain, stride = Chain(SMALL, BF16, BF16, device, num_requests=1), 2**30 + 64
     pages = torch.empty(2 * stride + 4096, dtype=BF16, device=device)
     inputs = pages.as_strided((3, 6, SMALL.channels), (stride, 1, 6))

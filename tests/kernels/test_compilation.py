@@ -1,4 +1,4 @@
-"""What Triton's real compiler and launcher make of the kernels. It needs no GPU.
+"""The kernels under Triton's real compiler and launcher, with no GPU.
 
 `python test_compilation.py FOLDER` compares the installed Triton with the one in that folder.
 """
@@ -28,7 +28,7 @@ def compile_ahead(capability, *folders):
 
 def assert_well_compiled(binaries):
     assert [binary for binary in binaries if binary["stack"]] == []
-    # For each of three models. Only a token index or the norm calls for another binary.
+    # The counts are for three models. Only a token index or the norm calls for another binary.
     names = Counter(binary["name"] for binary in binaries)
     assert names == {"_convolve": 6, "_recur": 9, "_accept": 3, "_commit": 3, "_find": 2}
     for binary in binaries:

@@ -1,4 +1,4 @@
-"""What is refused before a launch."""
+"""The checks of the operands before a launch, and the cache of the last launch."""
 
 from unittest import mock
 

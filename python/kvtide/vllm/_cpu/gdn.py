@@ -1,7 +1,7 @@
 """Gated DeltaNet in plain torch, over the state blocks that the GPU kernels would read and write.
 
-A block holds a request's state in two parts: the last inputs of a short causal convolution, and
-for each head a matrix that the delta rule updates at every token.
+A block holds a request's conv state, which is the last inputs of a short causal convolution, and
+its recurrent state, which is a matrix for each head. `kvtide.kernels.reference` does the sums.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 
 from kvtide.kernels import Gates, Tokens, reference
 
-# vLLM rounds the block size up to this. The GPU kernels' 64 would rule out small blocks.
+# vLLM rounds the block size up to this alignment. The GPU kernels' 64 would rule out small blocks.
 _CHECKPOINT_ALIGNMENT = 16
 
 
@@ -24,14 +24,14 @@ class _Run(NamedTuple):
     """One request's share of a step."""
 
     rows: torch.Tensor
-    """Where its tokens are in the batch."""
+    """The places of the request's tokens in the batch."""
     read_conv: tuple[int, int] | None
-    """The block and the offset in it of the convolution's history. None at a prompt's start."""
+    """The block of the conv state and the offset in it, or None at a prompt's start."""
     read_recurrent: int | None
     write_conv: dict[int, slice]
-    """For each block, what it keeps of the history followed by the run's own inputs."""
+    """The slice that each block keeps, of the history followed by the run's own inputs."""
     write_recurrent: dict[int, int]
-    """For each count of tokens, the block that keeps the matrix as it is after them."""
+    """The block that keeps the recurrent state after each count of tokens."""
 
 
 class TorchGatedDeltaNet(QwenGatedDeltaNetAttention):
@@ -39,7 +39,7 @@ class TorchGatedDeltaNet(QwenGatedDeltaNetAttention):
         super().__init__(*args, **kwargs)
         if self.use_replayssm:
             raise ValueError("KVTIDE_CPU=1 cannot run ReplaySSM. Use a GPU, or turn it off.")
-        # Around the core, CUDA's path is plain torch, and the CPU's needs compiled kernels.
+        # CUDA's forward is plain torch around the core, where the CPU's needs compiled kernels.
         self._forward_method = self.forward_cuda
 
     def get_cache_checkpoint_alignment(self) -> int | None:
@@ -51,7 +51,7 @@ class TorchGatedDeltaNet(QwenGatedDeltaNetAttention):
         core_attn_out.zero_()
         layers = get_forward_context().attn_metadata
         if not isinstance(layers, dict) or self.prefix not in layers:
-            return  # A profiling run, before there is a cache.
+            return  # This is a profiling run, before there is a cache.
         batch = layers[self.prefix]
         assert isinstance(batch, GDNAttentionMetadata)
         history = self.conv_kernel_size - 1
@@ -89,7 +89,7 @@ class TorchGatedDeltaNet(QwenGatedDeltaNetAttention):
 
 
 def _speculative_runs(batch: GDNAttentionMetadata, history: int) -> Iterator[_Run]:
-    """Any draft may be rejected, so these keep the state after every token.
+    """The runs with drafts. They keep the state after every token, since any may be rejected.
 
     The next step rolls back by where it starts to read: at the last token that was accepted.
     """
@@ -108,7 +108,7 @@ def _speculative_runs(batch: GDNAttentionMetadata, history: int) -> Iterator[_Ru
 
 
 def _plain_runs(batch: GDNAttentionMetadata, history: int) -> Iterator[_Run]:
-    """These keep the state at their end, and a prefill may keep one on its way for the cache."""
+    """The runs without drafts. They keep their last state, and a prefill may add a checkpoint."""
     for request, rows in _requests(batch.non_spec_query_start_loc, batch.non_spec_token_indx):
         assert batch.non_spec_state_indices_tensor is not None
         block = int(batch.non_spec_state_indices_tensor[request])
@@ -128,7 +128,7 @@ def _plain_runs(batch: GDNAttentionMetadata, history: int) -> Iterator[_Run]:
 def _requests(
     starts: torch.Tensor | None, rows: torch.Tensor | None
 ) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each request of one kind with its rows, which vLLM lists only if the kinds may be mixed."""
+    """The requests of one kind, with their rows. vLLM lists rows only for a mixed batch."""
     if starts is not None:
         for request, (start, stop) in enumerate(pairwise(starts.tolist())):
             if start < stop:

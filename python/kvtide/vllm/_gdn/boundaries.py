@@ -1,4 +1,13 @@
-"""Which rows of a step reached a block boundary. Only the device knows that yet."""
+"""The search for the rows of a step that reached a block boundary, and so need a checkpoint.
+
+It runs on the device, since the host does not yet know how many tokens were accepted:
+
+    boundary = num_computed // block_size * block_size
+    count    = boundary - (num_computed - num_accepted)
+
+A row needs a checkpoint if its count is positive. For example, with blocks of 8, a request that
+went from 7 tokens to 10 has its checkpoint after the first of the 3, in the block that ends at 8.
+"""
 
 from collections.abc import Sequence
 
@@ -11,8 +20,11 @@ _ROWS_A_PROGRAM = 256
 
 
 class Boundaries:
-    """`tables` are the state groups' block tables, and `columns` is where each request's running
-    state is. Without prefix caching it is None: there is one column, and no checkpoint."""
+    """The boundary search over the block tables of the Mamba groups.
+
+    `columns` has the column of each request's running state. Without prefix caching it is None,
+    since there is then one column and no checkpoint.
+    """
 
     def __init__(self, tables: Sequence[Tensor], columns: Tensor | None, block_size: int) -> None:
         self._tables, self._columns, self._block_size = tuple(tables), columns, block_size
@@ -20,7 +32,7 @@ class Boundaries:
     def find(
         self, requests: Tensor, num_accepted: Tensor, num_computed: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The arguments for `Committer.commit`. `num_computed` already counts the step."""
+        """The slots and counts for `Committer.commit`. `num_computed` already counts the step."""
         num_rows = len(requests)
         running, checkpoints = (
             requests.new_empty(len(self._tables), num_rows, dtype=torch.int32) for _ in range(2)

@@ -1,4 +1,4 @@
-"""Whose kernels verify the drafts. All ranks take kvtide's, or none does."""
+"""The choice between kvtide's kernels and vLLM's for the drafts. All ranks choose alike."""
 
 from typing import Any
 
@@ -47,7 +47,7 @@ def _insists(config: VllmConfig) -> bool:
 
 
 def _is_wanted(config: VllmConfig) -> bool:
-    # On a GPU, "auto" waits until the kernels have been checked and timed on one.
+    # "auto" means vLLM's kernels on a GPU, until one has shown that ours are right and faster.
     is_default = Options.of(config.additional_config).gdn == "auto" and _cpu.is_requested()
     has_drafts_and_states = config.num_speculative_tokens > 0 and config.model_config.is_hybrid
     return has_drafts_and_states and (is_default or _insists(config))
@@ -70,7 +70,7 @@ def _refusal(reason: str) -> ValueError:
     )
 
 
-# These three run in each worker. The engine's process has no use for the modules behind them.
+# The functions below run in each worker. They import late, since the engine needs no kernels.
 
 
 def _has_layers(worker: Any) -> bool:

@@ -87,7 +87,7 @@ class ReplayingLayer(QwenGatedDeltaNetAttention):
     def _verify(
         self, batch: Any, tokens: kernels.Tokens, out: Tensor, norm: kernels.GatedNorm | None = None
     ) -> None:
-        """Two launches, on views of the buffers that vLLM keeps in place for CUDA graphs."""
+        """Verifies the drafts in two launches, on views of vLLM's buffers for CUDA graphs."""
         num_rows, (conv_states, recurrent_states) = batch.num_spec_decodes, self.states
         rows = kernels.Rows(
             starts=batch.spec_query_start_loc[: num_rows + 1],
@@ -107,7 +107,7 @@ def _in_front_of(stock: type) -> type[ReplayingLayer]:
 
 
 def _only_prefills(batch: Any) -> Any:
-    """Beside drafts, vLLM counts every other row as a prefill, and describes those apart."""
+    """A mixed batch's metadata without its drafts. vLLM counts all other rows as prefills."""
     return replace(
         batch,
         num_actual_tokens=batch.num_prefill_tokens,

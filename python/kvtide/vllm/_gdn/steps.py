@@ -1,7 +1,7 @@
-"""What happens to the states between steps.
+"""The upkeep of the draft log and the checkpoints between steps.
 
 vLLM is left to believe that no draft is ever accepted. So when a request changes column, it copies
-the block as it is, and the pending records, which belong to the request, apply to the copy.
+the block as it is, and the pending log entries, which belong to the request, apply to the copy.
 """
 
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ class ReplayingModelState(MambaHybridModelState):
             self._mamba_state_idx_gpu if self.prefix_caching else None,
             kv_cache_config.kv_cache_groups[numbers[0]].block_size,
         )
-        # Made at the first step, since it would keep the cache of a profiling run alive.
+        # The committer is made at the first step, or it would keep a profiling run's cache alive.
         self._committer = None
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
@@ -67,8 +67,11 @@ class ReplayingModelState(MambaHybridModelState):
         self._starts = input_batch.query_start_loc[: input_batch.num_reqs + 1]
 
     def prepare_attn(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """vLLM brings each row's accepted count to the layers, in a buffer that CUDA graphs can
-        read. The records know the counts, so that buffer brings the request's number instead."""
+        """Builds the attention metadata, with request numbers in place of the accepted counts.
+
+        vLLM brings each row's count to the layers in a buffer that CUDA graphs can read. The draft
+        log knows the counts already, and the layers need the request numbers to index it.
+        """
         with _patches.lending(self, "num_accepted_tokens_gpu", self._request_numbers):
             return super().prepare_attn(*args, **kwargs)
 
@@ -92,5 +95,5 @@ class ReplayingModelState(MambaHybridModelState):
             idx_mapping, num_sampled, num_computed_tokens
         )
         self._committer.commit(idx_mapping, running, checkpoints, counts)
-        if has_connector:  # It may read a running state at any time.
+        if has_connector:  # A connector may read a running state at any time.
             self._committer.flush(idx_mapping, running)

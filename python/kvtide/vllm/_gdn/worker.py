@@ -1,4 +1,4 @@
-"""A worker's part in the choice. Its model is loaded, and its cache is not yet planned."""
+"""A worker's probe and installation of the kernels, between loading and planning the KV cache."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from kvtide.vllm._seams import GDN_SEAMS, first_fault
 
 
 def probe(runner: Any) -> str | None:
-    """The reason why this worker cannot use the kernels, if there is one. It changes nothing."""
+    """Returns the reason why this worker cannot use the kernels, if any, and changes nothing."""
     config, layers = runner.vllm_config, find_layers(runner.vllm_config)
     if fault := first_fault(GDN_SEAMS):
         return fault
@@ -36,7 +36,7 @@ def probe(runner: Any) -> str | None:
 
 
 def install(runner: Any) -> int:
-    """Returns the records' bytes, which vLLM's profiling will find taken."""
+    """Installs the kernels, and returns the draft log's bytes, which vLLM's profiling will see."""
     layers, dtype = find_layers(runner.vllm_config), runner.vllm_config.model_config.dtype
     shape = shape_of(layers[0])
     records = kernels.Records(shape, len(layers), runner.max_num_reqs, dtype, runner.device)
