@@ -11,13 +11,13 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-import tiny_models
-
 COMMAND = [sys.executable, "-m", "kvtide.verify"]
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
+    import tiny_models
+
     return str(tiny_models.save_sliding_window(tmp_path_factory.mktemp("model")))
 
 
@@ -46,7 +46,7 @@ def test_a_model_passes_and_the_hosts_ledger_is_left_alone(model, ledger, tempor
     ("flag", "reason"),
     [
         ("--kv-cache-metrics", "kvtide does not support block residency metrics"),
-        ("--kv-cache-memory-bytes=8192", "KV cache"),
+        ("--kv-cache-memory-bytes=8192", "No available memory for the cache blocks"),
     ],
 )
 def test_an_engine_that_cannot_start_says_why(model, flag, reason):
@@ -57,10 +57,10 @@ def test_an_engine_that_cannot_start_says_why(model, flag, reason):
 
 
 @contextmanager
-def starting(model):
-    """The command, and its first engine once that has begun to load torch."""
+def starting(folder):
+    """The command, and its first engine once that has begun to load torch. It reads no model."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    with subprocess.Popen([*COMMAND, model], **options) as command:
+    with subprocess.Popen([*COMMAND, folder], **options) as command:
         try:
             deadline = time.monotonic() + 120
             while not (engines := list(filter(has_torch, psutil.Process(command.pid).children()))):
@@ -83,8 +83,8 @@ def has_ended(process):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_stops_even_an_engine_that_hangs(model, temporary_folder, number):
-    with starting(model) as (command, engine):
+def test_a_signal_stops_even_an_engine_that_hangs(temporary_folder, number):
+    with starting(temporary_folder) as (command, engine):
         engine.suspend()
         try:
             command.send_signal(number)
@@ -96,8 +96,8 @@ def test_a_signal_stops_even_an_engine_that_hangs(model, temporary_folder, numbe
     assert not list(temporary_folder.glob("kvtide-verify-*"))
 
 
-def test_an_engine_does_not_outlive_a_command_that_is_killed(model):
-    with starting(model) as (command, engine):
+def test_an_engine_does_not_outlive_a_command_that_is_killed(temporary_folder):
+    with starting(temporary_folder) as (command, engine):
         command.kill()
         deadline = time.monotonic() + 5
         while not has_ended(engine):
@@ -105,8 +105,8 @@ def test_an_engine_does_not_outlive_a_command_that_is_killed(model):
             time.sleep(0.05)
 
 
-def test_an_engine_that_dies_is_named_with_its_row(model):
-    with starting(model) as (command, engine):
+def test_an_engine_that_dies_is_named_with_its_row(temporary_folder):
+    with starting(temporary_folder) as (command, engine):
         os.kill(engine.pid, signal.SIGKILL)
         table, _ = command.communicate(timeout=30)
     assert command.returncode == 1

@@ -142,7 +142,7 @@ def _outgrow(engine: Engine, num_bytes: int) -> int:
     used: set[int] = set()
     with engine.watching(lambda _: used.update(engine.blocks_in_use())):
         for _ in range(_MOST_ROUNDS):
-            engine.generate([engine.prompt(length) for _ in range(3)], 2)
+            engine.generate([engine.prompt(length) for _ in range(3)], 4)
             if min(len(used) * block_bytes, mapped := _mapped_bytes(engine)) > num_bytes:
                 return mapped
     raise UnprovenError(f"the cache did not grow past {format_size(num_bytes)}")
@@ -153,14 +153,18 @@ def _mapped_bytes(engine: Engine) -> int:
 
 
 def gdn(engine: Engine) -> str:
-    """kvtide's kernels verify drafts beside prefills, and across the end of a block."""
+    """kvtide's kernels verify drafts alone and beside prefills, and across the end of a block.
+
+    A batch of drafts alone is the one that replays a CUDA graph and has the gated norm fused.
+    """
     before = engine.ask_workers(_probes.records_checksum)
     if None in before:
         raise UnprovenError("the workers do not use kvtide's kernels")
-    num_interleaved = 0
+    num_alone = num_interleaved = 0
 
     def observe(step: Any) -> None:
-        nonlocal num_interleaved
+        nonlocal num_alone, num_interleaved
+        num_alone += 0 < len(step.scheduled_spec_decode_tokens) == len(step.num_scheduled_tokens)
         prefills = {it.req_id for it in step.scheduled_new_reqs}
         is_prefill = [name in prefills for name in engine.batch_order(step)]
         num_interleaved += is_prefill != sorted(is_prefill)
@@ -174,9 +178,9 @@ def gdn(engine: Engine) -> str:
         rejected = engine.counter("spec_decode_num_draft_tokens") - accepted
         evidence = (
             f"{accepted} drafts accepted, {rejected} rejected, "
-            f"{num_interleaved} batches with a decode behind a prefill"
+            f"in {num_alone} uniform and {num_interleaved} interleaved batches"
         )
-        if accepted and rejected and num_interleaved:
+        if accepted and rejected and num_alone and num_interleaved:
             after = engine.ask_workers(_probes.records_checksum)
             if any(old == new for old, new in zip(before, after, strict=True)):
                 raise UnprovenError("kvtide's kernels recorded no draft")
@@ -185,7 +189,7 @@ def gdn(engine: Engine) -> str:
 
 
 def _draft_beside_prefills(engine: Engine) -> list[Answer]:
-    """Two requests decode, and a short prefill joins each step.
+    """Two requests decode, and a short prefill joins two steps in three.
 
     The kernels' token index is the identity unless a prefill precedes a decode. vLLM orders a batch
     so only if the decode has no drafts, and the prefill is as long as a decode with all of them.
@@ -194,12 +198,13 @@ def _draft_beside_prefills(engine: Engine) -> list[Answer]:
     # A prompt that repeats itself gives an n-gram drafter something to propose.
     prompts = [(engine.prompt(5) * length)[:length], engine.prompt(length)]
     answers = [engine.add(prompt, 6 + 3 * width) for prompt in prompts]
-    drops_drafts = cycle((False, False, True))
+    batches = cycle(("mixed", "uniform", "interleaved"))
     while not all(it.is_finished for it in answers):
-        if next(drops_drafts) and engine.scheduler.running:
+        batch = next(batches)
+        if batch == "interleaved" and engine.scheduler.running:
             # vLLM does the same to a request when a step's token budget runs short.
             engine.scheduler.running[0].spec_token_ids = []
-        if not engine.scheduler.waiting:
+        if batch != "uniform" and not engine.scheduler.waiting:
             engine.add(engine.prompt(width), 1)
         engine.step()
     return answers
