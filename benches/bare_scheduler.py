@@ -73,6 +73,7 @@ def state_group(
     num_drafts: int = 0,
     checkpoint_alignment: int | None = None,
     is_cached: bool = True,
+    **params: Any,
 ) -> KVCacheGroup:
     layer = MambaManager.layer_config(
         MambaSpec(block_size=block_size, shapes=((1,),), dtypes=(torch.float32,)),
@@ -80,6 +81,7 @@ def state_group(
         num_speculative_blocks=num_drafts,
         num_prefill_checkpoint_blocks=int(checkpoint_alignment is not None),
         prefill_checkpoint_alignment=checkpoint_alignment,
+        **params,
     )
     return KVCacheGroup.from_layers({"state": layer})
 
@@ -91,6 +93,8 @@ def build_scheduler(
         groups = [attention_group(config.cache_config.block_size)]
     config.cache_config.num_gpu_blocks = num_blocks
     cache = KVCacheConfig(num_blocks, kv_cache_tensors=[], kv_cache_groups=list(groups))
+    # From 0.36 the engine's planning sets this, and the config no longer does.
+    cache.needs_kv_cache_zeroing = cache.has_mamba_layers or cache.has_mixed_precision_kv_cache
     cache.prefix_cache_retention_interval = config.cache_config.prefix_cache_retention_interval
     block_size, hash_block_size = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
     scheduler = config.scheduler_config.get_scheduler_cls()(

@@ -6,6 +6,8 @@ from vllm.utils.math_utils import cdiv
 from vllm.v1.core.kv_cache_utils import get_block_hash
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 
+from vllm_releases import IS_0_35
+
 
 def adjust(manager):
     """Returns the set into which the pool now puts each block that it hands out."""
@@ -24,7 +26,10 @@ def adjust(manager):
             _key_a_prompts_tail_once(group, manager.coordinator.enable_partial_hash_hits)
     for group in states:
         _key_a_state_only_as_it_is_written(group)
-        _leave_scratch_under_a_checkpoint(group)
+        if IS_0_35:
+            _leave_scratch_under_a_checkpoint(group)
+        else:
+            _hold_only_the_latest_boundary(group)
     return taken
 
 
@@ -95,7 +100,7 @@ def _key_a_state_only_as_it_is_written(group):
 
     def guarded(stock, request, num_tokens, **retention):
         name = request.request_id
-        if checkpoint := group._checkpoints.get(name):
+        if checkpoint := IS_0_35 and group._checkpoints.get(name):
             if not group.req_to_blocks[name][checkpoint[1]].block_hash:
                 stock(request, num_tokens, **retention)
             del group._checkpoints[name]
@@ -114,6 +119,17 @@ def _leave_scratch_under_a_checkpoint(group):
         return stock(name, start, end, position, 0 if is_in_the_row else prefill_end)
 
     _wrap(group, "_needs_internal_checkpoint", as_if_last)
+
+
+def _hold_only_the_latest_boundary(group):
+    """Stock goes on holding a state that a chunk has run far past, though it will never key it."""
+
+    def choose(stock, name, *positions):
+        if (column := stock(name, *positions)) is None:
+            group._decode_resume_blocks.pop(name, None)
+        return column
+
+    _wrap(group, "_decode_resume_block_idx", choose)
 
 
 def _wrap(owner, name, wrapper):

@@ -11,7 +11,6 @@ import pytest
 from vllm.config import KVTransferConfig
 from vllm.distributed.aux_output_connector.connector import AuxRequestOutput
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store import scheduler as mooncake
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheTensor
 from vllm.v1.request import RequestStatus
 
 import bare_scheduler
@@ -23,6 +22,7 @@ from oracle.memory import WrongReadError, continuation
 from oracle.models import hybrid, window_group
 from oracle.router import EVENTS, Router, cached_prefixes
 from oracle.traffic import Traffic, random_engine
+from vllm_releases import needs_0_36, scheduler_cache_config
 
 BLOCK_BYTES = 4096
 KINDS = ["dense", "window", "hybrid", "hybrid, hits inside blocks", "hybrid, replayed drafts"]
@@ -41,8 +41,7 @@ def tensors(monkeypatch):
     """Offloading sizes its own pool from the device's."""
 
     def config(num_blocks, kv_cache_tensors, **fields):
-        tensor = KVCacheTensor(num_blocks * BLOCK_BYTES, ["attention"], 0, BLOCK_BYTES)
-        return KVCacheConfig(num_blocks, [tensor], **fields)
+        return scheduler_cache_config(num_blocks, BLOCK_BYTES, **fields)
 
     monkeypatch.setattr(bare_scheduler, "KVCacheConfig", config)
     monkeypatch.setattr(mooncake, "LookupKeyClient", MagicMock())
@@ -254,6 +253,29 @@ def test_nixl_moves_prefills_between_engines_as_under_stock(layout, is_async, ba
 @pytest.mark.parametrize("backends", [("kvtide", "default"), ("default", "kvtide")])
 def test_nixl_works_between_kvtide_and_stock(backends, layout):
     assert disaggregate(backends, layout, [range(60)]).admitted_at["0"][0] >= 59
+
+
+@needs_0_36
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_kv_checksums_cover_the_blocks_that_nixl_moves(layout):
+    fields = connector("NixlConnector") | {"enable_kv_checksum": True}
+    prefiller, decoder = (engine_for("kvtide", layout, 128, **using(fields)) for _ in range(2))
+    transfers.Nixl(decoder).peer = transfers.Nixl(prefiller)
+    prefiller.add("moved", range(29), 1, xargs={"kv_transfer_params": {"do_remote_decode": True}})
+    while not (sent := prefiller.step().kv_checksum_scheduled):
+        assert prefiller.scheduler.has_unfinished_requests()
+    prefiller.drain()
+    handover = {"kv_transfer_params": prefiller.outputs["moved"].kv_transfer_params}
+    decoder.add("moved", range(29), 1, xargs=handover)
+    step = decoder.scheduler.schedule()
+    pull = step.kv_connector_metadata.reqs_to_recv["moved"]
+    received = step.kv_checksum_scheduled.reqs_to_recv
+    for summed, moved in (
+        (sent.reqs_to_send, pull.remote.block_ids),
+        (received, pull.local_block_ids),
+    ):
+        rows = [row for _, row in summed["moved"].groups.values()]
+        assert rows == [[block for block in row if block] for row in moved]
 
 
 def test_a_window_arrives_whole_for_the_last_token_which_is_computed_again():

@@ -12,12 +12,18 @@ from oracle.connector import CheckedConnector, transfer_config
 from oracle.engine import CheckedEngine, StallError
 from oracle.memory import WrongReadError, continuation
 from oracle.models import hybrid, window_group
+from vllm_releases import IS_0_35
 
 pytestmark = pytest.mark.parametrize("backend", ["default", "kvtide"])
 
 
 def only_stock_raises(backend, error, match):
     return pytest.raises(error, match=match) if backend == "default" else nullcontext()
+
+
+def only_stock_0_35_raises(backend, error, match):
+    """vLLM 0.36 has mended the fault."""
+    return only_stock_raises(backend, error, match) if IS_0_35 else nullcontext()
 
 
 def engine_for(backend, groups, num_blocks=64, budget=64, **settings):
@@ -93,7 +99,7 @@ def test_a_session_does_not_resume_from_a_state_that_ran_past_its_turn(
 def test_a_scratch_block_stays_where_the_worker_will_put_a_checkpoint(backend):
     """The worker still knows a moved block by its old column, and there it is the running state."""
     engine = engine_for(backend, hybrid(16, 1, checkpoint_alignment=16), budget=32, drafts=1)
-    with only_stock_raises(backend, WrongReadError, "wrong state for position 64"):
+    with only_stock_0_35_raises(backend, WrongReadError, "wrong state for position 64"):
         engine.serve(range(100))
 
 
@@ -112,7 +118,7 @@ def test_a_state_is_published_only_under_the_position_that_it_holds(backend):
 
 def test_a_block_is_not_copied_before_the_step_that_writes_it(backend):
     engine = engine_for(backend, hybrid(16, checkpoint_alignment=4), prefix_match_unit=4)
-    engine.add("first", range(9), 1)
+    engine.add("first", range(9), 2)
     engine.step()
     (attention,), _ = engine.manager.get_block_ids("first")
     engine.drain()
@@ -120,7 +126,7 @@ def test_a_block_is_not_copied_before_the_step_that_writes_it(backend):
     # The state for 8 tokens is still there, and `writer` computes their keys again.
     engine.add("writer", range(21), 1).prefix_cache_hit_limit = 0
     engine.add("copier", [*range(16), 99], 1)
-    with only_stock_raises(backend, WrongReadError, "copier read a wrong slot for position 0"):
+    with only_stock_0_35_raises(backend, WrongReadError, "copier read a wrong slot for position 0"):
         engine.drain()
         assert engine.admitted_at["copier"] == [8]
 
@@ -135,8 +141,10 @@ def test_a_load_that_failed_cannot_be_hit_until_it_is_computed(backend):
     result = ModelRunnerOutput(req_ids=["loaded"], sampled_token_ids=[[0]])
     result.kv_connector_output = KVConnectorOutput(invalid_block_ids={third_block})
     engine.scheduler.update_from_output(step, result)
-    assert request.num_computed_tokens == 32
-    assert engine.manager.get_num_cached_tokens(request) == (64 if backend == "default" else 32)
+    # vLLM 0.36 evicts the load and preempts the request.
+    assert request.num_computed_tokens == (32 if IS_0_35 else 0)
+    is_findable = backend == "default" and IS_0_35
+    assert engine.manager.get_num_cached_tokens(request) == (64 if is_findable else 32)
 
 
 def test_a_block_evicted_by_id_stays_evicted(backend):
@@ -199,7 +207,7 @@ def test_the_block_that_a_state_is_loaded_into_is_counted(backend):
     engine.step()
     engine.scheduler.connector.offers["loaded"] = (64, False)
     engine.add("loaded", range(70), 1)
-    with only_stock_raises(backend, ValueError, "Cannot get 1 free blocks"):
+    with only_stock_0_35_raises(backend, ValueError, "Cannot get 1 free blocks"):
         engine.drain()
 
 
@@ -246,7 +254,9 @@ def test_a_resumed_request_keeps_the_checkpoint_at_its_prompts_end(backend):
         engine.step()
     engine.scheduler.reset_prefix_cache(reset_running_requests=True)
     engine.drain()
-    assert engine.serve(range(40)) == (0 if backend == "default" else 32)
+    # From 0.36 both save the state that a repeat of the prompt would need.
+    on_0_35 = 0 if backend == "default" else 32
+    assert engine.serve(range(40)) == (on_0_35 if IS_0_35 else 16)
 
 
 def test_a_deferred_free_evicts_in_the_same_order_as_any_other(backend):

@@ -22,6 +22,7 @@ from bare_scheduler import (
 from oracle import models
 from oracle.engine import checked_config
 from oracle.traffic import smallest_pool
+from vllm_releases import IS_0_35
 
 MAX_MODEL_LEN = 64
 INTERRUPTED = [RequestStatus.PREEMPTED, RequestStatus.FINISHED_ABORTED]
@@ -72,11 +73,26 @@ class Pair:
         self.same_blocks(copies, our_copies)
         self.stock.block_pool.free_blocks(held)
         self.ours.block_pool.free_blocks(hold)
+        if not IS_0_35:
+            self.same_checkpoints()
         # A copy overwrites the whole block, so we do not zero it first.
         zeroed = set(self.stock.take_new_block_ids()) - {copy.dst_block_id for copy in copies}
         assert sorted(self.ours.take_new_block_ids()) == sorted(map(self.twins.get, zeroed))
         self.seen.update(copied=len(copies), zeroed=len(zeroed), refused=ours is None)
         return ours is not None
+
+    def same_checkpoints(self):
+        (orders, held), (our_orders, hold) = (
+            it.take_mamba_prefill_checkpoints() for it in (self.stock, self.ours)
+        )
+        assert our_orders.keys() == orders.keys()
+        for group, by_request in orders.items():
+            for name, (offset, block) in by_request.items():
+                our_offset, twin = our_orders[group][name]
+                assert our_offset == offset
+                self.same_blocks([[block]], [[twin]])
+        self.stock.block_pool.free_blocks(held)
+        self.ours.block_pool.free_blocks(hold)
 
     def having(self, *statuses):
         matches = [request for request in self.requests if request.status in statuses]
@@ -235,7 +251,6 @@ LAYOUTS = {
     "state": (models.hybrid(4, num_states=2), {}, "hit junction loaded zeroed"),
     "state alone": ([state_group(4)], {}, "hit"),
     "state, densely": (models.hybrid(4, 2), DENSELY | {"drafts": 2}, "hit"),
-    "state, periodic": (models.hybrid(4, 2), EVERY_16 | EAGLE, "hit junction"),
     "checkpoints": (models.hybrid(4, 2, 2), EAGLE, "hit junction"),
     "checkpoints, densely": (models.hybrid(4, 0, 4), DENSELY, "hit"),
     "inside blocks": (models.hybrid(8), FINE, "hit copied"),
@@ -246,6 +261,8 @@ LAYOUTS = {
         "hit copied junction",
     ),
 }
+if IS_0_35:
+    LAYOUTS["state, periodic"] = (models.hybrid(4, 2), EVERY_16 | EAGLE, "hit junction")
 
 
 def config_for(backend, groups, shards=1, **settings):

@@ -244,7 +244,8 @@ def test_a_worker_that_cannot_remap_turns_merging_off_and_says_why(vllm_log):
     class OtherRunner:
         pass
 
-    engine, worker = twins(), SimpleNamespace(model_runner=OtherRunner())
+    engine = twins()
+    worker = SimpleNamespace(model_runner=OtherRunner(), vllm_config=engine.config)
     executor = SimpleNamespace(collective_rpc=lambda call: [None, call(worker)])
     _scheduler._equip_workers(SimpleNamespace(model_executor=executor), engine.scheduler)
     engine.drain()

@@ -7,6 +7,7 @@ from vllm.v1.core.block_pool import BlockPool
 
 from oracle.memory import BadChunkError, WrongReadError
 from oracle.traffic import MODELS, Traffic, random_engine
+from vllm_releases import IS_0_35
 
 SIMPLE = {"drafts": 0, "kv_transfer_config": None, "scheduling_policy": "fcfs"}
 
@@ -22,6 +23,8 @@ def test_random_traffic_reads_only_what_a_cold_run_would(model, pytestconfig):
     never_merges = "uncached" in model or model in ("states alone", "prompt and window")
     assert seen["merges"] == 0 if never_merges else seen["merges"] > 20
     assert seen["copies"] > 100 or "inside" not in model
+    orders_checkpoints = model.startswith("hybrid") and "uncached" not in model and not IS_0_35
+    assert seen["checkpoints"] > 50 or not orders_checkpoints
 
 
 def never_split(scheduler):

@@ -4,7 +4,6 @@ Sleep needs a real engine, so its tests are in `test_offline.py` and `test_servi
 """
 
 import pytest
-from vllm.v1.core.kv_cache_planning import get_kv_cache_configs
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from vllm.v1.request import RequestStatus
 
@@ -13,6 +12,7 @@ from oracle.connector import transfer_config
 from oracle.engine import CheckedEngine, image
 from oracle.memory import continuation
 from oracle.models import hybrid, window_group
+from vllm_releases import IS_0_35, plan_workers
 
 DENSELY = {"prefix_cache_retention_interval": None}
 MTP = {"drafts": 3, "reads_ahead": 1}
@@ -189,7 +189,8 @@ def test_old_states_are_released_past_gaps_in_the_row(length, checkpoint_alignme
     while request.num_computed_tokens < length:
         request.num_in_flight_tokens = scheduler.schedule().total_num_scheduled_tokens
         held.append(sum(map(bool, engine.manager.get_block_ids("long")[1])))
-    assert max(held) == (10 if checkpoint_alignment else 8)
+    # From 0.36 a checkpoint is in no row.
+    assert max(held) == (10 if checkpoint_alignment and IS_0_35 else 8)
     abort(engine, "long")
     assert engine.manager.usage == 0
 
@@ -298,7 +299,7 @@ def plan_pool(engine, num_blocks, sizing):
     page = max(layer.spec.page_size_bytes for layer in layers.values())
     config.cache_config.num_gpu_blocks_override = num_blocks if sizing == "blocks" else None
     memory = 1 << 30 if sizing == "blocks" else num_blocks * page
-    (planned,) = get_kv_cache_configs(config, [layers], [memory], groups)
+    (planned,) = plan_workers(config, [layers], [memory], groups)
     return planned.num_blocks
 
 

@@ -83,6 +83,14 @@ class SlidingWindow(Attention):
         return [(max(chunk.start + 1 - self._window, floor), chunk.end)]
 
 
+class ConvolutionWindow(SlidingWindow):
+    """Reads and writes in one launch, so it may read before any other request has written."""
+
+    def prepare(self, chunk):
+        ((start, _),) = self.spans(chunk)
+        self.check(chunk.sequence, max(start, 0), chunk.start)
+
+
 class ChunkedLocal(Attention):
     def __init__(self, *args, chunk_size):
         super().__init__(*args)

@@ -62,6 +62,8 @@ class Chunk:
     end: int
     length: int
     """The sequence's length without drafts."""
+    checkpoints: dict[int, tuple[int, int]]
+    """By group: the offset of the state that the scheduler wants saved, and the block for it."""
 
     @property
     def is_decode(self):

@@ -1,8 +1,9 @@
 """Layers that keep one state, moved between columns as vLLM's worker moves it."""
 
-from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
+from vllm.v1.kv_cache_interface import is_mamba_prefill_checkpoint_valid
 
 from oracle.memory import BadChunkError, WrongReadError
+from vllm_releases import IS_0_35, checkpoint_in_table
 
 
 class FixedState:
@@ -73,7 +74,9 @@ class CachedState(FixedState):
     def __init__(self, *args, hash_size, hit_alignment, reads_ahead, checkpoint_alignment):
         super().__init__(*args)
         self.checks_chunks = True
-        self._hit_alignment, self._reads_ahead = hit_alignment, reads_ahead
+        self.min_last_chunk = max(reads_ahead, 1)
+        self._hit_alignment = hit_alignment
+        self._hash_size, self._checkpoint_alignment = hash_size, checkpoint_alignment
         self._rule = (hash_size, self.block_size, checkpoint_alignment, hit_alignment, reads_ahead)
 
     def column(self, num_tokens):
@@ -83,14 +86,23 @@ class CachedState(FixedState):
         super().write(chunk)
         if chunk.is_decode:
             return
-        num_tokens = chunk.end - chunk.start
-        (offset,), (column,) = compute_mamba_prefill_checkpoints(
-            [chunk.end], [num_tokens], *self._rule
-        )
+        offset, column = checkpoint_in_table(chunk.start, chunk.end, *self._rule)
         if offset and chunk.sequence.rows[self.group][column]:
             self._put(chunk.sequence, column, chunk.start + offset)
+        if order := chunk.checkpoints.get(self.group):
+            self._save(chunk, *order)
+        # From 0.36 a resumed request runs on wherever it could have had one.
+        is_resumed = chunk.length > chunk.sequence.num_prompt_tokens
+        is_excused = is_resumed and self._checkpoint_alignment and not IS_0_35
         if self.checks_chunks:
-            self._check_shape(chunk, has_checkpoint=bool(offset))
+            self._check_shape(chunk, has_checkpoint=bool(offset or order or is_excused))
+
+    def _save(self, chunk, offset, block):
+        """A checkpoint that the scheduler has ordered, in a block outside the tables."""
+        position, rule = chunk.start + offset, (self._hash_size, self._checkpoint_alignment)
+        if not is_mamba_prefill_checkpoint_valid(chunk.start, chunk.end, position, *rule):
+            raise BadChunkError(f"no kernel saves {position} from [{chunk.start}, {chunk.end})")
+        self.memory.replace(block, self, [chunk.sequence.prefixes[position]])
 
     def commit(self, chunk):
         sequence = chunk.sequence
@@ -108,7 +120,7 @@ class CachedState(FixedState):
         size, is_last = self.block_size, chunk.end >= chunk.length - 1
         crossed = (chunk.start // size + 1) * size
         # No chunk can end among the last tokens, which a drafter reads ahead.
-        last_allowed = chunk.length - max(self._reads_ahead, 1)
+        last_allowed = chunk.length - self.min_last_chunk
         if chunk.end <= crossed or crossed > last_allowed or (is_last and has_checkpoint):
             return
         ends_well = is_last or chunk.end == last_allowed

@@ -10,6 +10,7 @@ from oracle import models
 from oracle.connector import CheckedConnector, transfer_config
 from oracle.engine import CheckedEngine, checked_config, image
 from oracle.memory import continuation
+from vllm_releases import IS_0_35, STATE_INTERVAL
 
 MAX_LENGTH = 96
 HINTS = {
@@ -66,6 +67,15 @@ MODELS = {
     "chunked": lambda drafts, rng: ([models.sink_group(4), models.chunked_group(4, 12)], {}),
     "prompt and window": lambda drafts, rng: ([models.prompt_and_window_group(4, 6)], {}),
 }
+if not IS_0_35:
+    MODELS["convolution window"] = lambda drafts, rng: (
+        [attention_group(4), models.window_group(4, rng.randint(2, 14), same_step_hits=False)],
+        {},
+    )
+    MODELS["hybrid, aligned chunks"] = lambda drafts, rng: (
+        [attention_group(8), state_group(8, drafts, 4, prefill_chunk_alignment=4)],
+        rng.choice([{}, {"prefix_match_unit": 4}]),
+    )
 
 
 def random_engine(model, seed, backend="kvtide", pool_factors=(1,), **fixed):
@@ -73,6 +83,8 @@ def random_engine(model, seed, backend="kvtide", pool_factors=(1,), **fixed):
     drafts = fixed.get("drafts", rng.choice([1, 3] if "drafts" in model else [0, 0, 1, 3]))
     groups, settings = MODELS[model](drafts, rng)
     is_sparse = any(word in model for word in ("hybrid", "states", "window"))
+    has_states = "hybrid" in model or "states" in model
+    intervals = [0, 0, None, STATE_INTERVAL if has_states else 16]
     settings |= {
         "drafts": drafts,
         "reads_ahead": rng.choice([0, 1, drafts]) if drafts else 0,
@@ -84,10 +96,14 @@ def random_engine(model, seed, backend="kvtide", pool_factors=(1,), **fixed):
         "scheduling_policy": rng.choice(["fcfs", "priority"]),
         "async_scheduling": rng.random() < 0.5,
         "scheduler_reserve_full_isl": rng.random() < 0.8,
-        "prefix_cache_retention_interval": rng.choice([0, 0, None, 16]) if is_sparse else 0,
+        "prefix_cache_retention_interval": rng.choice(intervals) if is_sparse else 0,
     }
     if model == "prompt and window":
         settings["prefix_cache_retention_interval"] = 0
+    if "aligned chunks" in model:
+        # Smaller steps are refused.
+        settings["long_prefill_token_threshold"] = rng.choice([0, 6, 9])
+        settings["max_num_batched_tokens"] = max(settings["max_num_batched_tokens"], 13)
     if rng.random() < 0.15:
         settings |= {"pipeline_parallel_size": 2, "pp_microbatch_min_tokens": 8}
     # A load leaves out what these compute for themselves.
@@ -142,6 +158,7 @@ class Traffic:
     def _step(self):
         step = self.engine.step()
         self.seen["copies"] += len(step.kv_cache_block_copies or ())
+        self.seen["checkpoints"] += bool(getattr(step, "mamba_prefill_checkpoints", None))
         if hasattr(self.engine.manager, "check_integrity"):
             self.engine.manager.check_integrity()
         is_idle = self.scheduler.get_num_unfinished_requests() and not step.num_scheduled_tokens

@@ -6,6 +6,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from kvtide.vllm import _remaps
 from oracle import attention, recurrent
 from oracle.memory import Chunk, Memory, Sequence, fingerprints, next_token
+from vllm_releases import ordered_checkpoints
 
 
 class CheckedWorker:
@@ -32,7 +33,12 @@ class CheckedWorker:
             for chunk in chunks:
                 layer.commit(chunk)
         touched = {chunk.sequence.name: chunk.sequence.touched - {0} for chunk in chunks}
-        return ModelRunnerOutput(req_ids=list(touched), sampled_token_ids=sampled), touched
+        result = ModelRunnerOutput(req_ids=list(touched), sampled_token_ids=sampled)
+        if saved := [block for chunk in chunks for _, block in chunk.checkpoints.values()]:
+            others = set().union(*touched.values())
+            assert len(set(saved) - others) == len(saved), "a checkpoint overwrites a block in use"
+            touched["the step's checkpoints"] = set(saved)
+        return result, touched
 
     def duplicates(self, step):
         """The blocks that the step's remaps are about to take out of the rows."""
@@ -95,7 +101,9 @@ class CheckedWorker:
             is_right = not is_padding and self._rng.random() < self.chance_of_a_right_draft
             draft = next_token(prefixes[-1]) if is_right else -1
             prefixes += fingerprints([draft], prefixes[-1])[1:]
-        return Chunk(sequence, start, end, length)
+        orders = (ordered_checkpoints(step, group).get(name) for group in range(len(sequence.rows)))
+        checkpoints = {group: order for group, order in enumerate(orders) if order}
+        return Chunk(sequence, start, end, length, checkpoints)
 
     @staticmethod
     def _sample(chunk):
@@ -126,7 +134,9 @@ def _layers(scheduler, memory):
                     yield attention.Drafter(*paged, reads_ahead=reads_ahead)
             case kinds.SlidingWindowManager:
                 window, is_replayed = params.sliding_window, params.bounded_replay
-                yield attention.SlidingWindow(*paged, window=window, is_replayed=is_replayed)
+                is_attention = getattr(params, "same_step_hits", True)
+                kind = attention.SlidingWindow if is_attention else attention.ConvolutionWindow
+                yield kind(*paged, window=window, is_replayed=is_replayed)
             case kinds.DFlashSlidingWindowManager:
                 yield attention.DraftWindow(*paged, window=params.sliding_window)
             case kinds.ChunkedLocalAttentionManager:
@@ -140,12 +150,16 @@ def _layers(scheduler, memory):
             case kinds.MambaManager:
                 is_fine = scheduler.kv_cache_manager.coordinator.enable_partial_hash_hits
                 is_replayed = scheduler.num_spec_tokens and not params.num_speculative_blocks
-                yield (recurrent.ReplayedState if is_replayed else recurrent.CachedState)(
+                layer = (recurrent.ReplayedState if is_replayed else recurrent.CachedState)(
                     *place,
                     hash_size=scheduler.hash_block_size,
                     hit_alignment=scheduler.hash_block_size if is_fine else scheduler.block_size,
                     reads_ahead=reads_ahead,
                     checkpoint_alignment=params.prefill_checkpoint_alignment,
                 )
+                # vLLM ends no aligned prefill with one token.
+                if getattr(params, "prefill_chunk_alignment", 1) > 1:
+                    layer.min_last_chunk = max(layer.min_last_chunk, 2)
+                yield layer
             case other:
                 raise AssertionError(f"the oracle has no layer for {other.__name__}")

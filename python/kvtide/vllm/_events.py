@@ -23,6 +23,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 from kvtide._native import DetachedBlocks
+from kvtide.vllm._compat import releases
 from kvtide.vllm._manager import CacheManager
 from kvtide.vllm._views import Blocks
 
@@ -36,7 +37,7 @@ class AnnouncingManager(CacheManager):
         self._events: list[KVCacheEvent] = []
         self._kinds = [
             (
-                get_kv_cache_kind(group.manager_config, group.distinct_specs).value,
+                get_kv_cache_kind(group.manager_config, releases.specs_of(group)).value,
                 getattr(group.manager_config.params, "sliding_window", None),
             )
             for group in kv_cache_config.kv_cache_groups

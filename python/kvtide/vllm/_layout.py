@@ -9,6 +9,7 @@ from vllm.v1.core.kv_cache_utils import partial_hash_hits_enabled
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
 from kvtide._layout import Group, Layout
+from kvtide.vllm._compat import releases
 from kvtide.vllm._options import Options
 from kvtide.vllm._support import refuse
 
@@ -43,13 +44,8 @@ _RULES: dict[type, Callable[[Any], _Rule]] = {
 
 def describe(config: VllmConfig, cache: KVCacheConfig, hash_size: int) -> Layout:
     stock_groups = cache.kv_cache_groups
-    sparse = (stock.MambaManager, stock.SlidingWindowManager)
-    has_sparse_group = any(issubclass(group.manager_cls, sparse) for group in stock_groups)
-    if cache.prefix_cache_retention_interval and not has_sparse_group:
-        raise ValueError(
-            "--prefix-cache-retention-interval has no effect on a model with no recurrent or "
-            "sliding-window layers. Drop it."
-        )
+    if cache.prefix_cache_retention_interval:
+        _require_periodic_retention([group.manager_cls for group in stock_groups])
     # A decoder's keys depend on the encoder's input, which no hash covers.
     has_encoder = any(group.manager_cls is stock.CrossAttentionManager for group in stock_groups)
     is_caching = config.cache_config.enable_prefix_caching and not has_encoder
@@ -65,6 +61,10 @@ def describe(config: VllmConfig, cache: KVCacheConfig, hash_size: int) -> Layout
             [group.manager_cls for group in stock_groups],
         )
     )
+    # vLLM never ends an aligned prefill with one token, so a stop there would stall the request.
+    is_aligned = any(
+        releases.prefill_chunk_alignment(group.manager_config.params) > 1 for group in stock_groups
+    )
     return Layout(
         num_blocks=cache.num_blocks,
         groups=groups,
@@ -73,10 +73,25 @@ def describe(config: VllmConfig, cache: KVCacheConfig, hash_size: int) -> Layout
         hits_inside_blocks=hits_inside_blocks,
         junctions_inside_blocks=config.cache_config.enable_mamba_shared_prefix_checkpoint,
         retention_interval=cache.prefix_cache_retention_interval,
-        min_last_chunk=config.num_prefill_lookahead_tokens,
+        min_last_chunk=max(config.num_prefill_lookahead_tokens, 2 if is_aligned else 0),
         max_steps_in_flight=config.max_concurrent_batches,
         eviction=Options.of(config.additional_config).eviction,
+        detached_checkpoints=releases.HAS_DETACHED_CHECKPOINTS,
     )
+
+
+def _require_periodic_retention(managers: list[type]) -> None:
+    has_states = any(issubclass(it, stock.MambaManager) for it in managers)
+    if has_states and not releases.HAS_PERIODIC_STATE_RETENTION:
+        raise ValueError(
+            "This release of vLLM cannot keep recurrent states at an interval. "
+            "Drop --prefix-cache-retention-interval."
+        )
+    if not has_states and not any(issubclass(it, stock.SlidingWindowManager) for it in managers):
+        raise ValueError(
+            "--prefix-cache-retention-interval has no effect on a model with no recurrent or "
+            "sliding-window layers. Drop it."
+        )
 
 
 def _describe_group(
@@ -108,4 +123,5 @@ def _describe_group(
         is_cached=is_caching and group.prefix_cacheable,
         is_zeroed=cache.needs_kv_cache_zeroing and manager.zeroes_new_blocks,
         max_held=max_held,
+        same_step_hits=releases.same_step_hits(settings.params),
     )

@@ -37,6 +37,8 @@ _UNCLIPPED = ("state", "fixed", "cross attention")
 
 # Its group, its block and its position.
 _SavedState = tuple[int, int, int]
+# By group and request: an offset into the request's chunk, and the block for the state there.
+_Checkpoints = dict[int, dict[str, tuple[int, int]]]
 
 
 class CacheManager:
@@ -75,6 +77,9 @@ class CacheManager:
         self._is_adaptive = layout.eviction == "adaptive"
         self._queues_by_priority = config.scheduler_config.policy == "priority"
         self._has_had_keeps = False
+        self._groups_that_defer_hits = [
+            index for index, group in enumerate(layout.groups) if not group.same_step_hits
+        ]
 
     # Lookups
 
@@ -90,6 +95,16 @@ class CacheManager:
         limit = request.get_max_cache_hit_length(max_cache_hit_length)
         ids, num_hit, junction = self._core.lookup(request.block_hashes, limit, request.num_tokens)
         return Blocks(self.block_pool, ids), num_hit, junction
+
+    def defers_hit(self, new_computed_blocks: Blocks) -> bool:
+        """Whether a hit must wait, since its layers would read blocks as this step writes them.
+
+        `allocate_slots` refuses such a hit too, but that stops the requests behind it.
+        """
+        if not self._groups_that_defer_hits:
+            return False
+        rows = new_computed_blocks.get_block_ids(group_ids=self._groups_that_defer_hits)
+        return any(map(self._core.any_unwritten, rows or ()))
 
     def get_num_cached_tokens(self, request: Request) -> int:
         if not self.prefix_cache_lookup_enabled(request):
@@ -210,6 +225,16 @@ class CacheManager:
         if request.request_id in self._core:
             self._core.force_withdraw(request.request_id, request.num_computed_tokens)
 
+    def withdraw_failed_load(self, request: Request) -> None:
+        """Unpublish what the request has computed from a load that failed.
+
+        vLLM rewinds the request or evicts its table, and neither reaches a detached checkpoint.
+        """
+        if self.kv_cache_config.has_mamba_layers and request.request_id in self._core:
+            self._core.force_withdraw(request.request_id, 0)
+        else:
+            self.withdraw_unwritten(request)
+
     def free(self, request: Request) -> None:
         for detached in self.pop_blocks_for_free(request):
             self._core.release(detached)
@@ -268,6 +293,16 @@ class CacheManager:
             return [], []
         pairs, hold = copies
         return [KVCacheBlockCopy(*pair) for pair in pairs], [hold]
+
+    def take_mamba_prefill_checkpoints(self) -> tuple[_Checkpoints, list[DetachedBlocks]]:
+        """The states that the worker must save from inside this step's chunks, and their blocks."""
+        if (taken := self._core.take_checkpoints()) is None:
+            return {}, []
+        orders, hold = taken
+        checkpoints: _Checkpoints = {}
+        for request_id, group, offset, block in orders:
+            checkpoints.setdefault(group, {})[request_id] = (offset, block)
+        return checkpoints, [hold]
 
     # Connectors
 

@@ -16,6 +16,7 @@ from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerManager
 from vllm.v1.metrics.stats import SchedulerStats
 
 from kvtide.vllm import _patches
+from kvtide.vllm._compat import releases
 from kvtide.vllm._scheduler import Scheduler
 
 _MARK = "kvtide:"
@@ -53,7 +54,7 @@ class _Reporter:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, config = scheduler, scheduler.kv_cache_config
-        self._pool_bytes = max((tensor.size for tensor in config.kv_cache_tensors), default=0)
+        self._pool_bytes = releases.pool_bytes(config)
         self._block_bytes = self._pool_bytes // config.num_blocks
         self._sent = Counter[str]()
         self._next_report = 0.0

@@ -6,18 +6,22 @@ from vllm.utils.math_utils import cdiv
 from kvtide._layout import Layout
 
 
-def require_progress(config: VllmConfig, layout: Layout, step_budget: int) -> None:
+def require_progress(
+    config: VllmConfig, layout: Layout, step_budget: int, chunk_alignment: int = 1
+) -> None:
     num_drafts = config.num_scheduled_spec_tokens
+    # The last chunk takes in the one before it, if that would leave too few tokens.
+    last_chunk = layout.min_last_chunk + chunk_alignment - 1
     # vLLM never splits a padded verification, nor the tokens that a drafter reads ahead.
-    if step_budget < (indivisible := max(1 + num_drafts, layout.min_last_chunk)):
+    if step_budget < (indivisible := max(1 + num_drafts, last_chunk)):
         raise ValueError(
             f"A step can take {step_budget} tokens, but with {num_drafts} speculative tokens a "
             f"request can need {indivisible} at once. Raise --max-num-batched-tokens."
         )
-    if 0 < (limit := config.scheduler_config.long_prefill_token_threshold) < layout.min_last_chunk:
+    if 0 < (limit := config.scheduler_config.long_prefill_token_threshold) < last_chunk:
         raise ValueError(
             f"A prefill can take {limit} tokens a step, but this drafter needs its last "
-            f"{layout.min_last_chunk} at once. Raise --long-prefill-token-threshold."
+            f"{last_chunk} at once. Raise --long-prefill-token-threshold."
         )
     for group in layout.groups:
         if group.kind == "state" and group.block_size <= num_drafts:

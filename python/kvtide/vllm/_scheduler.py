@@ -17,7 +17,7 @@ from vllm.v1.request import Request
 
 from kvtide import __version__
 from kvtide.vllm import _compat, _patches, _remaps
-from kvtide.vllm._compat import features
+from kvtide.vllm._compat import features, releases
 from kvtide.vllm._manager import CacheManager
 from kvtide.vllm._options import Options
 from kvtide.vllm._progress import require_progress, safe_step_budget
@@ -50,7 +50,7 @@ class Scheduler(scheduler.Scheduler):
             )
         layout = self.kv_cache_manager.layout
         budget = min(self.max_num_scheduled_tokens, safe_step_budget(vllm_config, layout))
-        require_progress(vllm_config, layout, budget)
+        require_progress(vllm_config, layout, budget, releases.prefill_chunk_alignment(self))
         self.max_num_scheduled_tokens = budget
         self.kv_cache_manager.reserve_for_drafts = self._spec_decode_step_blocks
         # Even with no prefix caching, the split is where a first chunk loses its padding.
@@ -149,7 +149,7 @@ class Scheduler(scheduler.Scheduler):
         rewound = super()._handle_invalid_blocks(*args, **kwargs)
         # vLLM leaves a failed load findable until its request has computed it again.
         for request_id in rewound:
-            self.kv_cache_manager.withdraw_unwritten(self.requests[request_id])
+            self.kv_cache_manager.withdraw_failed_load(self.requests[request_id])
         return rewound
 
 

@@ -1,0 +1,46 @@
+"""What the tests must know of vLLM's releases. It asks vLLM, so that it can catch kvtide out."""
+
+import pytest
+from vllm.model_executor.layers.mamba import checkpoint
+from vllm.v1.core import kv_cache_planning
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheStage, KVCacheTensor
+
+IS_0_35 = hasattr(checkpoint, "compute_mamba_prefill_checkpoints")
+
+needs_0_36 = pytest.mark.skipif(IS_0_35, reason="vLLM has this feature from 0.36")
+needs_0_35 = pytest.mark.skipif(not IS_0_35, reason="vLLM 0.36 has dropped this feature")
+
+STATE_INTERVAL = 16 if IS_0_35 else None
+"""A retention interval for models with states. From 0.36 they can have no positive one."""
+
+
+def plan_workers(*arguments):
+    """Each worker's cache config, as the engine plans it."""
+    if IS_0_35:
+        return kv_cache_planning.get_kv_cache_configs(*arguments)
+    return kv_cache_planning.plan_kv_cache(*arguments)[1]
+
+
+def scheduler_cache_config(num_blocks, block_bytes, **fields):
+    """A scheduler's cache config that says how large a block is, as its release does."""
+    if IS_0_35:
+        tensor = KVCacheTensor(num_blocks * block_bytes, ["attention"], 0, block_bytes)
+        return KVCacheConfig(num_blocks, [tensor], **fields)
+    groups = tuple(fields["kv_cache_groups"])
+    stage = KVCacheStage(block_bytes, frozenset(name for it in groups for name in it.layer_names))
+    return KVCacheConfig(
+        num_blocks, [], global_kv_cache_groups=groups, pipeline_stages=(stage,), **fields
+    )
+
+
+def ordered_checkpoints(step, group):
+    """By request: the offset and the block that the scheduler names. It names none on 0.35."""
+    return {} if IS_0_35 else (step.mamba_prefill_checkpoints or {}).get(group, {})
+
+
+def checkpoint_in_table(start, end, *rule):
+    """The offset and the column that the worker finds by itself. It finds none from 0.36."""
+    if not IS_0_35:
+        return 0, -1
+    (offset,), (column,) = checkpoint.compute_mamba_prefill_checkpoints([end], [end - start], *rule)
+    return offset, column
