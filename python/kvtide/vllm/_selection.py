@@ -2,17 +2,35 @@
 
 import copy
 import functools
+from typing import Any
 
 from vllm.config import SchedulerConfig, VllmConfig
 from vllm.v1.core.sched import async_scheduler, prefix_lm_scheduler, scheduler
 from vllm.v1.core.sched.interface import SchedulerInterface
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from kvtide.vllm import _compat
+from kvtide.vllm import _compat, _patches
 from kvtide.vllm._compat import features
 from kvtide.vllm._gdn import choice as gdn
-from kvtide.vllm._options import Options
+from kvtide.vllm._options import Options, is_selected
 from kvtide.vllm._scheduler import AsyncScheduler, Scheduler
 from kvtide.vllm._support import require_supported_config
+
+
+def _on_worker_created(wrapper: Any, worker: object) -> object:
+    chosen = wrapper.vllm_config.additional_config
+    if is_selected(chosen) and Options.of(chosen).is_elastic:
+        # A worker on another host may have another vLLM.
+        _compat.require(features.ELASTIC, chosen)
+        from kvtide.vllm._elastic.worker import install
+
+        install(wrapper)
+    return worker
+
+
+# A worker is sent a finished config, so nothing chooses kvtide again in its process. But to
+# unpickle that config is to import this module.
+_patches.filter_assignments(WorkerWrapperBase, "worker", _on_worker_created)
 
 
 class KvtideSchedulerConfig(SchedulerConfig):

@@ -359,11 +359,24 @@ ELASTIC = Feature(
         *_of(
             _PARALLEL,
             "assigned_physical_gpu_ids data_parallel_size distributed_executor_backend "
-            "enable_elastic_ep enable_fault_tolerance get_local_gpu_index world_size_across_dp",
+            "enable_elastic_ep enable_fault_tolerance get_local_gpu_index world_size_across_dp "
+            "_api_process_count",
         ),
         *_of(
+            "vllm.config:CacheConfig",
+            "enable_extensible_kv_cache kv_cache_memory_bytes num_gpu_blocks_override",
+        ),
+        *_of(
+            "vllm.platforms.interface:Platform",
+            "free_device_memory logical_device_id_to_visible_device_id",
+        ),
+        f"{_CONFIG}.is_mm_encoder_only",
+        "vllm.envs:VLLM_DISTRIBUTED_USE_SPLIT_GROUP",
+        "vllm.multimodal.gpu_ipc_memory:reserve_mm_ipc_gpu_memory",
+        *_of(
             "vllm.config:ModelConfig",
-            "enable_nccl_comm_suspend get_sliding_window is_moe rswa_window served_model_name",
+            "enable_nccl_comm_suspend get_sliding_window is_moe multimodal_config rswa_window "
+            "served_model_name",
         ),
         *_of(_LOOP, "batch_queue input_queue is_running output_queue"),
         *_of(_EXECUTOR, "collective_rpc discard shutdown sleep sleeping_tags wake_up"),
@@ -372,8 +385,9 @@ ELASTIC = Feature(
         f"{_TABLES}.clear_input_block_tables",
         *_of(
             _EXTENSIBLE,
-            "buffer commit num_committed_blocks physical_bytes reserved_headroom_bytes "
-            "segment_offsets segment_strides torch_reserve_growth_bytes warmup_committable_blocks",
+            "buffer commit min_committed_blocks num_committed_blocks physical_bytes "
+            "reserved_headroom_bytes segment_offsets segment_strides set_torch_memory_limit "
+            "torch_reserve_growth_bytes warmup_committable_blocks",
         ),
         "vllm.v1.worker.extensible_kv_cache:measure_kv_cache_bytes",
     ),
@@ -403,7 +417,11 @@ ELASTIC = Feature(
     repeats=(
         *_of(_EXTENSIBLE, "commit release_physical"),
         f"{_WORKER}.extend_kv_cache",
-        "vllm.utils.extensible_tensor:ExtensibleTensor.resize_segments_",
+        "vllm.v1.worker.extensible_kv_cache:measure_kv_cache_blocks",
+        *_of(
+            "vllm.utils.extensible_tensor",
+            "ExtensibleTensor.resize_segments_ _VirtualBuffer._map_chunk_at",
+        ),
     ),
 )
 
@@ -420,8 +438,8 @@ GDN = Feature(
         *_of(
             _GDN,
             "A_log activation beta_scale conv1d conv_kernel_size dt_bias "
-            "enable_fused_gdn_spec_decode get_state_dtype head_k_dim head_v_dim is_draft_layer "
-            "kv_cache num_k_heads num_spec num_v_heads prefix tp_size",
+            "get_state_dtype head_k_dim head_v_dim is_draft_layer kv_cache norm num_k_heads "
+            "num_spec num_v_heads prefix tp_size",
         ),
         *_of(
             f"{_GDN_BACKEND}:GDNAttentionMetadata",
@@ -432,7 +450,7 @@ GDN = Feature(
         *_of(_MODEL_STATE, "_mamba_state_idx_gpu num_accepted_tokens_gpu prefix_caching"),
     ),
     replaces=(
-        *_of(_GDN, "_forward_core get_kv_cache_config"),
+        *_of(_GDN, "_forward_core _forward_core_decode_spec_fused_norm get_kv_cache_config"),
         *_of(_MODEL_STATE, "add_request initialize_kv_cache postprocess_state"),
     ),
     uses={
@@ -444,7 +462,7 @@ GDN = Feature(
         f"{_RUNNER}.postprocess_sampled": "post_update postprocess_state",
     },
     repeats=(
-        f"{_GDN}._forward_core",
+        *_of(_GDN, "_forward_core _forward_core_decode_spec_fused_norm _forward_core_fused_norm"),
         *_of(_MODEL_STATE, "postprocess_state preprocess_state"),
     ),
 )

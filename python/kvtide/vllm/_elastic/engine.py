@@ -25,10 +25,6 @@ from kvtide.vllm._scheduler import Scheduler, blocks_for_a_step
 
 logger = init_logger("vllm.kvtide")
 
-# A worker is sent a finished config, so nothing chooses kvtide again in its process. But to
-# unpickle that config is to import this module.
-worker.install()
-
 
 def install() -> None:
     _patches.filter_engine_attribute("scheduler", _once_the_cache_exists)

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from vllm.v1.executor.multiproc_executor import WorkerProc
-from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from kvtide import _arena
 from kvtide.vllm import _patches
@@ -21,8 +20,7 @@ from kvtide.vllm._elastic.device import Gpu, device_of
 from kvtide.vllm._elastic.geometry import Geometry
 from kvtide.vllm._elastic.share import Reply, Usage
 from kvtide.vllm._elastic.tenant import Place, Tenant
-from kvtide.vllm._options import Options, is_selected
-from kvtide.vllm._seams import ELASTIC_SEAMS, first_fault
+from kvtide.vllm._options import Options
 from kvtide.vllm._support import refuse_elastic
 
 # The workers' own modules are imported where they are used: the engine's process has no use
@@ -38,18 +36,10 @@ class Report:
     min_bytes: int
 
 
-def install() -> None:
-    _patches.filter_assignments(WorkerWrapperBase, "worker", _once_the_worker_exists)
-
-
-def _once_the_worker_exists(worker: Any, inner: object) -> object:
-    config = worker.vllm_config.additional_config
-    if is_selected(config) and Options.of(config).is_elastic:
-        if fault := first_fault(ELASTIC_SEAMS):
-            refuse_elastic(fault)
-        _patches.wrap(worker, "init_device", partial(_start, worker))
-        _note_queues()
-    return inner
+def install(worker: Any) -> None:
+    """Makes a worker elastic, before it first touches its device."""
+    _patches.wrap(worker, "init_device", partial(_start, worker))
+    _note_queues()
 
 
 @functools.cache

@@ -7,7 +7,8 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from kvtide._sizes import format_size
-from kvtide.vllm import _cpu, _patches
+from kvtide.vllm import _compat, _cpu, _patches
+from kvtide.vllm._compat.features import GDN
 from kvtide.vllm._options import Options, is_selected
 
 logger = init_logger("vllm.kvtide")
@@ -74,12 +75,17 @@ def _refusal(reason: str) -> ValueError:
 
 
 def _has_layers(worker: Any) -> bool:
+    if _compat.why_not(GDN, worker.vllm_config.additional_config):
+        # The layer's class may not even exist. The probe reports the reason.
+        return True
     from kvtide.vllm._gdn.layer import find_layers
 
     return bool(find_layers(worker.vllm_config))
 
 
 def _probe(worker: Any) -> str | None:
+    if reason := _compat.why_not(GDN, worker.vllm_config.additional_config):
+        return reason
     from kvtide.vllm._gdn.worker import probe
 
     return probe(worker.model_runner)

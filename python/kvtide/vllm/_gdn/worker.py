@@ -9,14 +9,11 @@ from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from kvtide import kernels
 from kvtide.vllm._gdn.layer import ReplayingLayer, find_layers, shape_of
 from kvtide.vllm._gdn.steps import ReplayingModelState
-from kvtide.vllm._seams import GDN_SEAMS, first_fault
 
 
 def probe(runner: Any) -> str | None:
     """Returns the reason why this worker cannot use the kernels, if any, and changes nothing."""
     config, layers = runner.vllm_config, find_layers(runner.vllm_config)
-    if fault := first_fault(GDN_SEAMS):
-        return fault
     if (manager := type(getattr(runner, "model_state", runner))) is not MambaHybridModelState:
         return f"this model's states are managed by {manager.__name__}"
     if len(layers) < len(get_layers_from_vllm_config(config, MambaBase)):  # type: ignore[type-abstract]
