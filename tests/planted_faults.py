@@ -8,6 +8,8 @@ import os
 import signal
 from collections import deque
 
+import torch
+
 from kvtide import _native
 from kvtide.vllm import _patches, _remaps
 from kvtide.vllm._manager import CacheManager
@@ -91,3 +93,18 @@ class DiesOnAHit:
             return stock(step)
 
         _patches.wrap(self, "execute_model", execute_model)
+
+
+class Bfloat16:
+    """No fault. It lets the CPU's attention take bfloat16, which is safe with no Triton layer."""
+
+    def init_worker_extension(self):
+        from kvtide.vllm._cpu.attention import TorchAttentionBackend
+
+        TorchAttentionBackend.supported_dtypes = [torch.bfloat16]
+
+
+class FreeBeforeRemapInBfloat16:
+    def init_worker_extension(self):
+        Bfloat16.init_worker_extension(self)
+        FreeBeforeRemap.init_worker_extension(self)

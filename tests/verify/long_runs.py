@@ -65,13 +65,15 @@ def test_an_engine_that_dies_costs_only_its_row(verify):
 
 
 def test_bfloat16_passes_within_stocks_own_noise(verify):
-    status, report = verify("dense", ["cold", "hit", "dedup"], "--dtype=bfloat16")
+    status, report = verify("dense", ["cold", "hit", "dedup"], "--dtype=bfloat16", fault="Bfloat16")
     assert (status, report["engine"]["dtype"]) == (0, "bfloat16")
     assert 0 < report["noise"] < report["tolerance"] < report["signal"]
 
 
 def test_a_fault_still_shows_in_bfloat16(verify):
-    status, report = verify("dense", ["dedup"], "--dtype=bfloat16", fault="FreeBeforeRemap")
+    status, report = verify(
+        "dense", ["dedup"], "--dtype=bfloat16", fault="FreeBeforeRemapInBfloat16"
+    )
     assert (status, statuses(report)) == (1, {"dedup": "failed"})
 
 
