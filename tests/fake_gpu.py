@@ -125,7 +125,7 @@ def start_as_on_a_gpu(patch, gpu, context, nccl, weights):
     from kvtide.vllm._cpu.worker import TorchCpuWorker  # isort: skip
 
     from vllm.utils.mem_utils import MemorySnapshot
-    from vllm.v1.worker import gpu_worker
+    from vllm.v1.worker import gpu_worker, workspace
 
     def taking(purpose, num_bytes, stock):
         def call(*args, **kwargs):
@@ -136,6 +136,7 @@ def start_as_on_a_gpu(patch, gpu, context, nccl, weights):
 
     def init_device(self, stock=TorchCpuWorker.init_device):
         taking("context", context, stock)(self)
+        patch.setattr(workspace, "_manager", workspace.WorkspaceManager(self.device))
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.init_free_memory, self.requested_memory = gpu.free, TOTAL
 

@@ -13,6 +13,10 @@ needs_0_35 = pytest.mark.skipif(not IS_0_35, reason="vLLM 0.36 has dropped this 
 STATE_INTERVAL = 16 if IS_0_35 else None
 """A retention interval for models with states. From 0.36 they can have no positive one."""
 
+HISPARSE_KINDS = [
+    f"HiSparse{it}" for it in (("Source", "Resident") if IS_0_35 else ("Host", "Device"))
+]
+
 
 def plan_workers(*arguments):
     """Each worker's cache config, as the engine plans it."""
@@ -31,6 +35,21 @@ def scheduler_cache_config(num_blocks, block_bytes, **fields):
     return KVCacheConfig(
         num_blocks, [], global_kv_cache_groups=groups, pipeline_stages=(stage,), **fields
     )
+
+
+def take_columns_at_their_word(group):
+    """Has vLLM's manager forget which of a row's states a chunk has left inside their blocks."""
+    if IS_0_35:
+        group._record_mid_block_states = lambda request, start, end: None
+    elif prepare := getattr(group, "prepare_prefill_checkpoint", None):
+
+        def prepare_and_forget(request, **others):
+            num_cached = group.num_cached_block.get(request.request_id, 0)
+            prepare(request, **others)
+            if group._mid_block_states.pop(request.request_id, None):
+                group.num_cached_block[request.request_id] = num_cached
+
+        group.prepare_prefill_checkpoint = prepare_and_forget
 
 
 def ordered_checkpoints(step, group):

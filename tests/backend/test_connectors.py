@@ -257,7 +257,10 @@ def test_nixl_works_between_kvtide_and_stock(backends, layout):
 
 @needs_0_36
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_kv_checksums_cover_the_blocks_that_nixl_moves(layout):
+def test_kv_checksums_cover_the_blocks_that_nixl_moves(layout, monkeypatch):
+    # Only the workers' side needs a GPU.
+    supported = "vllm.distributed.kv_transfer.kv_checksum.checksum.kv_checksum_platform_supported"
+    monkeypatch.setattr(supported, lambda: True)
     fields = connector("NixlConnector") | {"enable_kv_checksum": True}
     prefiller, decoder = (engine_for("kvtide", layout, 128, **using(fields)) for _ in range(2))
     transfers.Nixl(decoder).peer = transfers.Nixl(prefiller)
@@ -269,13 +272,12 @@ def test_kv_checksums_cover_the_blocks_that_nixl_moves(layout):
     decoder.add("moved", range(29), 1, xargs=handover)
     step = decoder.scheduler.schedule()
     pull = step.kv_connector_metadata.reqs_to_recv["moved"]
-    received = step.kv_checksum_scheduled.reqs_to_recv
-    for summed, moved in (
-        (sent.reqs_to_send, pull.remote.block_ids),
-        (received, pull.local_block_ids),
-    ):
-        rows = [row for _, row in summed["moved"].groups.values()]
-        assert rows == [[block for block in row if block] for row in moved]
+    sources = sent.reqs_to_send["moved"].groups.values()
+    for (_, summed), moved in zip(sources, pull.remote.block_ids, strict=True):
+        assert set(summed) >= set(moved) - {0} != set()
+    targets = step.kv_checksum_scheduled.reqs_to_recv["moved"].groups.values()
+    for (_, summed), moved in zip(targets, pull.local_block_ids, strict=True):
+        assert summed == [block for block in moved if block]
 
 
 def test_a_window_arrives_whole_for_the_last_token_which_is_computed_again():

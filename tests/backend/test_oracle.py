@@ -7,7 +7,7 @@ from vllm.v1.core.block_pool import BlockPool
 
 from oracle.memory import BadChunkError, WrongReadError
 from oracle.traffic import MODELS, Traffic, random_engine
-from vllm_releases import IS_0_35
+from vllm_releases import IS_0_35, take_columns_at_their_word
 
 SIMPLE = {"drafts": 0, "kv_transfer_config": None, "scheduling_policy": "fcfs"}
 
@@ -47,7 +47,7 @@ def run_with(bug, backend, checks_chunks):
             layer.checks_chunks = checks_chunks
         if backend == "default":
             for group in engine.manager.coordinator.single_type_managers:
-                group._record_mid_block_states = lambda request, start, end: None
+                take_columns_at_their_word(group)
         Traffic(engine).run(500)
 
 

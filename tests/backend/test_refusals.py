@@ -14,6 +14,7 @@ from kvtide.vllm._support import require_supported_config
 from oracle.connector import transfer_config
 from oracle.engine import checked_config
 from oracle.models import hybrid, window_group
+from vllm_releases import HISPARSE_KINDS, needs_0_35
 
 FLAG = ("--kv-cache-backend", "kvtide")
 EXPERTS = {"architectures": ["MixtralForCausalLM"], "num_local_experts": 4}
@@ -146,7 +147,7 @@ def test_memory_is_elastic_once_sharing_is_asked_for(options, is_elastic):
 
 @pytest.mark.parametrize(
     ("kind", "params"),
-    [("HiSparseSource", {}), ("HiSparseResident", {}), ("HiSparseHot", {"blocks_per_request": 2})],
+    [*((kind, {}) for kind in HISPARSE_KINDS), ("HiSparseHot", {"blocks_per_request": 2})],
 )
 def test_hisparse_layers_are_refused_by_name(kind, params):
     group = attention_group(16, manager=getattr(kinds, f"{kind}Manager"), **params)
@@ -154,6 +155,7 @@ def test_hisparse_layers_are_refused_by_name(kind, params):
         build_scheduler(engine_config("kvtide"), 8, [attention_group(16), group])
 
 
+@needs_0_35
 def test_a_retention_interval_is_accepted_for_states_that_are_not_cached():
     config = engine_config(
         "kvtide", enable_prefix_caching=False, prefix_cache_retention_interval=32
@@ -183,7 +185,11 @@ def test_every_other_kind_in_vllm_has_a_rule():
         ),
         (hybrid(4, 4), {"drafts": 4}, "4 speculative tokens can cross two .* blocks of 4"),
         (None, {"prefix_cache_retention_interval": 32}, "retention-interval has no effect"),
-        (hybrid(16), {"prefix_cache_retention_interval": 24}, "multiple of the 16 tokens.* got 24"),
+        (
+            [window_group(16, 32)],
+            {"prefix_cache_retention_interval": 24},
+            "of the 16 tokens.* got 24",
+        ),
         ([window_group(16, 32)], {"kv_transfer_config": transfer_config()}, 'policy" to "fail"'),
         ([state_group(16), state_group(32)], {}, "states must have the same block size"),
     ],

@@ -59,19 +59,21 @@ _TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
 BACKEND = Feature(
     "its cache manager",
     modules="_hints.py _layout.py _manager.py _patches.py _plugin.py _pool.py _progress.py "
-    "_remaps.py _scheduler.py _selection.py _support.py _views.py _gdn/choice.py",
+    "_remaps.py _scheduler.py _selection.py _support.py _views.py _compat/releases.py "
+    "_gdn/choice.py",
     names=(
         *_of(
             _CONFIG,
             "additional_config aux_output_config cache_config kv_events_config kv_transfer_config "
             "max_concurrent_batches max_in_flight_tokens model_config num_hash_lookahead_tokens "
             "num_lookahead_tokens num_prefill_lookahead_tokens num_scheduled_spec_tokens "
-            "num_speculative_tokens observability_config parallel_config scheduler_config "
-            "speculative_config",
+            "num_spec_tokens_for_verification num_speculative_tokens observability_config "
+            "parallel_config scheduler_config speculative_config",
         ),
         *_of(
             "vllm.config:CacheConfig",
-            "enable_mamba_shared_prefix_checkpoint enable_prefix_caching prefix_caching_hash_algo",
+            "enable_mamba_shared_prefix_checkpoint enable_prefix_caching prefix_caching_hash_algo "
+            "use_replayssm",
         ),
         *_of(
             "vllm.config:SchedulerConfig",
@@ -85,9 +87,10 @@ BACKEND = Feature(
             _SCHEDULER,
             "_free_request_blocks _spec_decode_step_blocks block_size cache_config connector "
             "enable_kv_cache_events has_mamba_layers kv_cache_config kv_cache_manager "
-            "max_num_scheduled_tokens need_mamba_block_aligned_split num_spec_tokens requests "
-            "running",
+            "max_num_scheduled_tokens need_mamba_block_aligned_split num_spec_tokens "
+            "prefill_chunk_alignment requests running",
         ),
+        f"{_OUTPUT}.mamba_prefill_checkpoints",
         "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
         *_of("vllm.v1.core.sched.prefix_lm_scheduler", "PrefixLMAsyncScheduler PrefixLMScheduler"),
         *_of(
@@ -197,7 +200,9 @@ def _layers(title: str, managers: str, params: str = "", repeats: tuple[str, ...
 # By the name of vLLM's manager class. Full attention is a part of `BACKEND`.
 LAYER_KINDS = {
     "SlidingWindowManager": _layers(
-        "sliding-window", "SlidingWindowManager", "extra_retained_tokens sliding_window"
+        "sliding-window",
+        "SlidingWindowManager",
+        "extra_retained_tokens same_step_hits sliding_window",
     ),
     "DFlashSlidingWindowManager": _layers(
         "DFlash window", "DFlashSlidingWindowManager SlidingWindowManager", "tail_tokens"
@@ -213,11 +218,16 @@ LAYER_KINDS = {
         "Mamba and other recurrent",
         "MambaManager",
         "enable_prefix_caching num_prefill_checkpoint_blocks num_speculative_blocks "
-        "prefill_checkpoint_alignment",
+        "prefill_checkpoint_alignment prefill_chunk_alignment",
         repeats=(
-            f"{_SCHEDULER}._mamba_block_aligned_split",
+            *_of(_SCHEDULER, "_clip_prefill_chunk_end _mamba_block_aligned_split"),
+            f"{_MANAGER}.take_mamba_prefill_checkpoints",
             *_of(_INTERFACE, "get_reusable_prefix_length is_mamba_prefill_checkpoint_valid"),
-            "vllm.model_executor.layers.mamba.checkpoint:compute_mamba_prefill_checkpoints",
+            *_of(
+                "vllm.model_executor.layers.mamba.checkpoint",
+                "MambaPrefillCheckpointBuilder align_mamba_prefill_checkpoints "
+                "compute_mamba_prefill_checkpoints",
+            ),
         ),
     ),
 }
@@ -263,7 +273,7 @@ EVENTS = Feature(
             "maybe_convert_block_hash to_event_extra_keys",
         ),
         f"{_KINDS}:get_kv_cache_kind",
-        f"{_INTERFACE}:KVCacheGroup.distinct_specs",
+        *_of(f"{_INTERFACE}:KVCacheGroup", "distinct_specs kv_cache_specs"),
         f"{_SCHEDULER}.kv_event_publisher",
         *_of(_REQUEST, "all_token_ids lora_request session_id"),
         *_of(
@@ -312,6 +322,8 @@ METRICS = Feature(
     names=(
         "vllm.envs:VLLM_USE_RUST_FRONTEND",
         f"{_SCHEDULER}.collect_stats",
+        *_of(f"{_INTERFACE}:KVCacheConfig", "kv_cache_tensors pipeline_stages"),
+        f"{_INTERFACE}:KVCacheStage.bytes_per_block",
         *_of("vllm.v1.metrics.stats:SchedulerStats", "num_kv_fetch_reqs_by_stage num_running_reqs"),
         *_of(
             f"{_LOGGERS}:PrometheusStatLogger",
@@ -382,7 +394,7 @@ ELASTIC = Feature(
         *_of(_EXECUTOR, "collective_rpc discard shutdown sleep sleeping_tags wake_up"),
         *_of(_WORKER, "init_free_memory load_model shutdown"),
         *_of(_RUNNER, "block_tables device extensible_kv_cache"),
-        f"{_TABLES}.clear_input_block_tables",
+        f"{_TABLES}.input_block_tables",
         *_of(
             _EXTENSIBLE,
             "buffer commit min_committed_blocks num_committed_blocks physical_bytes "

@@ -6,6 +6,7 @@ has taken one change and not another is served right.
 
 from collections.abc import Iterable
 
+from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheSpec
@@ -27,6 +28,11 @@ def same_step_hits(params: object) -> bool:
 def prefill_chunk_alignment(params_or_scheduler: object) -> int:
     """What prefill chunks must end on a multiple of. Until 0.35 they end anywhere."""
     return getattr(params_or_scheduler, "prefill_chunk_alignment", 1)
+
+
+def num_verified_drafts(config: VllmConfig) -> int:
+    """How many drafts a step can verify. From 0.36 an engine that only prefills may verify none."""
+    return getattr(config, "num_spec_tokens_for_verification", config.num_speculative_tokens)
 
 
 def specs_of(group: KVCacheGroup) -> Iterable[KVCacheSpec]:

@@ -19,8 +19,10 @@ class TorchCpuWorker(CPUWorker):
     def init_device(self) -> None:
         interpreter.hasten()
         vars(sampler)["gumbel_sample"] = _sample
-        # The interpreter cannot run the top-k kernel. This selects vLLM's torch version.
-        vars(topk_topp_sampler)["HAS_TRITON"] = False
+        # Top-k runs in torch: the interpreter cannot run its kernel, and the wheel lacks the CPU's.
+        vars(topk_topp_sampler).update(
+            HAS_TRITON=False, apply_top_k_top_p_cpu=topk_topp_sampler.apply_top_k_top_p_pytorch
+        )
         # The interpreter runs a state copy's tiles one after another, so one is quickest.
         vars(mamba_utils)["_TEMPORAL_TILES"] = 1
         op_registry_oot["QwenGatedDeltaNetAttention"] = TorchGatedDeltaNet

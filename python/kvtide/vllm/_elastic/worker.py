@@ -181,4 +181,5 @@ def _stop_spinning(worker: Any) -> None:
 @torch.inference_mode()
 def _forget_stale_block_ids(worker: Any) -> None:
     """vLLM leaves old ids past the end of each row, where a kernel that loads whole tiles looks."""
-    worker.model_runner.block_tables.clear_input_block_tables()
+    for table in worker.model_runner.block_tables.input_block_tables:
+        table.zero_()
