@@ -17,6 +17,7 @@ from kvtide.kernels import _check, _recurrence
 from kvtide.vllm._gdn import choice
 from oracle.connector import CheckedConnector, transfer_config
 from reference_model import ReferenceModel, greedy_params
+from vllm_releases import needs_0_36
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 
@@ -207,6 +208,23 @@ def test_kvtide_refuses_to_start_if_the_check_fails(model):
 def test_pipeline_parallelism_is_refused_before_the_weights_load(model):
     with pytest.raises(ValueError, match="under pipeline parallelism"):
         EngineArgs(**arguments(model, "kvtide", pipeline_parallel_size=2)).create_engine_config()
+
+
+def test_replayssm_is_refused_before_the_weights_load(model):
+    """From vLLM 0.36 it takes drafts, and keeps its own log of them in the state's page."""
+    config = EngineArgs(**arguments(model, "kvtide")).create_engine_config()
+    config.cache_config.use_replayssm = True
+    with pytest.raises(ValueError, match=r'--use-replayssm.* Set "gdn"'):
+        choice.install(config)
+
+
+@needs_0_36
+def test_an_engine_that_verifies_no_drafts_keeps_vllms_kernels(model):
+    config = EngineArgs(**arguments(model, "kvtide")).create_engine_config()
+    config.speculative_config.prefill_skip_draft_verification = True
+    ranks = Ranks(None)
+    choice._before_the_cache_is_planned(type("Engine", (), {"vllm_config": config}), ranks)
+    assert ranks.calls == []
 
 
 class Ranks:

@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 
 from kvtide._sizes import format_size
 from kvtide.vllm import _compat, _cpu, _patches
+from kvtide.vllm._compat import releases
 from kvtide.vllm._compat.features import GDN
 from kvtide.vllm._options import Options, is_selected
 
@@ -50,7 +51,9 @@ def _insists(config: VllmConfig) -> bool:
 def _is_wanted(config: VllmConfig) -> bool:
     # "auto" means vLLM's kernels on a GPU, until one has shown that ours are right and faster.
     is_default = Options.of(config.additional_config).gdn == "auto" and _cpu.is_requested()
-    has_drafts_and_states = config.num_speculative_tokens > 0 and config.model_config.is_hybrid
+    has_drafts_and_states = (
+        releases.num_verified_drafts(config) > 0 and config.model_config.is_hybrid
+    )
     return has_drafts_and_states and (is_default or _insists(config))
 
 
@@ -60,6 +63,8 @@ def _why_not(config: VllmConfig) -> str | None:
         return "under pipeline parallelism, a stage learns too late which drafts were accepted"
     if parallel.prefill_context_parallel_size > 1 or parallel.use_ubatching:
         return "prefill context parallelism and microbatches split a step's rows"
+    if config.cache_config.use_replayssm:
+        return "under --use-replayssm, vLLM replays the drafts itself"
     if not (current_platform.is_cuda() or _cpu.is_requested()):
         return f"they need CUDA, and this platform is {current_platform.device_name}"
     return None
