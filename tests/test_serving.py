@@ -58,7 +58,8 @@ def test_one_log_line_says_that_the_backend_is_on(server, log):
     assert f"{SMALLEST_POOL} blocks of 16 tokens, prefix caching on" in line
     assert (
         "scheduler AsyncScheduler, options "
-        '{"eviction": "adaptive", "dedup": true, "memory": "auto", "gdn": "auto"}' in line
+        '{"eviction": "adaptive", "dedup": true, "memory": "auto", "gdn": "auto", '
+        '"allow_untested_vllm": false}' in line
     )
 
 

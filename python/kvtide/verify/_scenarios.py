@@ -136,8 +136,11 @@ def _outgrow(engine: Engine, num_bytes: int) -> int:
 
     Mapping alone would not do, since an engine maps ahead of use.
     """
+    # Not at the top: the command's own process reads this module, and does not import vLLM.
+    from kvtide.vllm._compat import releases
+
     config = engine.scheduler.kv_cache_config
-    block_bytes = max(it.size for it in config.kv_cache_tensors) // config.num_blocks
+    block_bytes = releases.pool_bytes(config) // config.num_blocks
     length = min(engine.max_model_len * 2 // 3, _LONGEST_PROMPT)
     used: set[int] = set()
     with engine.watching(lambda _: used.update(engine.blocks_in_use())):
