@@ -205,6 +205,8 @@ class Engine:
             if blocks is None:
                 length //= 2
             else:
+                # A checkpoint's block would be free again after the next step.
+                manager.withdraw_unwritten(holder)
                 holders.append(holder)
         try:
             yield
