@@ -11,7 +11,8 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint bench bench-sharing oracle soak ledger-kills verify-check gpu-check
-.PHONY: install install-check lock dist test-parallel contract compat fuzz-rust
+.PHONY: install install-check lock dist test-parallel test-other-release triton-check
+.PHONY: contract compat fuzz-rust
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -59,6 +60,15 @@ gpu-check:
 
 test-parallel: install
 	tests/parallel/run.sh tests/parallel
+
+# The Python tests on the supported release of vLLM that requirements.lock does not pin.
+test-other-release: install
+	tests/other_release.sh $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The kernels must compile to the same shape under Triton 3.6, which comes with torch 2.11.
+triton-check: install
+	$(BIN)/uv pip install --quiet --no-deps --target target/triton-3.6 triton==3.6.0
+	$(BIN)/python tests/kernels/test_compilation.py target/triton-3.6
 
 # Installs nothing, so that it can be tried on another release of vLLM.
 contract:

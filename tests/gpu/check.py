@@ -39,7 +39,7 @@ def all_parts(flags: Sequence[str]) -> list[Part]:
         Part("map", 20, ["benches/map_step.py"]),
         Part("tests", 80, ["-m", "pytest", "tests/gpu"]),
         Part("verify", 300, verify),
-        Part("kernels", 65, ["benches/gdn_kernels.py"]),
+        Part("kernels", 65, ["benches/gdn_kernels.py", "--seconds", "55"]),
     ]
 
 

@@ -41,7 +41,7 @@ def _open_wheel(wheel: Path) -> tuple[str, Source]:
     root = zipfile.Path(wheel)
     for folder in root.iterdir():
         if folder.name.startswith("vllm-") and folder.name.endswith(".dist-info"):
-            return metadata.PathDistribution(folder).version, Source(root / "vllm")  # type: ignore[arg-type]
+            return metadata.PathDistribution(folder).version, Source(root / "vllm")
     raise ValueError("it is not a wheel of vLLM")
 
 

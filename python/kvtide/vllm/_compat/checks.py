@@ -36,7 +36,8 @@ class Snapshot:
 
     @classmethod
     def take(cls, vllm: Source, features: Iterable[Feature]) -> Self:
-        absent, parameters, fingerprints, members = set(), {}, {}, set[str]()
+        absent, members = set[str](), set[str]()
+        parameters, fingerprints = dict[str, str](), dict[str, str]()
         for feature in features:
             for name in feature.all_names:
                 if (node := vllm.find(name)) is None:

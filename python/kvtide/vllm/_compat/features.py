@@ -439,6 +439,7 @@ ELASTIC = Feature(
 
 _MODEL_STATE = "vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState"
 _GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention"
+_GATED_NORM = "vllm.model_executor.layers.layernorm:RMSNormGated"
 _GDN_BACKEND = "vllm.v1.attention.backends.gdn_attn"
 
 GDN = Feature(
@@ -459,6 +460,7 @@ GDN = Feature(
             "num_prefills num_spec_decode_tokens num_spec_decodes spec_query_start_loc "
             "spec_sequence_masks spec_state_indices_tensor spec_token_indx",
         ),
+        *_of(_GATED_NORM, "activation eps weight"),
         *_of(_MODEL_STATE, "_mamba_state_idx_gpu num_accepted_tokens_gpu prefix_caching"),
     ),
     replaces=(
@@ -466,7 +468,9 @@ GDN = Feature(
         *_of(_MODEL_STATE, "add_request initialize_kv_cache postprocess_state"),
     ),
     uses={
-        f"{_GDN}.forward_cuda": "enable_fused_gdn_spec_decode qwen_gdn_attention_core",
+        f"{_GDN}.forward_cuda": "enable_fused_gdn_spec_decode qwen_gdn_attention_core "
+        "qwen_gdn_attention_core_fused_norm_packed",
+        f"{_GDN}._forward_core_fused_norm_packed": "_forward_core_fused_norm",
         f"{_GDN_BACKEND}:GDNAttentionMetadataBuilder.build": (
             "num_accepted_tokens num_speculative_blocks"
         ),
@@ -476,6 +480,7 @@ GDN = Feature(
     repeats=(
         *_of(_GDN, "_forward_core _forward_core_decode_spec_fused_norm _forward_core_fused_norm"),
         *_of(_MODEL_STATE, "postprocess_state preprocess_state"),
+        f"{_GATED_NORM}.forward_static",
     ),
 )
 
