@@ -242,3 +242,76 @@ impl<'a> Fields<'a> {
         Ok(printable(&String::from_utf8_lossy(bytes)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Builds a file of version 1, which is released: these tests' bytes must never change.
+    fn version_1(fields: &[&[u8]], checksum: &[u8; 8]) -> Page {
+        let mut bytes = b"kvtide\0\0\x01\0\0\0\0\0\0\0".to_vec();
+        bytes.extend(fields.concat());
+        bytes.resize(1016, 0);
+        bytes.extend(checksum);
+        bytes.try_into().unwrap()
+    }
+
+    #[test]
+    fn a_record_has_the_bytes_of_version_1() {
+        let record = Record {
+            device: "cpu".into(),
+            pool: "pool".into(),
+            name: "chat".into(),
+            engine_id: "a1".into(),
+            pid: 2,
+            pid_namespace: 3,
+            budget: 4,
+            limit: 5,
+            terms: Terms {
+                floor: 6,
+                ceiling: 7,
+                overhead: 8,
+                capacity: 9,
+                stride: 18,
+            },
+            usage: Usage {
+                in_use: 10,
+                cached: 11,
+                needed: 12,
+                is_busy: true,
+            },
+            hold: Some(Hold {
+                ticket: 13,
+                renewed_at: 14,
+                reclaims: false,
+            }),
+            mapped: 15,
+            pending: 16,
+            idle_since: 17,
+        };
+        let fields: [&[u8]; 9] = [
+            b"\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0",
+            b"\x06\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\x08\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0",
+            b"\x0a\0\0\0\0\0\0\0\x0b\0\0\0\0\0\0\0\x0c\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0",
+            b"\x01\0\0\0\0\0\0\0\x0d\0\0\0\0\0\0\0\x0e\0\0\0\0\0\0\0\x00\0\0\0\0\0\0\0",
+            b"\x0f\0\0\0\0\0\0\0\x10\0\0\0\0\0\0\0\x11\0\0\0\0\0\0\0\x12\0\0\0\0\0\0\0",
+            b"\x03\0\0\0\0\0\0\0cpu",
+            b"\x04\0\0\0\0\0\0\0pool",
+            b"\x04\0\0\0\0\0\0\0chat",
+            b"\x02\0\0\0\0\0\0\0a1",
+        ];
+        let bytes = version_1(&fields, b"\x06\x96\xeb\xfe\x15\xbf\x08\xcf");
+        assert_eq!(record.encode(), bytes);
+        assert_eq!(Record::decode(&bytes), Ok(record));
+    }
+
+    #[test]
+    fn a_limit_has_the_bytes_of_version_1() {
+        let bytes = version_1(
+            &[b"\x02\x01\0\0\0\0\0\0"],
+            b"\x70\x2e\xdf\x75\x4f\xc3\xac\xb1",
+        );
+        assert_eq!(encode_limit(258), bytes);
+        assert_eq!(decode_limit(&bytes), Ok(258));
+    }
+}
