@@ -1,4 +1,5 @@
-//! A live neighbour's record and limit say anything at all, and an engine and an operator read them.
+//! Fuzzes the ledger's reader: a live neighbour's record and limit hold arbitrary bytes, and both
+//! an engine and an operator read them.
 
 #![no_main]
 
@@ -6,17 +7,17 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use kvtide_memory::ledger::{Account, Terms, Usage, list_engines};
+use kvtide_memory::ledger::{Account, Quota, Usage, list_engines};
 use libfuzzer_sys::fuzz_target;
 
-const PAGE_BYTES: usize = 1024;
+const FRAME_BYTES: usize = 1024;
 const HEADER_BYTES: usize = 16;
 const BUDGET: u64 = 1 << 20;
-const FLOOR: u64 = 16;
+const MIN: u64 = 16;
 
 struct Ledger {
     folder: PathBuf,
-    /// Keeps the seat whose files are overwritten.
+    /// The member whose files are overwritten. Its account keeps it alive.
     _neighbour: Account,
     record: PathBuf,
     header: Vec<u8>,
@@ -34,11 +35,11 @@ static LEDGER: LazyLock<Ledger> = LazyLock::new(|| {
         .unwrap()
         .path();
     let engine = join("engine");
-    let terms = Terms {
-        floor: FLOOR,
-        ..Terms::default()
+    let quota = Quota {
+        min: MIN,
+        ..Quota::default()
     };
-    engine.set_terms(terms).unwrap();
+    engine.set_quota(quota).unwrap();
     Ledger {
         header: fs::read(&record).unwrap()[..HEADER_BYTES].to_vec(),
         folder,
@@ -56,7 +57,7 @@ fuzz_target!(|input: &[u8]| {
     // No fuzzer guesses a checksum, so most inputs are given the right one.
     let file = match mode % 4 {
         0 => fields.to_vec(),
-        _ => sealed(&ledger.header, fields),
+        _ => frame_with_checksum(&ledger.header, fields),
     };
     fs::write(&ledger.record, &file).unwrap();
     fs::write(ledger.record.with_extension("limit"), &file).unwrap();
@@ -64,8 +65,8 @@ fuzz_target!(|input: &[u8]| {
 });
 
 fn check(Ledger { folder, engine, .. }: &Ledger, charge: u64, is_busy: bool) {
-    let (engines, unreadable) = list_engines(folder).unwrap();
-    for record in engines.iter().map(|it| &it.record) {
+    let (members, unreadable) = list_engines(folder).unwrap();
+    for record in members.iter().map(|it| &it.record) {
         let texts = [&record.name, &record.pool, &record.device];
         assert!(!texts.iter().any(|it| it.contains(char::is_control)));
     }
@@ -74,26 +75,26 @@ fn check(Ledger { folder, engine, .. }: &Ledger, charge: u64, is_busy: bool) {
         is_busy,
         ..Usage::default()
     });
-    assert!((FLOOR..=BUDGET).contains(&engine.target()));
-    assert!(engine.room() <= BUDGET);
-    engine.neighbours_spare();
+    assert!((MIN..=BUDGET).contains(&engine.target()));
+    assert!(engine.max_charge() <= BUDGET);
+    engine.reclaimable();
     engine.device_capacity();
     if engine.charge(charge) {
         assert!(unreadable.is_empty(), "it grew beside an unreadable record");
-        let in_pool = engines.iter().filter(|it| it.record.pool == "p");
+        let in_pool = members.iter().filter(|it| it.record.pool == "p");
         let mapped: u128 = in_pool.map(|it| u128::from(it.record.mapped)).sum();
         assert!(mapped + u128::from(charge) <= BUDGET.into());
         engine.credit(charge).unwrap();
     }
-    engine.hold(false).unwrap();
-    engine.is_first_to_hold();
-    engine.release_hold();
+    engine.lock_device(false).unwrap();
+    engine.owns_lock();
+    engine.unlock_device();
 }
 
-fn sealed(header: &[u8], fields: &[u8]) -> Vec<u8> {
-    let mut page = [header, fields].concat();
-    page.resize(PAGE_BYTES - 8, 0);
+fn frame_with_checksum(header: &[u8], fields: &[u8]) -> Vec<u8> {
+    let mut frame = [header, fields].concat();
+    frame.resize(FRAME_BYTES - 8, 0);
     let mix = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    page.extend(page.iter().fold(0xcbf2_9ce4_8422_2325, mix).to_le_bytes());
-    page
+    frame.extend(frame.iter().fold(0xcbf2_9ce4_8422_2325, mix).to_le_bytes());
+    frame
 }

@@ -1,6 +1,8 @@
-//! The ledger that engines share. Every call lets go of the GIL before it takes the account's lock.
+//! The Python bindings of the ledger, which `kvtide_memory::ledger` explains.
+//!
+//! Every call releases the GIL before it takes the account's mutex.
 
-use kvtide_memory::ledger::{self, Error, Terms, UNLIMITED, Usage, default_folder};
+use kvtide_memory::ledger::{self, Error, Quota, UNLIMITED, Usage, default_folder};
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -10,14 +12,14 @@ use crate::errors::InvalidArgumentError;
 fn exception(error: Error) -> PyErr {
     let message = error.to_string();
     match error {
-        Error::InvalidArgument(_) | Error::FloorsDoNotFit(_) => {
+        Error::InvalidArgument(_) | Error::MinimumsDoNotFit(_) => {
             InvalidArgumentError::new_err(message)
         }
-        Error::Unsure { .. } | Error::Folder { .. } => PyOSError::new_err(message),
+        Error::UnreadableRecord { .. } | Error::Folder { .. } => PyOSError::new_err(message),
     }
 }
 
-/// One engine's account on one device. Sizes are in bytes.
+/// A worker's account in the ledger, on one device. Sizes are in bytes.
 #[pyclass(frozen, module = "kvtide._native")]
 pub struct Account(ledger::Account);
 
@@ -58,14 +60,14 @@ impl Account {
         capacity: u64,
         stride: u64,
     ) -> PyResult<()> {
-        let terms = Terms {
-            floor,
-            ceiling,
+        let quota = Quota {
+            min: floor,
+            max: ceiling,
             overhead,
             capacity,
-            stride,
+            min_growth: stride,
         };
-        py.detach(|| self.0.set_terms(terms)).map_err(exception)
+        py.detach(|| self.0.set_quota(quota)).map_err(exception)
     }
 
     fn charge(&self, py: Python<'_>, n: u64) -> bool {
@@ -73,7 +75,7 @@ impl Account {
     }
 
     fn room(&self, py: Python<'_>) -> u64 {
-        py.detach(|| self.0.room())
+        py.detach(|| self.0.max_charge())
     }
 
     fn credit(&self, py: Python<'_>, n: u64) -> PyResult<()> {
@@ -96,23 +98,23 @@ impl Account {
     }
 
     fn hold(&self, py: Python<'_>, reclaim: bool) -> PyResult<()> {
-        Ok(py.detach(|| self.0.hold(reclaim))?)
+        Ok(py.detach(|| self.0.lock_device(reclaim))?)
     }
 
     fn release_hold(&self, py: Python<'_>) {
-        py.detach(|| self.0.release_hold());
+        py.detach(|| self.0.unlock_device());
     }
 
     fn is_held(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.0.is_held())
+        py.detach(|| self.0.is_frozen())
     }
 
     fn is_first_to_hold(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.0.is_first_to_hold())
+        py.detach(|| self.0.owns_lock())
     }
 
     fn neighbours_spare(&self, py: Python<'_>) -> u64 {
-        py.detach(|| self.0.neighbours_spare())
+        py.detach(|| self.0.reclaimable())
     }
 
     fn device_capacity(&self, py: Python<'_>) -> Option<u64> {
@@ -124,28 +126,29 @@ impl Account {
     }
 }
 
-/// The live engines on all devices, and a message for each whose record cannot be read.
+/// Lists the live members on all devices, with a message for each record that cannot be read.
 #[pyfunction]
 pub fn list_engines(py: Python<'_>) -> PyResult<(Vec<Bound<'_, PyDict>>, Vec<String>)> {
     let folder = default_folder();
-    let (engines, unreadable) = py
+    let (members, unreadable) = py
         .detach(|| ledger::list_engines(&folder))
         .map_err(exception)?;
-    let rows = engines
+    let rows = members
         .iter()
-        .map(|engine| row(py, engine))
+        .map(|member| row(py, member))
         .collect::<PyResult<_>>()?;
     Ok((rows, unreadable.iter().map(Error::to_string).collect()))
 }
 
-fn row<'py>(py: Python<'py>, engine: &ledger::Engine) -> PyResult<Bound<'py, PyDict>> {
-    let record = &engine.record;
+/// Converts a member to the dict that `kvtide status` reads.
+fn row<'py>(py: Python<'py>, member: &ledger::Member) -> PyResult<Bound<'py, PyDict>> {
+    let record = &member.record;
     let row = PyDict::new(py);
     row.set_item("name", &record.name)?;
     row.set_item("device", &record.device)?;
     row.set_item("pool", &record.pool)?;
     row.set_item("engine_id", &record.engine_id)?;
-    row.set_item("seat", &engine.seat)?;
+    row.set_item("seat", &member.id)?;
     row.set_item("is_busy", record.usage.is_busy)?;
     for (key, number) in [
         ("pid", record.pid),
@@ -154,23 +157,23 @@ fn row<'py>(py: Python<'py>, engine: &ledger::Engine) -> PyResult<Bound<'py, PyD
         ("in_use_bytes", record.usage.in_use),
         ("cached_bytes", record.usage.cached),
         ("needed_bytes", record.usage.needed),
-        ("overhead_bytes", record.terms.overhead),
-        ("min_bytes", record.terms.floor),
+        ("overhead_bytes", record.quota.overhead),
+        ("min_bytes", record.quota.min),
     ] {
         row.set_item(key, number)?;
     }
     for (key, bound) in [
-        ("max_bytes", record.terms.ceiling),
+        ("max_bytes", record.quota.max),
         ("limit_bytes", record.limit),
-        ("budget_bytes", engine.pool_budget),
-        ("device_room_bytes", engine.device_room),
+        ("budget_bytes", member.pool_budget),
+        ("device_room_bytes", member.device_room),
     ] {
         row.set_item(key, (bound != UNLIMITED).then_some(bound))?;
     }
     Ok(row)
 }
 
-/// Limits the engine that `list_engines` showed in `seat`, or lifts its limit.
+/// Limits a member, or lifts its limit. `seat` is the member's id, from `list_engines`.
 #[pyfunction]
 #[pyo3(signature = (seat, limit))]
 pub fn set_limit(py: Python<'_>, seat: &str, limit: Option<u64>) -> PyResult<()> {

@@ -1,4 +1,6 @@
-//! Races and damage. `tests/library/test_ledger.py` has the faults that take real processes.
+//! Tests of the ledger under races and damage.
+//!
+//! `tests/library/test_ledger.py` has the faults that take real processes.
 
 use std::fs;
 use std::path::Path;
@@ -12,7 +14,7 @@ fn join(folder: &Path) -> Account {
     Account::join(folder, "cpu", "pool", "engine", Some(16), None).unwrap()
 }
 
-/// Each asks for over half of the budget, again and again, while `meanwhile` runs.
+/// Has three members each charge over half of the budget repeatedly, while `meanwhile` runs.
 fn race(folder: &Path, meanwhile: impl Fn()) {
     let accounts = [(); 3].map(|()| join(folder));
     let mapped = &AtomicU64::new(0);
@@ -35,7 +37,7 @@ fn race(folder: &Path, meanwhile: impl Fn()) {
     for account in &accounts {
         account.target();
     }
-    assert!(accounts[0].charge(16), "memory is stranded");
+    assert!(accounts[0].charge(16), "memory is leaked");
 }
 
 #[test]
@@ -44,7 +46,7 @@ fn racing_charges_never_exceed_the_budget() {
 }
 
 #[test]
-fn nor_do_they_while_the_folder_keeps_being_deleted() {
+fn racing_charges_keep_the_budget_while_the_folder_is_deleted() {
     let parent = tempfile::tempdir().unwrap();
     let folder = parent.path().join("ledger");
     race(&folder, || drop(fs::remove_dir_all(&folder)));
@@ -80,29 +82,23 @@ fn ledgers_with_one_parent_are_separate() {
 }
 
 #[test]
-fn engines_that_start_at_once_get_their_own_names_and_take_turns() {
+fn engines_that_start_at_once_get_their_own_names_and_one_owns_the_lock() {
     let parent = tempfile::tempdir().unwrap();
     let (folder, barrier) = (parent.path().join("ledger"), Barrier::new(4));
     for _ in 0..30 {
         let start = || {
             barrier.wait();
             let account = join(&folder);
-            account.hold(true).unwrap();
-            (account.is_first_to_hold(), account)
+            account.lock_device(true).unwrap();
+            (account.owns_lock(), account)
         };
         let started = thread::scope(|scope| {
             [(); 4]
                 .map(|()| scope.spawn(start))
                 .map(|it| it.join().unwrap())
         });
-        assert!(started.iter().filter(|(was_first, _)| *was_first).count() <= 1);
-        assert_eq!(
-            started
-                .iter()
-                .filter(|(_, it)| it.is_first_to_hold())
-                .count(),
-            1
-        );
+        assert!(started.iter().filter(|(was_owner, _)| *was_owner).count() <= 1);
+        assert_eq!(started.iter().filter(|(_, it)| it.owns_lock()).count(), 1);
         let names: std::collections::HashSet<_> = started.iter().map(|(_, it)| it.name()).collect();
         assert_eq!(names.len(), 4);
         started.iter().for_each(|(_, account)| account.close());

@@ -1,4 +1,17 @@
-//! One engine's account on one device.
+//! A member's account, and the charge protocol.
+//!
+//! A charge is optimistic, and uses the store-then-load handshake of Dekker's algorithm:
+//!
+//! 1. Publish the size of the charge as `pending`.
+//! 2. Read every live neighbour's record.
+//! 3. Add the size to `mapped` if `mapped + pending <= max_mapped`, a bound that counts the
+//!    neighbours' pending charges too (see `bounds.rs`). Either way, clear `pending`.
+//!
+//! Each member writes before it reads, so of two that race, at least one sees the other. For
+//! example, two members charge 9 each against a budget of 16. One that sees the other's 9 finds
+//! that 9 > 16 - 9, and backs off. Both may back off and try again later, but at most one wins.
+//!
+//! A charge also fails while a neighbour owns the device lock, or has an unreadable record.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -6,28 +19,45 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread;
 use std::time::Duration;
 
-use super::book::Book;
-use super::folder::failure;
-use super::record::{Hold, Record, Terms, UNLIMITED, Usage};
-use super::rules::{self, HOLD_LAPSES_MS};
-use super::{Error, fair_shares, names, sys};
+use super::device_lock::{LEASE_MS, neighbours_lock};
+use super::error::Error;
+use super::fair_share::fair_shares;
+use super::handle::LedgerHandle;
+use super::record::{DeviceLock, Quota, Record, UNLIMITED, Usage};
+use super::{bounds, names, sys};
 
-/// One engine's account on one device. Sizes are in bytes. Threads may share it.
+/// A member's account on one device. Sizes are in bytes. Threads may share it.
+///
+/// ```
+/// use kvtide_memory::ledger::{Account, Quota};
+///
+/// # let parent = tempfile::tempdir()?;
+/// # let folder = parent.path().join("ledger");
+/// let join = |name| Account::join(&folder, "cpu", "default", name, Some(16), None);
+/// let (chat, code) = (join("chat")?, join("code")?);
+/// chat.set_quota(Quota { min: 5, ..Quota::default() })?;
+/// assert_eq!(code.max_charge(), 11); // A minimum counts even while it is not mapped.
+///
+/// chat.close();
+/// assert!(code.charge(16));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Account(Arc<Mutex<State>>);
 
 struct State {
-    book: Book,
-    /// The truth, of which the file is a copy.
+    handle: LedgerHandle,
+    /// The member's own record. Its file is only a copy, which can be written again.
     own: Record,
-    /// As they were when they could last be read.
+    /// The neighbours' records, from the last time that all could be read.
     neighbours: Vec<Record>,
+    /// Whether the thread that renews the device lock is running.
     is_renewing: bool,
 }
 
 impl Account {
     /// Joins the ledger in `folder`, as `name-2` and so on if `name` is taken on the device.
     ///
-    /// Accounts with one `engine_id` share their name and their turn to hold the device.
+    /// Accounts with the same `engine_id` share their name and their ownership of the device lock.
     pub fn join(
         folder: &Path,
         device: &str,
@@ -47,18 +77,19 @@ impl Account {
             limit: UNLIMITED,
             ..Record::default()
         };
-        let book = Book::join(folder, &own).map_err(failure(folder))?;
+        let handle = LedgerHandle::join(folder, &own).map_err(Error::folder(folder))?;
         let mut state = State {
-            book,
+            handle,
             own,
             neighbours: Vec::new(),
             is_renewing: false,
         };
-        // A name is ours once we have published it and then seen nobody else with it.
+        // A name is settled once it has been published and no other engine is then seen with it.
         loop {
-            state.look_patiently()?;
-            let strangers = (state.neighbours.iter()).filter(|it| !it.is_sibling_of(&state.own));
-            let is_taken = |name: &str| strangers.clone().any(|it| it.name == name);
+            state.snapshot_with_retries()?;
+            let other_engines =
+                (state.neighbours.iter()).filter(|it| !it.is_sibling_of(&state.own));
+            let is_taken = |name: &str| other_engines.clone().any(|it| it.name == name);
             if !state.own.name.is_empty() && !is_taken(&state.own.name) {
                 return Ok(Self(Arc::new(Mutex::new(state))));
             }
@@ -70,46 +101,47 @@ impl Account {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The name that it got.
+    /// Returns the engine's name, with its suffix if it got one.
     pub fn name(&self) -> String {
         self.state().own.name.clone()
     }
 
-    /// What it has charged and not credited.
+    /// Returns the bytes that are charged and not credited.
     pub fn mapped(&self) -> u64 {
         self.state().own.mapped
     }
 
-    /// Sets the terms, or keeps the old ones if the floors would not fit.
-    pub fn set_terms(&self, terms: Terms) -> Result<(), Error> {
-        let Terms { floor, ceiling, .. } = terms;
-        if floor > ceiling {
-            let message = format!("the floor of {floor} bytes is above the ceiling of {ceiling}");
+    /// Sets the quota, or keeps the old one if the minimums would not fit.
+    pub fn set_quota(&self, quota: Quota) -> Result<(), Error> {
+        let Quota { min, max, .. } = quota;
+        if min > max {
+            let message = format!("the floor of {min} bytes is above the ceiling of {max}");
             return Err(Error::InvalidArgument(message));
         }
         let mut state = self.state();
-        // Terms that plainly do not fit are never published: neighbours would drop cache for them.
-        let mut engines = state.look_patiently()?;
-        engines[0].terms = terms;
-        rules::check_floors(&engines)?;
-        let old = std::mem::replace(&mut state.own.terms, terms);
+        // A quota that cannot fit is never published, since neighbours would evict for it.
+        let mut records = state.snapshot_with_retries()?;
+        records[0].quota = quota;
+        bounds::check_minimums(&records)?;
+        let old = std::mem::replace(&mut state.own.quota, quota);
         let result = state
-            .look_patiently()
-            .and_then(|engines| rules::check_floors(&engines));
+            .snapshot_with_retries()
+            .and_then(|records| bounds::check_minimums(&records));
         if result.is_err() {
-            state.own.terms = old;
+            state.own.quota = old;
             state.publish();
         }
         result
     }
 
-    /// Claims `bytes` more, before they are mapped. False if they do not fit, or might not.
+    /// Charges `bytes` before they are mapped. Returns false unless they are certain to fit.
     pub fn charge(&self, bytes: u64) -> bool {
         let mut state = self.state();
         let Some(raised) = state.own.mapped.checked_add(bytes) else {
             return false;
         };
-        // A hopeless claim is never published, so stopping here cannot crowd a neighbour out.
+        // A charge that cannot fit is never published. If the process were stopped with it pending,
+        // it would block its neighbours' charges.
         if !state.may_map(raised) {
             return false;
         }
@@ -123,14 +155,14 @@ impl Account {
         is_granted
     }
 
-    /// The most that a charge could claim now.
-    pub fn room(&self) -> u64 {
+    /// Returns the largest charge that would succeed now.
+    pub fn max_charge(&self) -> u64 {
         let mut state = self.state();
-        let most = state.most_to_map().unwrap_or(0);
-        most.saturating_sub(state.own.mapped)
+        let bound = state.max_mapped().unwrap_or(0);
+        bound.saturating_sub(state.own.mapped)
     }
 
-    /// Gives `bytes` back, after they are unmapped.
+    /// Credits `bytes` after they are unmapped, so that a neighbour can charge them.
     pub fn credit(&self, bytes: u64) -> Result<(), Error> {
         let mut state = self.state();
         let mapped = state.own.mapped;
@@ -141,7 +173,7 @@ impl Account {
         Ok(())
     }
 
-    /// Tells neighbours and operators what it does with its memory.
+    /// Publishes the member's usage, from which the fair shares are computed.
     pub fn report(&self, usage: Usage) {
         let mut state = self.state();
         if state.own.usage != usage {
@@ -153,105 +185,134 @@ impl Account {
         }
     }
 
-    /// The most that it should have mapped now. Call it often: it also repairs the record.
+    /// Returns the most that the member should have mapped now, which is normally its fair share.
+    ///
+    /// The target leaves out the cache while a neighbour's device lock reclaims it. It is what is
+    /// mapped already while a record is unreadable. Call this often, since it also repairs the
+    /// member's own record.
     pub fn target(&self) -> u64 {
         let mut state = self.state();
-        let share = match state.look() {
-            Ok(engines) if neighbours_hold(&engines).is_some_and(|hold| hold.reclaims) => {
-                fair_shares(&engines)[0].min(state.own.usage.needed)
+        let share = match state.snapshot() {
+            Ok(records)
+                if neighbours_lock(&records, sys::now()).is_some_and(|lock| lock.reclaims) =>
+            {
+                fair_shares(&records)[0].min(state.own.usage.needed)
             }
-            Ok(engines) => fair_shares(&engines)[0],
+            Ok(records) => fair_shares(&records)[0],
             Err(_) => state.own.mapped,
         };
-        share.clamp(state.own.terms.floor, state.own.most())
+        share.clamp(state.own.quota.min, state.own.effective_max())
     }
 
-    /// Stops the neighbours from growing. They keep still, or give their cache back if `reclaims`.
+    /// Queues for the device lock, whose owner stops its neighbours from growing.
     ///
-    /// Calling it again keeps the place in the queue.
-    pub fn hold(&self, reclaims: bool) -> std::io::Result<()> {
+    /// The neighbours unmap their caches if `reclaims`, and otherwise freeze their mappings. The
+    /// call does not wait, so poll [`Account::owns_lock`]. A second call keeps the place in the
+    /// queue.
+    ///
+    /// ```
+    /// # use kvtide_memory::ledger::Account;
+    /// # let parent = tempfile::tempdir()?;
+    /// # let folder = parent.path().join("ledger");
+    /// # let join = |name| Account::join(&folder, "cpu", "default", name, None, None);
+    /// let (running, starting) = (join("running")?, join("starting")?);
+    /// starting.lock_device(false)?;
+    /// assert!(starting.owns_lock() && running.is_frozen());
+    /// assert!(!running.charge(1));
+    ///
+    /// starting.unlock_device();
+    /// assert!(running.charge(1));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn lock_device(&self, reclaims: bool) -> std::io::Result<()> {
         let mut state = self.state();
         if !state.is_renewing {
             let shared = Arc::downgrade(&self.0);
             thread::Builder::new()
-                .name("kvtide-hold".into())
+                .name("kvtide-lock".into())
                 .spawn(|| keep_renewing(shared))?;
             state.is_renewing = true;
         }
-        state.renew_hold(reclaims);
+        state.renew_lock(reclaims);
         Ok(())
     }
 
-    /// Ends the hold, if there is one.
-    pub fn release_hold(&self) {
+    /// Releases the device lock, or leaves the queue for it.
+    pub fn unlock_device(&self) {
         let mut state = self.state();
-        state.own.hold = None;
+        state.own.device_lock = None;
         state.publish();
     }
 
-    /// Whether a neighbour wants all mappings to stay as they are.
-    pub fn is_held(&self) -> bool {
-        neighbours_hold(&self.state().last_known()).is_some_and(|hold| !hold.reclaims)
+    /// Returns whether a neighbour owns the device lock and wants all mappings to stay as they are.
+    pub fn is_frozen(&self) -> bool {
+        let records = self.state().latest_snapshot();
+        neighbours_lock(&records, sys::now()).is_some_and(|lock| !lock.reclaims)
     }
 
-    /// False while an earlier engine holds the device, or might.
-    pub fn is_first_to_hold(&self) -> bool {
+    /// Returns whether a member that has called [`Account::lock_device`] now owns the lock.
+    ///
+    /// It is false while another engine is ahead in the queue, or a record is unreadable.
+    pub fn owns_lock(&self) -> bool {
         self.state()
-            .look()
-            .is_ok_and(|engines| neighbours_hold(&engines).is_none())
+            .snapshot()
+            .is_ok_and(|records| neighbours_lock(&records, sys::now()).is_none())
     }
 
-    /// What the neighbours have mapped beyond their needs.
-    pub fn neighbours_spare(&self) -> u64 {
-        let spare = |it: &Record| it.mapped.saturating_sub(it.usage.needed);
-        rules::total(self.state().last_known()[1..].iter().map(spare))
+    /// Returns the bytes that the neighbours have mapped beyond their needs.
+    pub fn reclaimable(&self) -> u64 {
+        let beyond_needs = |it: &Record| it.mapped.saturating_sub(it.usage.needed);
+        bounds::total(self.state().latest_snapshot()[1..].iter().map(beyond_needs))
     }
 
-    /// The smallest capacity that a neighbour gave.
+    /// Returns the smallest capacity that a neighbour gave, if any did.
     pub fn device_capacity(&self) -> Option<u64> {
-        Some(rules::capacity(&self.state().last_known()[1..])).filter(|&it| it != UNLIMITED)
+        Some(bounds::capacity(&self.state().latest_snapshot()[1..])).filter(|&it| it != UNLIMITED)
     }
 
     /// Leaves the ledger, which credits everything. Later charges fail.
     pub fn close(&self) {
         let mut state = self.state();
-        state.book.close();
-        state.own.hold = None;
+        state.handle.close();
+        state.own.device_lock = None;
         state.neighbours.clear();
     }
 }
 
 impl State {
-    /// For changes that are safe to lose for a while: the next look tries again.
+    /// Publishes a change that is safe to lose for a while. The next snapshot retries a failure.
     fn publish(&mut self) {
-        let _ = self.book.publish(&self.own);
+        let _ = self.handle.publish(&self.own);
     }
 
-    /// Publishes the record, and only then reads the others. Ours comes first in the result.
-    fn look(&mut self) -> Result<Vec<Record>, Error> {
-        // A limit is lifted by writing so. One whose file is lost stays.
-        self.own.limit = self.book.limit().unwrap_or(self.own.limit);
-        self.book.repair(&self.own)?;
-        self.neighbours = self.book.neighbours()?;
-        Ok(self.engines())
+    /// Publishes the member's record, and only then reads the others. Its own is first in the
+    /// result.
+    fn snapshot(&mut self) -> Result<Vec<Record>, Error> {
+        // A limit stays if its file is lost. To lift one, the operator writes `UNLIMITED`.
+        self.own.limit = self.handle.limit().unwrap_or(self.own.limit);
+        self.handle.repair(&self.own)?;
+        self.neighbours = self.handle.neighbours()?;
+        Ok(self.records())
     }
 
-    /// Gives running neighbours a fifth of a second to repair their records. For start-up only.
-    fn look_patiently(&mut self) -> Result<Vec<Record>, Error> {
-        (0..20).fold(self.look(), |result, _| match result {
-            Err(Error::Unsure { .. }) => {
+    /// Takes a snapshot, but gives neighbours 200 ms to repair their records. It sleeps, so it is
+    /// for start-up only.
+    fn snapshot_with_retries(&mut self) -> Result<Vec<Record>, Error> {
+        (0..20).fold(self.snapshot(), |result, _| match result {
+            Err(Error::UnreadableRecord { .. }) => {
                 thread::sleep(Duration::from_millis(10));
-                self.look()
+                self.snapshot()
             }
-            settled => settled,
+            result => result,
         })
     }
 
-    fn last_known(&mut self) -> Vec<Record> {
-        self.look().unwrap_or_else(|_| self.engines())
+    /// Takes a snapshot, or falls back on the last records that could be read.
+    fn latest_snapshot(&mut self) -> Vec<Record> {
+        self.snapshot().unwrap_or_else(|_| self.records())
     }
 
-    fn engines(&self) -> Vec<Record> {
+    fn records(&self) -> Vec<Record> {
         [&self.own]
             .into_iter()
             .chain(&self.neighbours)
@@ -260,36 +321,37 @@ impl State {
     }
 
     fn may_map(&mut self, bytes: u64) -> bool {
-        self.most_to_map().is_some_and(|most| bytes <= most)
+        self.max_mapped().is_some_and(|bound| bytes <= bound)
     }
 
-    /// Nothing while a neighbour holds the device, or is in doubt.
-    fn most_to_map(&mut self) -> Option<u64> {
-        let engines = self.look().ok()?;
-        rules::most_beside_the_rest(&engines).filter(|_| neighbours_hold(&engines).is_none())
+    /// Returns the most that the member may have mapped, or `None` if it may not charge at all.
+    fn max_mapped(&mut self) -> Option<u64> {
+        let records = self.snapshot().ok()?;
+        bounds::max_mapped(&records).filter(|_| neighbours_lock(&records, sys::now()).is_none())
     }
 
-    fn renew_hold(&mut self, reclaims: bool) {
+    /// Renews the lease on the device lock, and first draws a ticket if there is no valid one.
+    fn renew_lock(&mut self, reclaims: bool) {
         let renewed_at = sys::now();
-        // A holder that let its hold lapse goes to the back of the queue.
+        // A member whose lease has expired goes to the back of the queue.
         let current = self
             .own
-            .hold
-            .filter(|it| renewed_at - it.renewed_at < HOLD_LAPSES_MS);
-        let ticket = current.map(|hold| hold.ticket).unwrap_or_else(|| {
-            self.own.hold = Some(Hold {
+            .device_lock
+            .filter(|it| renewed_at - it.renewed_at < LEASE_MS);
+        let ticket = current.map(|lock| lock.ticket).unwrap_or_else(|| {
+            self.own.device_lock = Some(DeviceLock {
                 ticket: 0,
                 renewed_at,
                 reclaims,
             });
             let tickets = self
-                .last_known()
+                .latest_snapshot()
                 .into_iter()
-                .filter_map(|it| Some(it.hold?.ticket));
+                .filter_map(|it| Some(it.device_lock?.ticket));
             // The clock keeps the order when a neighbour's ticket cannot be read.
             tickets.fold(renewed_at, u64::max).saturating_add(1)
         });
-        self.own.hold = Some(Hold {
+        self.own.device_lock = Some(DeviceLock {
             ticket,
             renewed_at,
             reclaims,
@@ -298,25 +360,20 @@ impl State {
     }
 }
 
-/// The hold that is in force, unless it is the first engine's own.
-fn neighbours_hold(engines: &[Record]) -> Option<Hold> {
-    rules::holder(engines, sys::now())
-        .filter(|&index| index != 0 && !engines[index].is_sibling_of(&engines[0]))
-        .and_then(|it| engines[it].hold)
-}
-
-/// Runs in its own thread, since a holder spends minutes loading weights without calling us.
+/// Renews the lease until the device is unlocked or the account is dropped.
+///
+/// It runs in its own thread, since the owner spends minutes loading weights and makes no call.
 fn keep_renewing(shared: Weak<Mutex<State>>) {
     loop {
-        thread::sleep(Duration::from_millis(HOLD_LAPSES_MS / 12));
+        thread::sleep(Duration::from_millis(LEASE_MS / 12));
         let Some(account) = shared.upgrade().map(Account) else {
             return;
         };
         let mut state = account.state();
-        let Some(hold) = state.own.hold else {
+        let Some(lock) = state.own.device_lock else {
             state.is_renewing = false;
             return;
         };
-        state.renew_hold(hold.reclaims);
+        state.renew_lock(lock.reclaims);
     }
 }

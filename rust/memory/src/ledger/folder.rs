@@ -1,15 +1,22 @@
-//! The user's private folder, and the files in it.
+//! The ledger's folder, and the files in it.
+//!
+//! A member has up to two files. It writes its record to `ID.engine`, and an operator may write a
+//! limit to `ID.limit`.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::record::{Page, Record, decode_limit, encode_limit};
-use super::roll::Seat;
-use super::{Error, sys};
+use nix::fcntl::OFlag;
+use nix::libc::{EACCES, ELOOP};
 
-/// `KVTIDE_LEDGER_DIR`, or else the user's own folder in `/dev/shm`.
+use super::error::Error;
+use super::member_id::MemberId;
+use super::record::{Frame, Record, decode_limit, encode_limit};
+use super::sys;
+
+/// Returns the ledger's path: `KVTIDE_LEDGER_DIR`, or else the user's own folder in `/dev/shm`.
 pub fn default_folder() -> PathBuf {
     let chosen = std::env::var_os("KVTIDE_LEDGER_DIR").filter(|path| !path.is_empty());
     chosen.map_or_else(
@@ -18,20 +25,17 @@ pub fn default_folder() -> PathBuf {
     )
 }
 
-pub fn failure(path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |source| Error::Folder {
-        path: path.to_owned(),
-        source,
-    }
-}
-
-/// Files are reached through the descriptor that was checked, never through the path again.
+/// An open folder that only this user can write to.
+///
+/// Files are opened through the descriptor that was checked, since the path may come to lead
+/// elsewhere.
 pub struct Folder {
     pub path: PathBuf,
-    pub handle: File,
+    pub file: File,
 }
 
 impl Folder {
+    /// Opens the folder, and first creates it if it is missing.
     pub fn create(path: &Path) -> io::Result<Self> {
         match DirBuilder::new().mode(0o700).create(path) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
@@ -39,13 +43,14 @@ impl Folder {
         }
     }
 
+    /// Opens the folder, unless it is a link, is another user's or is writable by others.
     pub fn open(path: &Path) -> io::Result<Self> {
         // This drops a trailing slash, which would make the kernel follow a link.
         let path: PathBuf = std::path::absolute(path)?.components().collect();
-        let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
-        let handle = File::options()
+        let flags = OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW;
+        let file = File::options()
             .read(true)
-            .custom_flags(flags)
+            .custom_flags(flags.bits())
             .open(&path)
             .map_err(|error| {
                 if path.is_symlink() {
@@ -54,7 +59,7 @@ impl Folder {
                     error
                 }
             })?;
-        let metadata = handle.metadata()?;
+        let metadata = file.metadata()?;
         if metadata.uid() != sys::user_id() {
             return Err(io::Error::other(format!(
                 "it belongs to user {}",
@@ -66,79 +71,83 @@ impl Folder {
                 "other users can write to it (it should have mode 700)",
             ));
         }
-        Ok(Self { path, handle })
+        Ok(Self { path, file })
     }
 
-    /// Whether the path still leads here.
+    /// Returns whether the path still leads to the folder that was opened.
     pub fn is_in_place(&self) -> bool {
         let identity = |it: io::Result<fs::Metadata>| it.ok().map(|it| (it.dev(), it.ino()));
-        identity(fs::symlink_metadata(&self.path)) == identity(self.handle.metadata())
+        identity(fs::symlink_metadata(&self.path)) == identity(self.file.metadata())
     }
 
-    /// The seats that have files, dead or alive.
-    pub fn seats(&self) -> io::Result<Vec<Seat>> {
-        let mut seats: Vec<_> = fs::read_dir(&self.path)?
+    /// Lists the members that have files, whether they are alive or dead.
+    pub fn member_ids(&self) -> io::Result<Vec<MemberId>> {
+        let mut ids: Vec<_> = fs::read_dir(&self.path)?
             .filter_map(|entry| {
                 let name = entry.ok()?.file_name().into_string().ok()?;
-                Seat::parse(
+                MemberId::parse(
                     name.strip_suffix(".engine")
                         .or(name.strip_suffix(".limit"))?,
                 )
             })
             .collect();
-        seats.sort_unstable();
-        seats.dedup();
-        Ok(seats)
+        ids.sort_unstable();
+        ids.dedup();
+        Ok(ids)
     }
 
-    pub fn read_record(&self, seat: Seat) -> Result<Record, Error> {
-        let name = format!("{seat}.engine");
-        let record = self.read(&name).and_then(|page| Record::decode(&page));
-        record.map_err(|problem| Error::Unsure {
+    pub fn read_record(&self, id: MemberId) -> Result<Record, Error> {
+        let name = format!("{id}.engine");
+        let record = self.read(&name).and_then(|frame| Record::decode(&frame));
+        record.map_err(|problem| Error::UnreadableRecord {
             path: self.path.join(name),
             problem,
         })
     }
 
-    pub fn write_record(&self, seat: Seat, record: &Record) -> io::Result<()> {
-        self.write(&format!("{seat}.engine"), &record.encode())
+    pub fn write_record(&self, id: MemberId, record: &Record) -> io::Result<()> {
+        self.write(&format!("{id}.engine"), &record.encode())
     }
 
-    pub fn read_limit(&self, seat: Seat) -> Option<u64> {
-        decode_limit(&self.read(&format!("{seat}.limit")).ok()?).ok()
+    /// Reads the operator's limit on a member, if its file exists and is intact.
+    pub fn read_limit(&self, id: MemberId) -> Option<u64> {
+        decode_limit(&self.read(&format!("{id}.limit")).ok()?).ok()
     }
 
-    pub fn write_limit(&self, seat: Seat, limit: u64) -> io::Result<()> {
-        self.write(&format!("{seat}.limit"), &encode_limit(limit))
+    pub fn write_limit(&self, id: MemberId, limit: u64) -> io::Result<()> {
+        self.write(&format!("{id}.limit"), &encode_limit(limit))
     }
 
-    pub fn remove(&self, seat: Seat) {
+    /// Removes a member's files, as far as it can.
+    pub fn remove(&self, id: MemberId) {
         for kind in ["limit", "engine"] {
-            // A file that stays behind has no seat on the roll, so nobody counts it.
-            let _ = sys::remove_in(&self.handle, &format!("{seat}.{kind}"));
+            // A file that stays behind has no liveness lock, so nobody counts it.
+            let _ = sys::remove_in(&self.file, &format!("{id}.{kind}"));
         }
     }
 
-    fn read(&self, name: &str) -> Result<Page, String> {
-        let mut page = [0; size_of::<Page>()];
-        let file = sys::open_in(&self.handle, name, libc::O_RDONLY);
-        match file.and_then(|file| file.read_exact_at(&mut page, 0)) {
-            Ok(()) => Ok(page),
+    /// Reads a file. The error completes a sentence about it.
+    fn read(&self, name: &str) -> Result<Frame, String> {
+        let mut frame = [0; size_of::<Frame>()];
+        let file = sys::open_in(&self.file, name, OFlag::O_RDONLY);
+        match file.and_then(|file| file.read_exact_at(&mut frame, 0)) {
+            Ok(()) => Ok(frame),
             Err(error) if error.kind() == ErrorKind::NotFound => Err("is missing".into()),
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => Err("is cut short".into()),
             Err(error) => Err(format!("cannot be read: {error}")),
         }
     }
 
-    fn write(&self, name: &str, page: &Page) -> io::Result<()> {
-        let open = || sys::open_in(&self.handle, name, libc::O_RDWR | libc::O_CREAT);
+    /// Overwrites a file in place, or creates it.
+    fn write(&self, name: &str, frame: &Frame) -> io::Result<()> {
+        let open = || sys::open_in(&self.file, name, OFlag::O_RDWR | OFlag::O_CREAT);
         let file = open().or_else(|error| {
-            // A link has taken its place, or its permissions were changed.
-            if !matches!(error.raw_os_error(), Some(libc::ELOOP | libc::EACCES)) {
+            // The file is replaced if a link has taken its place, or its permissions were changed.
+            if !matches!(error.raw_os_error(), Some(ELOOP | EACCES)) {
                 return Err(error);
             }
-            sys::remove_in(&self.handle, name).and_then(|()| open())
+            sys::remove_in(&self.file, name).and_then(|()| open())
         })?;
-        file.write_all_at(page, 0)
+        file.write_all_at(frame, 0)
     }
 }

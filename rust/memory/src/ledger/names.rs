@@ -1,10 +1,11 @@
-//! Names that are safe to print. They never become part of a path.
+//! The names of engines, pools and devices, made safe to print. They never become part of a path.
 
-use super::Error;
+use super::error::Error;
 
+/// The longest name. Three of them must fit in a record.
 const MAX_BYTES: usize = 240;
 
-/// Spells out control codes, and the marks that reorder or break a line.
+/// Escapes control codes, and the marks that reorder or break a line.
 pub fn printable(name: &str) -> String {
     let spell = |c: char| {
         let moves_text = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
@@ -17,6 +18,7 @@ pub fn printable(name: &str) -> String {
     name.chars().map(spell).collect()
 }
 
+/// Returns the printable name, unless it is empty or too long.
 pub fn checked(what: &str, name: &str) -> Result<String, Error> {
     let name = printable(name);
     if name.is_empty() || name.len() > MAX_BYTES {
@@ -27,13 +29,14 @@ pub fn checked(what: &str, name: &str) -> Result<String, Error> {
     Ok(name)
 }
 
-/// An engine may be named after a long path, whose end says the most.
+/// Keeps the end of a long name. An engine may be named after a path, whose end says the most.
 pub fn shortened(name: &str) -> String {
     let name = printable(name);
     let start = (name.len().saturating_sub(MAX_BYTES)..).find(|&at| name.is_char_boundary(at));
     name[start.unwrap_or(0)..].to_owned()
 }
 
+/// Returns the first of `name`, `name-2`, `name-3` and so on that is not taken.
 pub fn first_free(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let mut candidate = name.to_owned();
     let mut number = 1;

@@ -1,45 +1,49 @@
-//! The ledger from outside: who is there, and limits on them.
+//! The operator's calls, which list the members and limit them without joining the ledger.
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use super::folder::{Folder, failure};
+use super::bounds;
+use super::error::Error;
+use super::folder::Folder;
+use super::liveness::{LivenessLocks, Phase};
+use super::member_id::MemberId;
 use super::record::{Record, UNLIMITED};
-use super::roll::{Presence, Roll, Seat};
-use super::{Error, rules};
 
+/// The most passes over the records in search of two that agree.
 const READ_ATTEMPTS: usize = 8;
 
-/// A live engine on one device.
-pub struct Engine {
-    /// Names it to `set_limit`.
-    pub seat: String,
-    /// What it published, with the newest limit.
+/// A live member, as an operator sees it.
+pub struct Member {
+    /// The member's id, which [`set_limit`] takes.
+    pub id: String,
+    /// The member's record, with the newest limit.
     pub record: Record,
-    /// The budget in force for its pool.
+    /// The budget in force for the member's pool.
     pub pool_budget: u64,
-    /// What its device has for KV memory.
+    /// The KV memory that the member's device has for all pools together.
     pub device_room: u64,
 }
 
-/// The engines on all devices, and an error for each one whose record cannot be read.
-pub fn list_engines(path: &Path) -> Result<(Vec<Engine>, Vec<Error>), Error> {
+/// Lists the live members on all devices, with an error for each record that cannot be read.
+pub fn list_engines(path: &Path) -> Result<(Vec<Member>, Vec<Error>), Error> {
     let folder = match Folder::open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Default::default()),
-        folder => folder.map_err(failure(path))?,
+        folder => folder.map_err(Error::folder(path))?,
     };
-    let mapped = |engines: &[Engine]| {
-        engines
+    let mapped = |members: &[Member]| {
+        members
             .iter()
             .map(|it| it.record.mapped)
             .collect::<Vec<_>>()
     };
-    let mut listing = read_all(&folder).map_err(failure(path))?;
-    // Memory that changes hands during one pass would be counted twice.
+    let mut listing = read_all(&folder).map_err(Error::folder(path))?;
+    // The pass is repeated until two agree, since memory that moves between members during one
+    // would be counted twice.
     for _ in 1..READ_ATTEMPTS {
         let previous = mapped(&listing.0);
-        listing = read_all(&folder).map_err(failure(path))?;
+        listing = read_all(&folder).map_err(Error::folder(path))?;
         if listing.1.is_empty() && mapped(&listing.0) == previous {
             break;
         }
@@ -47,47 +51,59 @@ pub fn list_engines(path: &Path) -> Result<(Vec<Engine>, Vec<Error>), Error> {
     Ok(listing)
 }
 
-fn read_all(folder: &Folder) -> io::Result<(Vec<Engine>, Vec<Error>)> {
-    let mut roll = Roll::default();
-    roll.anchor_to(folder)?;
-    let (mut engines, mut unreadable) = (Vec::new(), Vec::new());
+/// Reads each live member's record once, and skips those that have no name yet.
+fn read_all(folder: &Folder) -> io::Result<(Vec<Member>, Vec<Error>)> {
+    let mut liveness = LivenessLocks::default();
+    liveness.add_folder(folder)?;
+    let (mut members, mut unreadable) = (Vec::new(), Vec::new());
     for device in folder
-        .seats()?
+        .member_ids()?
         .iter()
-        .map(|seat| seat.device)
+        .map(|id| id.device)
         .collect::<BTreeSet<_>>()
     {
-        let (mut seats, mut records) = (Vec::new(), Vec::new());
-        for (seat, _) in roll
-            .call(device)?
+        let (mut ids, mut records) = (Vec::new(), Vec::new());
+        for (id, _) in liveness
+            .list_live(device)?
             .into_iter()
-            .filter(|it| it.1 == Presence::Seated)
+            .filter(|it| it.1 == Phase::Joined)
         {
-            match folder.read_record(seat) {
+            match folder.read_record(id) {
                 Ok(record) if record.name.is_empty() => {}
                 Ok(record) => {
-                    let limit = folder.read_limit(seat).unwrap_or(record.limit);
-                    seats.push(seat);
+                    let limit = folder.read_limit(id).unwrap_or(record.limit);
+                    ids.push(id);
                     records.push(Record { limit, ..record });
                 }
                 Err(error) => unreadable.push(error),
             }
         }
-        engines.extend(seats.iter().zip(&records).map(|(seat, record)| Engine {
-            seat: seat.to_string(),
+        members.extend(ids.iter().zip(&records).map(|(id, record)| Member {
+            id: id.to_string(),
             record: record.clone(),
-            pool_budget: rules::pool_budget(&records, &record.pool),
-            device_room: rules::device_room(&records),
+            pool_budget: bounds::pool_budget(&records, &record.pool),
+            device_room: bounds::device_room(&records),
         }));
     }
-    Ok((engines, unreadable))
+    Ok((members, unreadable))
 }
 
-/// Limits the engine in `seat` for as long as it lives, or lifts its limit. Its floor still stands.
-pub fn set_limit(path: &Path, seat: &str, limit: Option<u64>) -> Result<(), Error> {
-    let seat =
-        Seat::parse(seat).ok_or_else(|| Error::InvalidArgument(format!("no seat {seat:?}")))?;
-    let written =
-        Folder::open(path).and_then(|it| it.write_limit(seat, limit.unwrap_or(UNLIMITED)));
-    written.map_err(failure(path))
+/// Limits a member for as long as it lives, or lifts its limit. Its `min` still applies.
+///
+/// ```
+/// use kvtide_memory::ledger::{Account, list_engines, set_limit};
+///
+/// # let parent = tempfile::tempdir()?;
+/// # let folder = parent.path().join("ledger");
+/// let account = Account::join(&folder, "cpu", "default", "chat", Some(16), None)?;
+/// let (members, _unreadable) = list_engines(&folder)?;
+/// set_limit(&folder, &members[0].id, Some(4))?;
+/// assert_eq!(account.max_charge(), 4);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn set_limit(path: &Path, id: &str, limit: Option<u64>) -> Result<(), Error> {
+    let id = MemberId::parse(id)
+        .ok_or_else(|| Error::InvalidArgument(format!("no member has the id {id:?}")))?;
+    let written = Folder::open(path).and_then(|it| it.write_limit(id, limit.unwrap_or(UNLIMITED)));
+    written.map_err(Error::folder(path))
 }

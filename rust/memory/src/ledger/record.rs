@@ -1,8 +1,9 @@
-//! What an engine publishes, and its bytes on disk.
+//! The record that a member publishes, and its bytes on disk.
 //!
-//! A file is one page of 1,024 bytes: `kvtide\0\0`, the version, the fields, zeros, and an FNV-1a
-//! checksum. Numbers are little-endian `u64`, and a text follows its length. One `pwrite` writes
-//! the page, so no signal leaves it half done. It is never mapped, so truncation is no SIGBUS.
+//! A file is one *frame* of 1,024 bytes: `kvtide\0\0`, the format version, the fields, zeros, and
+//! an FNV-1a checksum. Numbers are little-endian `u64`, and a text follows its length. One `pwrite`
+//! writes the frame, so no signal leaves it half written. The file is never mapped, so its
+//! truncation cannot cause a SIGBUS.
 
 use super::names::printable;
 
@@ -11,141 +12,142 @@ pub const UNLIMITED: u64 = u64::MAX;
 
 const MAGIC: &[u8; 8] = b"kvtide\0\0";
 const VERSION: u64 = 1;
-const PAGE_BYTES: usize = 1024;
-pub type Page = [u8; PAGE_BYTES];
+const FRAME_BYTES: usize = 1024;
+/// The whole contents of one file.
+pub type Frame = [u8; FRAME_BYTES];
 
-/// What an engine asks of the device, in bytes.
+/// A member's bounds on its memory, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Terms {
-    /// KV memory that is reserved for it, mapped or not.
-    pub floor: u64,
-    /// The most KV memory that it maps.
-    pub ceiling: u64,
-    /// Its weights and activation headroom.
+pub struct Quota {
+    /// The KV memory that is guaranteed to the member, mapped or not.
+    pub min: u64,
+    /// The most KV memory that the member maps.
+    pub max: u64,
+    /// The member's other memory on the device, such as weights and activation headroom.
     pub overhead: u64,
-    /// What all engines may use of the device, overheads included.
+    /// The memory that all members may use on the device, overheads included.
     pub capacity: u64,
-    /// The least by which its cache can usefully grow.
-    pub stride: u64,
+    /// The smallest amount by which the member's cache can usefully grow.
+    pub min_growth: u64,
 }
 
-impl Default for Terms {
+impl Default for Quota {
     fn default() -> Self {
         Self {
-            floor: 0,
-            ceiling: UNLIMITED,
+            min: 0,
+            max: UNLIMITED,
             overhead: 0,
             capacity: UNLIMITED,
-            stride: 0,
+            min_growth: 0,
         }
     }
 }
 
-/// What an engine does with its memory, in bytes.
+/// A member's use of its KV memory, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
-    /// Held by requests.
+    /// The memory of the blocks that requests reference.
     pub in_use: u64,
-    /// Held by cached prefixes alone.
+    /// The memory of the evictable blocks, which only the prefix cache keeps.
     pub cached: u64,
-    /// What its running and blocked requests need mapped now.
+    /// The memory that running and blocked requests need to have mapped now.
     pub needed: u64,
-    /// Whether it would also like more cache.
+    /// Whether the engine is serving requests, and so competes for more cache.
     pub is_busy: bool,
 }
 
-/// An engine's place in the queue to hold the device.
+/// A member's entry in the queue for the device lock, whose owner stops others from growing.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Hold {
-    /// The lowest goes first. It is 0 while being drawn, as in Lamport's bakery.
+pub struct DeviceLock {
+    /// The place in the queue, where the lowest goes first. It is 0 while it is being drawn.
     pub ticket: u64,
-    /// In milliseconds of the monotonic clock.
+    /// The time of the last renewal, in milliseconds of the monotonic clock.
     pub renewed_at: u64,
-    /// Whether neighbours should give their cache back, rather than keep still.
+    /// Whether neighbours should unmap their caches. If not, they freeze their mappings.
     pub reclaims: bool,
 }
 
-/// One of an engine's workers, on its device.
+/// All that a member publishes about itself. Sizes are in bytes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
-    /// The device that it is on.
+    /// The name of the member's device.
     pub device: String,
-    /// The pool whose budget it shares.
+    /// The pool whose budget the member shares.
     pub pool: String,
-    /// No other engine on the device has it.
+    /// The engine's name, which is unique on the device. It is empty until one has been chosen.
     pub name: String,
-    /// The same in all the accounts of an engine's workers. Empty if it has no others.
+    /// The id that all workers of one engine share. It is empty if the member has no siblings.
     pub engine_id: String,
-    /// Its process id, as it sees it.
+    /// The process id, in the member's own namespace.
     pub pid: u64,
-    /// With `pid`, tells the processes of different containers apart.
+    /// The inode of that namespace, which tells the processes of different containers apart.
     pub pid_namespace: u64,
-    /// The budget that it gave for its pool.
+    /// The budget that the member gave for its pool. The smallest in the pool applies.
     pub budget: u64,
-    /// What it asks of the device.
-    pub terms: Terms,
-    /// The operator's limit.
+    /// The member's own bounds.
+    pub quota: Quota,
+    /// The operator's limit, from `kvtide limit`.
     pub limit: u64,
-    /// What it has charged.
+    /// The memory that the member has charged and not credited.
     pub mapped: u64,
-    /// What it is trying to charge on top of that.
+    /// The size of a charge in progress, on top of `mapped`.
     pub pending: u64,
-    /// What it last reported.
+    /// The usage that the member last reported.
     pub usage: Usage,
-    /// When it last went idle, in milliseconds of the monotonic clock.
+    /// The time when the engine last went idle, in milliseconds of the monotonic clock.
     pub idle_since: u64,
-    /// Whether it holds the device, or waits to.
-    pub hold: Option<Hold>,
+    /// The member's entry for the device lock, if it owns the lock or waits for it.
+    pub device_lock: Option<DeviceLock>,
 }
 
 impl Record {
-    /// The most that it may map, whatever its neighbours do.
-    pub(super) fn most(&self) -> u64 {
-        self.terms.ceiling.min(self.limit).max(self.terms.floor)
+    /// Returns `max`, lowered by the operator's limit but never below `min`.
+    pub(super) fn effective_max(&self) -> u64 {
+        self.quota.max.min(self.limit).max(self.quota.min)
     }
 
-    /// Whether both are workers of one engine.
+    /// Returns whether both members are workers of one engine.
     pub(super) fn is_sibling_of(&self, other: &Self) -> bool {
         !self.engine_id.is_empty() && self.engine_id == other.engine_id
     }
 
-    pub(super) fn encode(&self) -> Page {
-        let Terms {
-            floor,
-            ceiling,
+    pub(super) fn encode(&self) -> Frame {
+        let Quota {
+            min,
+            max,
             overhead,
             capacity,
-            stride,
-        } = self.terms;
+            min_growth,
+        } = self.quota;
         let Usage {
             in_use,
             cached,
             needed,
             is_busy,
         } = self.usage;
-        let hold = self.hold.map_or([0; 4], |it| {
+        let lock = self.device_lock.map_or([0; 4], |it| {
             [1, it.ticket, it.renewed_at, it.reclaims.into()]
         });
         let numbers = [
             [self.pid, self.pid_namespace, self.budget, self.limit],
-            [floor, ceiling, overhead, capacity],
+            [min, max, overhead, capacity],
             [in_use, cached, needed, is_busy.into()],
-            hold,
-            [self.mapped, self.pending, self.idle_since, stride],
+            lock,
+            [self.mapped, self.pending, self.idle_since, min_growth],
         ];
-        seal(
+        encode_frame(
             numbers.as_flattened(),
             &[&self.device, &self.pool, &self.name, &self.engine_id],
         )
     }
 
-    pub(super) fn decode(page: &Page) -> Result<Self, String> {
-        let mut fields = Fields::unseal(page)?;
+    pub(super) fn decode(frame: &Frame) -> Result<Self, String> {
+        let mut fields = Fields::from_frame(frame)?;
         let [pid, pid_namespace, budget, limit] = fields.numbers()?;
-        let [floor, ceiling, overhead, capacity] = fields.numbers()?;
+        let [min, max, overhead, capacity] = fields.numbers()?;
         let [in_use, cached, needed, is_busy] = fields.numbers()?;
-        let [holds, ticket, renewed_at, reclaims] = fields.numbers()?;
-        let [mapped, pending, idle_since, stride] = fields.numbers()?;
+        let [has_lock, ticket, renewed_at, reclaims] = fields.numbers()?;
+        let [mapped, pending, idle_since, min_growth] = fields.numbers()?;
         Ok(Self {
             device: fields.text()?,
             pool: fields.text()?,
@@ -154,12 +156,12 @@ impl Record {
             pid,
             pid_namespace,
             budget,
-            terms: Terms {
-                floor,
-                ceiling,
+            quota: Quota {
+                min,
+                max,
                 overhead,
                 capacity,
-                stride,
+                min_growth,
             },
             limit,
             mapped,
@@ -171,7 +173,7 @@ impl Record {
                 is_busy: is_busy != 0,
             },
             idle_since,
-            hold: (holds != 0).then_some(Hold {
+            device_lock: (has_lock != 0).then_some(DeviceLock {
                 ticket,
                 renewed_at,
                 reclaims: reclaims != 0,
@@ -180,40 +182,43 @@ impl Record {
     }
 }
 
-pub fn encode_limit(limit: u64) -> Page {
-    seal(&[limit], &[])
+pub fn encode_limit(limit: u64) -> Frame {
+    encode_frame(&[limit], &[])
 }
 
-pub fn decode_limit(page: &Page) -> Result<u64, String> {
-    Fields::unseal(page)?.numbers().map(|[limit]| limit)
+pub fn decode_limit(frame: &Frame) -> Result<u64, String> {
+    Fields::from_frame(frame)?.numbers().map(|[limit]| limit)
 }
 
-pub fn fnv(bytes: &[u8]) -> u64 {
+/// Returns the 64-bit FNV-1a hash.
+pub fn fnv1a(bytes: &[u8]) -> u64 {
     let mix = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     bytes.iter().fold(0xcbf2_9ce4_8422_2325, mix)
 }
 
-fn seal(numbers: &[u64], texts: &[&str]) -> Page {
+fn encode_frame(numbers: &[u64], texts: &[&str]) -> Frame {
     let mut bytes = [*MAGIC, VERSION.to_le_bytes()].concat();
     bytes.extend(numbers.iter().flat_map(|number| number.to_le_bytes()));
     for text in texts {
         bytes.extend((text.len() as u64).to_le_bytes());
         bytes.extend(text.as_bytes());
     }
-    let mut page = [0; PAGE_BYTES];
-    let (body, checksum) = page.split_at_mut(PAGE_BYTES - 8);
+    let mut frame = [0; FRAME_BYTES];
+    let (body, checksum) = frame.split_at_mut(FRAME_BYTES - 8);
     body[..bytes.len()].copy_from_slice(&bytes);
-    checksum.copy_from_slice(&fnv(body).to_le_bytes());
-    page
+    checksum.copy_from_slice(&fnv1a(body).to_le_bytes());
+    frame
 }
 
 const GARBLED: &str = "is garbled";
 
+/// A cursor over a frame's unread fields.
 struct Fields<'a>(&'a [u8]);
 
 impl<'a> Fields<'a> {
-    fn unseal(page: &'a Page) -> Result<Self, String> {
-        let (body, checksum) = page.split_at(PAGE_BYTES - 8);
+    /// Checks the magic bytes, the version and the checksum, and starts at the first field.
+    fn from_frame(frame: &'a Frame) -> Result<Self, String> {
+        let (body, checksum) = frame.split_at(FRAME_BYTES - 8);
         let mut fields = Self(body.strip_prefix(MAGIC).ok_or(GARBLED)?);
         let [version] = fields.numbers()?;
         if version != VERSION {
@@ -221,7 +226,7 @@ impl<'a> Fields<'a> {
                 "has format version {version}, and this kvtide reads {VERSION}"
             ));
         }
-        if checksum != fnv(body).to_le_bytes() {
+        if checksum != fnv1a(body).to_le_bytes() {
             return Err(GARBLED.into());
         }
         Ok(fields)
@@ -248,7 +253,7 @@ mod tests {
     use super::*;
 
     /// Builds a file of version 1, which is released: these tests' bytes must never change.
-    fn version_1(fields: &[&[u8]], checksum: &[u8; 8]) -> Page {
+    fn version_1(fields: &[&[u8]], checksum: &[u8; 8]) -> Frame {
         let mut bytes = b"kvtide\0\0\x01\0\0\0\0\0\0\0".to_vec();
         bytes.extend(fields.concat());
         bytes.resize(1016, 0);
@@ -267,12 +272,12 @@ mod tests {
             pid_namespace: 3,
             budget: 4,
             limit: 5,
-            terms: Terms {
-                floor: 6,
-                ceiling: 7,
+            quota: Quota {
+                min: 6,
+                max: 7,
                 overhead: 8,
                 capacity: 9,
-                stride: 18,
+                min_growth: 18,
             },
             usage: Usage {
                 in_use: 10,
@@ -280,7 +285,7 @@ mod tests {
                 needed: 12,
                 is_busy: true,
             },
-            hold: Some(Hold {
+            device_lock: Some(DeviceLock {
                 ticket: 13,
                 renewed_at: 14,
                 reclaims: false,

@@ -1,0 +1,150 @@
+//! Fair shares: max-min fairness by water-filling, in rounds of falling priority.
+//!
+//! Every member computes the shares alone, and gets the same answer from the same records. Each
+//! share starts at the member's `min`. A round then raises the shares towards their demands:
+//!
+//! ```text
+//! share = clamp(level, share so far, min(demand, effective_max))
+//! ```
+//!
+//! The level is the highest at which the shares fit, first in each pool's budget and then in the
+//! device's room. The rounds have these demands:
+//!
+//! 1. Requests: every member demands `needed`.
+//! 2. Cache: a busy member demands `max(mapped, needed) + growth`, where `growth` is
+//!    `max(ceil(min(pool_budget, device_room) / 16), min_growth)`.
+//! 3. Idle cache: an idle member demands `mapped`. Each engine has a round of its own, the most
+//!    recently busy first, so the one that has been idle longest loses first.
+//!
+//! [`fair_shares`] has a worked example.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::bounds::{self, pool_budget, total};
+use super::record::Record;
+
+/// The divisor of a pool's memory that gives a busy member's growth. Asking for a little at a time
+/// lets an idle neighbour keep its cache until the memory is really used.
+const GROWTH_DIVISOR: u64 = 16;
+
+/// Returns the most that each member of one device should have mapped, in the order of `records`.
+///
+/// The shares are max-min fair. Minimums come first, then what requests need, then busy engines'
+/// caches, and last idle engines' caches. With a budget of 160, the example's rounds give:
+///
+/// | After | Busy engine | Idle engine |
+/// |---|---|---|
+/// | Minimums | 10 | 10 |
+/// | Requests | 40 | 10 |
+/// | Cache | 40 + 160 / 16 = 50 | 10 |
+/// | Idle cache | 50 | 160 - 50 = 110 |
+///
+/// ```
+/// use kvtide_memory::ledger::{Quota, Record, UNLIMITED, Usage, fair_shares};
+///
+/// let record = |mapped, needed, is_busy| Record {
+///     budget: 160,
+///     limit: UNLIMITED,
+///     quota: Quota { min: 10, ..Quota::default() },
+///     usage: Usage { needed, is_busy, ..Usage::default() },
+///     mapped,
+///     ..Record::default()
+/// };
+/// assert_eq!(fair_shares(&[record(20, 40, true), record(140, 0, false)]), [50, 110]);
+/// ```
+pub fn fair_shares(records: &[Record]) -> Vec<u64> {
+    // An engine's workers count as busy or idle together. They report one after another, and none
+    // may gain memory at a sibling's cost in between.
+    let same_engine = |a: usize, b: usize| a == b || records[a].is_sibling_of(&records[b]);
+    let is_busy = |a| (0..records.len()).any(|b| same_engine(a, b) && records[b].usage.is_busy);
+    let mut allocation = Allocation::at_minimums(records);
+    allocation.raise(|_, record| record.usage.needed);
+    let device_room = allocation.device_room;
+    allocation.raise(|index, record| {
+        let growth = pool_budget(records, &record.pool)
+            .min(device_room)
+            .div_ceil(GROWTH_DIVISOR);
+        let current = record.mapped.max(record.usage.needed);
+        if is_busy(index) {
+            current.saturating_add(growth.max(record.quota.min_growth))
+        } else {
+            0
+        }
+    });
+    let mut idle: Vec<_> = (0..records.len()).filter(|&i| !is_busy(i)).collect();
+    idle.sort_by_key(|&i| (Reverse(records[i].idle_since), &records[i].name));
+    for idle_member in idle {
+        allocation.raise(|index, record| {
+            if same_engine(index, idle_member) {
+                record.mapped
+            } else {
+                0
+            }
+        });
+    }
+    allocation.shares
+}
+
+/// The shares so far, and the bounds that they must stay within.
+struct Allocation<'a> {
+    records: &'a [Record],
+    /// Each pool's budget with its members' indices, and last the device's room with all indices.
+    bounds: Vec<(u64, Vec<usize>)>,
+    device_room: u64,
+    shares: Vec<u64>,
+}
+
+impl<'a> Allocation<'a> {
+    fn at_minimums(records: &'a [Record]) -> Self {
+        let mut pools = BTreeMap::<&str, Vec<usize>>::new();
+        for (index, record) in records.iter().enumerate() {
+            pools.entry(&record.pool).or_default().push(index);
+        }
+        let device_room = bounds::device_room(records);
+        let bounds = (pools.into_iter())
+            .map(|(pool, members)| (pool_budget(records, pool), members))
+            .chain([(device_room, (0..records.len()).collect())])
+            .collect();
+        Self {
+            records,
+            bounds,
+            device_room,
+            shares: records.iter().map(|it| it.quota.min).collect(),
+        }
+    }
+
+    /// Runs one round of water-filling, which raises the smallest shares first.
+    fn raise(&mut self, demand: impl Fn(usize, &Record) -> u64) {
+        let mut demands: Vec<_> = (self.records.iter().enumerate())
+            .map(|(index, record)| {
+                demand(index, record)
+                    .min(record.effective_max())
+                    .max(self.shares[index])
+            })
+            .collect();
+        for (bound, members) in &self.bounds {
+            let at_level = |level: u64, i: usize| level.clamp(self.shares[i], demands[i]);
+            let fits = |level| total(members.iter().map(|&i| at_level(level, i))) <= *bound;
+            let level = highest_level(fits);
+            for &i in members {
+                demands[i] = level.clamp(self.shares[i], demands[i]);
+            }
+        }
+        self.shares = demands;
+    }
+}
+
+/// Returns the highest level that fits, or 0, by binary search.
+fn highest_level(fits: impl Fn(u64) -> bool) -> u64 {
+    if fits(u64::MAX) {
+        return u64::MAX;
+    }
+    (0..64).rev().fold(0, |level, bit| {
+        if fits(level | 1 << bit) {
+            level | 1 << bit
+        } else {
+            level
+        }
+    })
+}
