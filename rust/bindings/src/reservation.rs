@@ -1,4 +1,4 @@
-//! Elastic memory for `kvtide._arena`: reservations, and their page counting on its own.
+//! The Python bindings of reservations and footprints, for `kvtide._arena`.
 
 use std::sync::Mutex;
 
@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use crate::arguments::Count;
 use crate::errors::InvalidArgumentError;
 
-/// The unit in which memory is mapped: on that CUDA device, or with `None` on the host.
+/// Returns the unit in which memory is mapped on a CUDA device, or on the host for `None`.
 #[pyfunction]
 #[pyo3(signature = (cuda_device))]
 pub fn page_size(py: Python<'_>, cuda_device: Option<Ordinal>) -> PyResult<usize> {
@@ -20,18 +20,18 @@ pub fn page_size(py: Python<'_>, cuda_device: Option<Ordinal>) -> PyResult<usize
     Ok(device.map_err(exception)?.page_size())
 }
 
-/// Address space that never moves, with memory behind the ranges that are mapped.
+/// An address space that never moves, with memory behind the ranges that are mapped.
 ///
-/// A range is `(offset, length)` in bytes. Any thread may call; calls take turns.
+/// A range is `(offset, length)` in bytes. Any thread may call it, and calls run one at a time.
 #[pyclass(frozen, module = "kvtide._native")]
 pub struct Reservation {
-    /// Where offset 0 is.
+    /// The address of offset 0.
     #[pyo3(get)]
     address: usize,
     /// The size that was asked for, rounded up to whole pages.
     #[pyo3(get)]
     num_bytes: usize,
-    /// Bytes in one page.
+    /// The number of bytes in a page.
     #[pyo3(get)]
     page_size: usize,
     inner: Mutex<backing::Reservation>,
@@ -58,7 +58,7 @@ impl Reservation {
         })
     }
 
-    /// Bytes in the pages that mapped ranges touch.
+    /// The size of the pages that mapped ranges touch.
     #[getter]
     fn mapped_bytes(&self, py: Python<'_>) -> usize {
         self.without_gil(py, |inner| inner.mapped_bytes())
@@ -96,7 +96,7 @@ impl Reservation {
     }
 }
 
-/// A reservation's page counting, with no memory behind it.
+/// A reservation's page reference counts, with no memory behind them.
 #[pyclass(module = "kvtide._native")]
 pub struct Footprint(backing::Footprint);
 
@@ -109,23 +109,23 @@ impl Footprint {
             .map_err(exception)
     }
 
-    /// Bytes in the pages that the ranges touch.
+    /// The size of the pages that the ranges touch.
     #[getter]
     fn mapped_bytes(&self) -> usize {
         self.0.mapped_bytes()
     }
 
-    /// Bytes that adding the ranges would newly map.
+    /// Returns the bytes that adding the ranges would newly map.
     fn cost(&self, ranges: Ranges) -> PyResult<usize> {
         self.0.cost(&ranges.0).map_err(exception)
     }
 
-    /// Counts as `Reservation.map` does.
+    /// References the ranges' pages, as `Reservation.map` does.
     fn add(&mut self, ranges: Ranges) -> PyResult<()> {
         self.0.add(&ranges.0).map_err(exception)
     }
 
-    /// Counts as `Reservation.unmap` does.
+    /// Drops those references, as `Reservation.unmap` does.
     fn remove(&mut self, ranges: Ranges) -> PyResult<()> {
         self.0.remove(&ranges.0).map(drop).map_err(exception)
     }
@@ -144,7 +144,7 @@ impl<'py> FromPyObject<'_, 'py> for Ordinal {
     }
 }
 
-/// Any iterable of `(offset, length)`.
+/// Byte ranges, from any iterable of `(offset, length)`.
 struct Ranges(Vec<ByteRange>);
 
 impl<'py> FromPyObject<'_, 'py> for Ranges {

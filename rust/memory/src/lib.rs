@@ -1,8 +1,11 @@
-//! Elastic memory: address space whose pages come and go, and the ledger that engines share.
+//! Elastic memory: address space whose pages can be mapped and unmapped, and the ledger through
+//! which engines share a device.
 //!
-//! All of kvtide's `unsafe` is in this crate.
+//! The two modules are independent. A worker charges the [`ledger`] before it maps pages from a
+//! [`backing`], and credits it after it unmaps them. All of kvtide's `unsafe` is in [`backing`].
 
 #![warn(missing_docs)]
 
 pub mod backing;
+#[forbid(unsafe_code)]
 pub mod ledger;

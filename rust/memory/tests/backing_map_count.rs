@@ -3,6 +3,7 @@
 use std::{fs, ptr};
 
 use kvtide_memory::backing::{ByteRange, Error, HostBacking, Reservation};
+use nix::libc;
 
 const PAGE: usize = HostBacking::PAGE_SIZE;
 
@@ -40,7 +41,7 @@ fn num_accessible_mappings() -> usize {
 }
 
 #[test]
-fn running_out_of_mappings_is_a_miss_and_memory_still_goes_back() {
+fn running_out_of_mappings_fails_a_map_but_not_an_unmap() {
     let limit = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
     let limit: usize = limit.trim().parse().unwrap();
     if limit > 1 << 20 {

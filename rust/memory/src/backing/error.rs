@@ -1,13 +1,13 @@
-//! What can go wrong with a reservation.
+//! The errors of reservations and their backings.
 
 use std::io;
 
-use super::ByteRange;
+use super::ranges::ByteRange;
 
-/// Why a call failed.
+/// An error from a reservation or its backing.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The device has no memory left, or the process no mappings. An ordinary miss.
+    /// The device has no memory left, or the process has no mappings left. The caller can carry on.
     #[error("{call} ran out of memory")]
     OutOfMemory {
         /// The system or driver call.
@@ -27,7 +27,7 @@ pub enum Error {
     System {
         /// The system call.
         call: &'static str,
-        /// Its `errno`.
+        /// The error that the call returned.
         source: io::Error,
     },
     /// The CUDA driver refused.
@@ -35,7 +35,7 @@ pub enum Error {
     Driver {
         /// The driver call.
         call: &'static str,
-        /// Its `CUresult`.
+        /// The `CUresult` that the call returned.
         code: i32,
         /// The driver's name for that code.
         name: String,

@@ -1,37 +1,56 @@
-//! Which pages a set of byte ranges needs.
+//! Page reference counting: which pages a set of byte ranges needs.
+//!
+//! A KV block can straddle two pages, and a page can hold parts of several blocks. So a page needs
+//! memory for as long as any range touches it:
+//!
+//! ```text
+//! pages(range)    = floor(offset / page_size) .. ceil((offset + length) / page_size)
+//! ref_count(page) = the number of added ranges whose pages include it
+//! mapped_bytes    = page_size * the number of pages with ref_count > 0
+//! ```
+//!
+//! [`Footprint`] has a worked example.
 
 use std::collections::HashMap;
 
-use super::{Error, Run};
+use super::error::Error;
+use super::ranges::{ByteRange, PageRun};
 
-/// Bytes of a reservation. It may start and end anywhere in a page.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub struct ByteRange {
-    /// The first byte.
-    pub offset: usize,
-    /// How many bytes. An empty range needs no page, and is not recorded.
-    pub length: usize,
-}
-
-/// Counts the ranges that touch each page. A call that fails has changed nothing.
+/// The reference count of each page, with no memory behind it. A call that fails changes nothing.
+///
+/// With pages of 4 bytes, two blocks of 6 bytes give the counts 1, 2 and 1. Removing the first
+/// block frees only page 0, since the second still touches page 1.
+///
+/// ```
+/// use kvtide_memory::backing::{ByteRange, Footprint};
+///
+/// let [first, second] = [0, 6].map(|offset| ByteRange { offset, length: 6 });
+/// let mut footprint = Footprint::new(4)?;
+/// footprint.add(&[first])?;
+/// assert_eq!(footprint.cost(&[second])?, 4);
+/// footprint.add(&[second])?;
+/// assert_eq!(footprint.remove(&[first])?, [0..1]);
+/// assert_eq!(footprint.mapped_bytes(), 8);
+/// # Ok::<(), kvtide_memory::backing::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Footprint {
     page_size: usize,
     /// The end of the address space.
     limit: usize,
-    /// By page, as far as the highest that was ever touched.
-    references: Vec<usize>,
-    /// How often each range was added. The page counts alone would let a stray removal take a
-    /// page from under the range that shares it.
+    /// The count of each page, up to the highest page that was ever touched.
+    ref_counts: Vec<usize>,
+    /// The number of times that each range was added. With page counts alone, removing a range that
+    /// was never added could free a page that another range needs.
     ranges: HashMap<ByteRange, usize>,
     num_mapped: usize,
 }
 
 impl Footprint {
-    /// Bounds the table of counts. That is 4 TiB of the host's pages.
+    /// The most pages in an address space: 4 TiB on the host. It bounds the table of counts.
     pub const MAX_PAGES: usize = 1 << 26;
 
-    /// An empty footprint, in the largest address space.
+    /// Creates an empty footprint in the largest address space.
     pub fn new(page_size: usize) -> Result<Self, Error> {
         if page_size == 0 {
             return Err(Error::InvalidArgument("the page size is 0".into()));
@@ -44,20 +63,20 @@ impl Footprint {
         Self {
             page_size,
             limit: num_pages * page_size,
-            references: Vec::new(),
+            ref_counts: Vec::new(),
             ranges: HashMap::new(),
             num_mapped: 0,
         }
     }
 
-    /// Bytes in the pages that some range touches.
+    /// Returns the size of the pages that some range touches.
     pub fn mapped_bytes(&self) -> usize {
         self.num_mapped * self.page_size
     }
 
-    /// By how much adding the ranges would raise [`Footprint::mapped_bytes`].
+    /// Returns the amount by which adding the ranges would raise [`Footprint::mapped_bytes`].
     pub fn cost(&self, ranges: &[ByteRange]) -> Result<usize, Error> {
-        let num_pages: usize = self.missing(ranges)?.iter().map(Run::len).sum();
+        let num_pages: usize = self.unreferenced(ranges)?.iter().map(PageRun::len).sum();
         Ok(num_pages * self.page_size)
     }
 
@@ -67,10 +86,10 @@ impl Footprint {
         for range in not_empty(ranges) {
             *self.ranges.entry(range).or_default() += 1;
             let pages = self.pages(range);
-            if self.references.len() < pages.end {
-                self.references.resize(pages.end, 0);
+            if self.ref_counts.len() < pages.end {
+                self.ref_counts.resize(pages.end, 0);
             }
-            for count in &mut self.references[pages] {
+            for count in &mut self.ref_counts[pages] {
                 self.num_mapped += usize::from(*count == 0);
                 *count += 1;
             }
@@ -79,7 +98,7 @@ impl Footprint {
     }
 
     /// Drops the references that adding equal ranges took. Returns the pages left with none.
-    pub fn remove(&mut self, ranges: &[ByteRange]) -> Result<Vec<Run>, Error> {
+    pub fn remove(&mut self, ranges: &[ByteRange]) -> Result<Vec<PageRun>, Error> {
         let mut removals: HashMap<ByteRange, usize> = HashMap::new();
         for range in not_empty(ranges) {
             let count = removals.entry(range).or_default();
@@ -94,31 +113,31 @@ impl Footprint {
                 num_left => self.ranges.insert(range, num_left),
             };
             let pages = self.pages(range);
-            for count in &mut self.references[pages] {
+            for count in &mut self.ref_counts[pages] {
                 *count -= num_removed;
                 self.num_mapped -= usize::from(*count == 0);
             }
         }
-        self.missing(ranges)
+        self.unreferenced(ranges)
     }
 
     pub(super) fn clear(&mut self) {
-        self.references.clear();
+        self.ref_counts.clear();
         self.ranges.clear();
         self.num_mapped = 0;
     }
 
-    /// The pages of the ranges that have no reference, in order, in runs as long as can be.
-    pub(super) fn missing(&self, ranges: &[ByteRange]) -> Result<Vec<Run>, Error> {
+    /// Returns the ranges' pages that have no reference, as sorted runs of the greatest length.
+    pub(super) fn unreferenced(&self, ranges: &[ByteRange]) -> Result<Vec<PageRun>, Error> {
         self.check_bounds(ranges)?;
-        let mut spans: Vec<Run> = not_empty(ranges).map(|range| self.pages(range)).collect();
+        let mut spans: Vec<PageRun> = not_empty(ranges).map(|range| self.pages(range)).collect();
         spans.sort_unstable_by_key(|span| span.start);
-        let mut runs: Vec<Run> = Vec::new();
+        let mut runs: Vec<PageRun> = Vec::new();
         let mut first_unseen = 0;
         for span in spans {
             let unseen = span.start.max(first_unseen)..span.end;
             first_unseen = first_unseen.max(span.end);
-            for page in unseen.filter(|&page| self.references.get(page).is_none_or(|&n| n == 0)) {
+            for page in unseen.filter(|&page| self.ref_counts.get(page).is_none_or(|&n| n == 0)) {
                 match runs.last_mut() {
                     Some(run) if run.end == page => run.end += 1,
                     _ => runs.push(page..page + 1),
@@ -128,7 +147,7 @@ impl Footprint {
         Ok(runs)
     }
 
-    fn pages(&self, range: ByteRange) -> Run {
+    fn pages(&self, range: ByteRange) -> PageRun {
         range.offset / self.page_size..(range.offset + range.length).div_ceil(self.page_size)
     }
 

@@ -1,50 +1,62 @@
-//! Host memory: the pages of a memfd, mapped into a reservation that nothing may touch.
+//! The host backing: the pages of a memfd, mapped into address space that is otherwise
+//! inaccessible.
 //!
-//! A page's offset in the file is its offset in the reservation, so the kernel merges neighbours
-//! into one mapping, and only the gaps count against `vm.max_map_count`.
+//! A page's offset in the file is its offset in the reservation. So the kernel merges adjacent
+//! pages into one mapping, and only the gaps count against `vm.max_map_count`.
 
-use std::ffi::c_int;
 use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd};
-use std::{io, process, ptr};
+use std::num::NonZeroUsize;
+use std::ptr::{self, NonNull};
+use std::{io, process};
 
-use super::{Backing, Error, Run, assert_within, pages_to_reserve};
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::libc::{ENOMEM, ENOSPC, off_t};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+
+use super::error::Error;
+use super::interface::{Backing, assert_within, pages_to_reserve};
+use super::ranges::PageRun;
 
 const PAGE_SIZE: usize = HostBacking::PAGE_SIZE;
-const RESERVED: c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-const PUNCH_HOLE: c_int = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+const RESERVED: MapFlags = MapFlags::MAP_PRIVATE
+    .union(MapFlags::MAP_ANONYMOUS)
+    .union(MapFlags::MAP_NORESERVE);
+const ALLOCATE: FallocateFlags = FallocateFlags::empty();
+const PUNCH_HOLE: FallocateFlags =
+    FallocateFlags::FALLOC_FL_PUNCH_HOLE.union(FallocateFlags::FALLOC_FL_KEEP_SIZE);
 
-/// Shared memory, which the kernel reports as `RssShmem`. Touching an unmapped page is a fault.
+/// A backing of shared memory, which the kernel reports as `RssShmem`. Touching an unmapped page is
+/// a fault.
 pub struct HostBacking {
     file: File,
     space: Mapping,
-    /// Beyond `vm.max_map_count` the kernel refuses every `mmap`, even one that would lower the
-    /// count. Giving this mapping up makes room to unmap.
+    /// A mapping that is dropped to make room for an unmap. Beyond `vm.max_map_count` the kernel
+    /// refuses every `mmap`, even one that would lower the count.
     spare: Option<Mapping>,
     num_pages: usize,
-    /// A forked child shares the file, and must not empty it as it exits.
+    /// The id of the process that made the file. A forked child shares the file, and must not empty
+    /// it as it exits.
     owner: u32,
 }
 
 impl HostBacking {
-    /// A multiple of the kernel's page size on x86-64 and on every ARM configuration.
+    /// The size of a page. It is a multiple of the kernel's on x86-64 and on every ARM
+    /// configuration.
     pub const PAGE_SIZE: usize = 64 << 10;
 
     /// Reserves `num_bytes`, rounded up to whole pages.
     pub fn reserve(num_bytes: usize) -> Result<Self, Error> {
         let num_pages = pages_to_reserve(num_bytes, PAGE_SIZE)?;
-        // SAFETY: the name is a C string.
-        let descriptor = unsafe { libc::memfd_create(c"kvtide".as_ptr(), libc::MFD_CLOEXEC) };
-        if descriptor < 0 {
-            return Err(last_error("memfd_create"));
-        }
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        let file = unsafe { File::from_raw_fd(descriptor) };
+        let file = File::from(
+            memfd_create("kvtide", MFdFlags::MFD_CLOEXEC).map_err(failed("memfd_create"))?,
+        );
         file.set_len((num_pages * PAGE_SIZE) as u64)
-            .map_err(|source| classify("ftruncate", source))?;
+            .map_err(failed("ftruncate"))?;
         Ok(Self {
             file,
-            // One page more, to align the start.
+            // The extra page leaves room to align the start.
             space: Mapping::inaccessible((num_pages + 1) * PAGE_SIZE, RESERVED)?,
             spare: None,
             num_pages,
@@ -52,34 +64,47 @@ impl HostBacking {
         })
     }
 
-    fn fallocate(&self, mode: c_int, run: &Run) -> Result<(), Error> {
-        let offset = (run.start * PAGE_SIZE) as libc::off_t;
-        let length = (run.len() * PAGE_SIZE) as libc::off_t;
-        // SAFETY: the file is ours, and the call takes no pointer.
-        while unsafe { libc::fallocate(self.file.as_raw_fd(), mode, offset, length) } != 0 {
-            let source = io::Error::last_os_error();
-            if source.kind() != io::ErrorKind::Interrupted {
-                return Err(classify("fallocate", source));
+    /// Allocates or frees the run's pages in the file.
+    fn fallocate(&self, mode: FallocateFlags, run: &PageRun) -> Result<(), Error> {
+        let offset = (run.start * PAGE_SIZE) as off_t;
+        let length = (run.len() * PAGE_SIZE) as off_t;
+        loop {
+            match fallocate(&self.file, mode, offset, length) {
+                Err(Errno::EINTR) => {}
+                result => return result.map_err(failed("fallocate")),
             }
         }
-        Ok(())
     }
 
-    /// Replaces what is at the run in one call, so no other thread's `mmap` can land there.
-    fn replace(&self, run: &Run, access: c_int, flags: c_int, file: c_int) -> Result<(), Error> {
-        let (offset, length) = (run.start * PAGE_SIZE, run.len() * PAGE_SIZE);
-        let start = ptr::with_exposed_provenance_mut(self.address() + offset);
-        let flags = flags | libc::MAP_FIXED;
+    /// Returns the run's address and length, as `mmap` takes them.
+    fn span(&self, run: &PageRun) -> (Option<NonZeroUsize>, NonZeroUsize) {
+        let start = NonZeroUsize::new(self.address() + run.start * PAGE_SIZE);
+        (
+            start,
+            NonZeroUsize::new(run.len() * PAGE_SIZE).expect("a run has pages"),
+        )
+    }
+
+    /// Maps the file's pages over the run.
+    fn allow_access(&self, run: &PageRun) -> Result<(), Error> {
+        let (start, length) = self.span(run);
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let flags = MapFlags::MAP_SHARED | MapFlags::MAP_POPULATE | MapFlags::MAP_FIXED;
+        let offset = (run.start * PAGE_SIZE) as off_t;
         // SAFETY: the run is within our own address space, to which Rust holds no reference.
-        match unsafe { libc::mmap(start, length, access, flags, file, offset as libc::off_t) } {
-            libc::MAP_FAILED => Err(last_error("mmap")),
-            _ => Ok(()),
-        }
+        let result = unsafe { mmap(start, length, access, flags, &self.file, offset) };
+        result.map(drop).map_err(failed("mmap"))
     }
 
-    fn forbid_access(&mut self, run: &Run) -> Result<(), Error> {
+    /// Maps inaccessible pages over the run. A `munmap` would leave a gap, in which another
+    /// thread's `mmap` could land.
+    fn forbid_access(&mut self, run: &PageRun) -> Result<(), Error> {
+        let (start, length) = self.span(run);
+        let flags = RESERVED | MapFlags::MAP_FIXED;
         loop {
-            match self.replace(run, libc::PROT_NONE, RESERVED, -1) {
+            // SAFETY: the run is within our own address space, to which Rust holds no reference.
+            let result = unsafe { mmap_anonymous(start, length, ProtFlags::PROT_NONE, flags) };
+            match result.map(drop).map_err(failed("mmap")) {
                 Err(Error::OutOfMemory { .. })
                     if self.spare.is_some() && is_every_mmap_refused() =>
                 {
@@ -107,29 +132,29 @@ impl Backing for HostBacking {
         self.num_pages
     }
 
-    fn map(&mut self, runs: &[Run]) -> Result<(), Error> {
+    fn map(&mut self, runs: &[PageRun]) -> Result<(), Error> {
         assert_within(runs, self.num_pages);
         if self.spare.is_none() {
-            // Shared, so that it merges with no neighbour.
-            let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
+            // The spare is shared, so that the kernel merges it with no adjacent mapping.
+            let flags = MapFlags::MAP_SHARED;
             self.spare = Some(Mapping::inaccessible(1, flags)?);
         }
         for run in runs {
             // An unmap that fell short may have left bytes behind.
             self.fallocate(PUNCH_HOLE, run)?;
-            // Here a lack of memory is an error. At the first touch it would be a signal.
-            self.fallocate(0, run)?;
-            let access = libc::PROT_READ | libc::PROT_WRITE;
-            let flags = libc::MAP_SHARED | libc::MAP_POPULATE;
-            self.replace(run, access, flags, self.file.as_raw_fd())?;
+            // Allocating now makes a lack of memory an error. At the first touch it would be a
+            // signal.
+            self.fallocate(ALLOCATE, run)?;
+            self.allow_access(run)?;
         }
         Ok(())
     }
 
-    fn unmap(&mut self, runs: &[Run]) -> Result<(), Error> {
+    fn unmap(&mut self, runs: &[PageRun]) -> Result<(), Error> {
         assert_within(runs, self.num_pages);
         let mut outcome = Ok(());
-        // Backwards, so that a rollback passes only through counts of mappings that did fit.
+        // The runs go in reverse, so that a rollback passes only through counts of mappings that
+        // did fit.
         for run in runs.iter().rev() {
             outcome = outcome.and(self.forbid_access(run));
             outcome = outcome.and(self.fallocate(PUNCH_HOLE, run));
@@ -147,43 +172,44 @@ impl Drop for HostBacking {
     }
 }
 
-/// Addresses that the kernel chose, given back on drop.
+/// A range of addresses that the kernel chose, which is unmapped on drop.
 struct Mapping {
     address: usize,
     length: usize,
 }
 
 impl Mapping {
-    fn inaccessible(length: usize, flags: c_int) -> Result<Self, Error> {
+    /// Maps anonymous memory that may not be touched.
+    fn inaccessible(length: usize, flags: MapFlags) -> Result<Self, Error> {
+        let size = NonZeroUsize::new(length).expect("a mapping has bytes");
         // SAFETY: without MAP_FIXED this replaces nothing.
-        match unsafe { libc::mmap(ptr::null_mut(), length, libc::PROT_NONE, flags, -1, 0) } {
-            libc::MAP_FAILED => Err(last_error("mmap")),
-            start => Ok(Self {
-                address: start.expose_provenance(),
-                length,
-            }),
-        }
+        let start = unsafe { mmap_anonymous(None, size, ProtFlags::PROT_NONE, flags) };
+        let address = start.map_err(failed("mmap"))?.as_ptr().expose_provenance();
+        Ok(Self { address, length })
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the addresses are ours, and Rust holds no reference to them.
-        unsafe { libc::munmap(ptr::with_exposed_provenance_mut(self.address), self.length) };
+        if let Some(start) = NonNull::new(ptr::with_exposed_provenance_mut(self.address)) {
+            // SAFETY: the addresses are ours, and Rust holds no reference to them.
+            let _ = unsafe { munmap(start, self.length) };
+        }
     }
 }
 
+/// Returns whether the process is beyond `vm.max_map_count`.
 fn is_every_mmap_refused() -> bool {
     Mapping::inaccessible(1, RESERVED).is_err()
 }
 
-fn last_error(call: &'static str) -> Error {
-    classify(call, io::Error::last_os_error())
-}
-
-fn classify(call: &'static str, source: io::Error) -> Error {
-    match source.raw_os_error() {
-        Some(libc::ENOMEM | libc::ENOSPC) => Error::OutOfMemory { call },
-        _ => Error::System { call, source },
+/// Returns a function for `map_err` that tells a lack of memory from the call's other errors.
+fn failed<E: Into<io::Error>>(call: &'static str) -> impl FnOnce(E) -> Error {
+    move |error| {
+        let source = error.into();
+        match source.raw_os_error() {
+            Some(ENOMEM | ENOSPC) => Error::OutOfMemory { call },
+            _ => Error::System { call, source },
+        }
     }
 }

@@ -1,10 +1,26 @@
-//! Byte ranges over a backing's pages.
+//! The reservation, which maps and unmaps byte ranges on a backing's pages.
 
 use std::slice;
 
-use super::{Backing, ByteRange, Error, Footprint};
+use super::error::Error;
+use super::footprint::Footprint;
+use super::interface::Backing;
+use super::ranges::ByteRange;
 
-/// Address space in which a page has memory for as long as a mapped range touches it.
+/// An address space in which a page has memory for as long as a mapped range touches it.
+///
+/// ```
+/// use kvtide_memory::backing::{ByteRange, HostBacking, Reservation};
+///
+/// let mut reservation = Reservation::new(HostBacking::reserve(1 << 30)?);
+/// let page = reservation.page_size();
+/// let block = ByteRange { offset: page - 1, length: 2 };
+/// reservation.map(&[block])?;
+/// assert_eq!(reservation.mapped_bytes(), 2 * page);
+/// reservation.unmap(&[block])?;
+/// assert_eq!(reservation.mapped_bytes(), 0);
+/// # Ok::<(), kvtide_memory::backing::Error>(())
+/// ```
 pub struct Reservation {
     backing: Box<dyn Backing>,
     footprint: Footprint,
@@ -19,33 +35,33 @@ impl Reservation {
         }
     }
 
-    /// Where offset 0 is. It never changes.
+    /// Returns the address of offset 0, which never changes.
     pub fn address(&self) -> usize {
         self.backing.address()
     }
 
-    /// Bytes of address space: whole pages.
+    /// Returns the size of the address space, which is a whole number of pages.
     pub fn num_bytes(&self) -> usize {
         self.backing.num_pages() * self.page_size()
     }
 
-    /// Bytes in one page.
+    /// Returns the number of bytes in a page.
     pub fn page_size(&self) -> usize {
         self.backing.page_size()
     }
 
-    /// Bytes in the pages that mapped ranges touch.
+    /// Returns the size of the pages that mapped ranges touch.
     pub fn mapped_bytes(&self) -> usize {
         self.footprint.mapped_bytes()
     }
 
     /// Maps all of the ranges or none. New pages are zero; those already mapped keep their bytes.
     pub fn map(&mut self, ranges: &[ByteRange]) -> Result<(), Error> {
-        let runs = self.footprint.missing(ranges)?;
+        let runs = self.footprint.unreferenced(ranges)?;
         if !runs.is_empty()
             && let Err(error) = self.backing.map(&runs)
         {
-            // A rollback that fails is no ordinary miss, so its error comes first.
+            // A failed rollback is worse than a lack of memory, so its error takes precedence.
             self.backing.unmap(&runs)?;
             return Err(error);
         }

@@ -1,11 +1,12 @@
-//! The CUDA backing when the driver fails, at each call in turn, and when work is still queued.
+//! Tests of the CUDA backing when the driver fails at each call in turn, and when work is still
+//! queued.
 
 use kvtide_memory::backing::{ByteRange, CudaDevice, Error, Reservation};
 
 use crate::cuda_rig::{CudaRig, DEVICE, OUT_OF_MEMORY, UNKNOWN};
 use crate::{Rig, range};
 
-/// Page 2 is mapped and holds sevens. The ranges need it, and three more in two runs.
+/// Returns a reservation whose page 2 holds sevens, and ranges that need it and three more pages.
 fn beside_a_live_page() -> (CudaRig, Reservation, [ByteRange; 2]) {
     let (rig, mut reservation) = CudaRig::with_pages(8);
     let page = reservation.page_size();
@@ -14,7 +15,7 @@ fn beside_a_live_page() -> (CudaRig, Reservation, [ByteRange; 2]) {
     (rig, reservation, [range(1, 2 * page), range(5 * page, 1)])
 }
 
-/// How many driver calls it takes to map those ranges, and to unmap them.
+/// Counts the driver calls that it takes to map those ranges, and to unmap them.
 fn calls_to_map_and_unmap() -> (usize, usize) {
     let (rig, mut reservation, ranges) = beside_a_live_page();
     let at_start = rig.num_calls();
@@ -114,7 +115,7 @@ fn a_drop_that_fails_at_any_call_breaks_no_rule() {
 }
 
 #[test]
-fn a_full_device_is_a_miss() {
+fn a_full_device_is_out_of_memory_until_it_has_room() {
     let (rig, mut reservation, ranges) = beside_a_live_page();
     let page = reservation.page_size();
     rig.set_capacity(3 * page);

@@ -29,7 +29,7 @@ static DRIVER: LazyLock<Vec<u8>> = LazyLock::new(|| {
     fs::read(library).unwrap()
 });
 
-/// Under `target`, since /tmp may not allow code to run.
+/// Creates a folder under `target`, since /tmp may not allow code to run.
 fn scratch_folder() -> TempDir {
     TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
@@ -75,8 +75,8 @@ impl CudaRig {
         CudaBacking::reserve(&device, num_pages * device.page_size()).map(Reservation::new)
     }
 
-    pub fn fail(&self, num_spared: usize, count: usize, code: i32) {
-        control!(self, test_fail(num_spared => usize, count => usize, code => i32) -> ());
+    pub fn fail(&self, num_successes: usize, count: usize, code: i32) {
+        control!(self, test_fail(num_successes => usize, count => usize, code => i32) -> ());
     }
 
     pub fn recover(&self) {
@@ -99,7 +99,7 @@ impl CudaRig {
         control!(self, test_context_depth() -> usize)
     }
 
-    /// References to the context, streams and reserved addresses.
+    /// Counts the references to the context, the streams and the reserved address ranges.
     pub fn num_other_resources(&self) -> usize {
         control!(self, test_num_other_resources() -> usize)
     }

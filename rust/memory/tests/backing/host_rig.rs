@@ -9,17 +9,18 @@ use std::ptr;
 use std::sync::Mutex;
 
 use kvtide_memory::backing::{HostBacking, Reservation};
+use nix::libc;
 
 use crate::Rig;
 
-/// Holds the memfd open, as a forked child would.
+/// The backing's memfd, kept open as a forked child would keep it.
 pub struct HostRig(File);
 
 impl Rig for HostRig {
     fn with_pages(num_pages: usize) -> (Self, Reservation) {
         // Inodes count up, so while no other test makes one, the newest memfd is ours.
-        static TURN: Mutex<()> = Mutex::new(());
-        let _turn = TURN.lock().unwrap();
+        static CREATION: Mutex<()> = Mutex::new(());
+        let _guard = CREATION.lock().unwrap();
         let backing = HostBacking::reserve(num_pages * HostBacking::PAGE_SIZE).unwrap();
         let memfds = fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| {
             let path = entry

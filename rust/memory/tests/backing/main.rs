@@ -9,19 +9,19 @@ mod suite;
 
 use kvtide_memory::backing::{ByteRange, Reservation};
 
-/// A device, as seen from beside the reservation.
+/// A test's direct access to a device, which bypasses the reservation.
 trait Rig {
-    /// A device of its own, and a reservation of `num_pages` on it.
+    /// Creates a new device, and a reservation of `num_pages` on it.
     fn with_pages(num_pages: usize) -> (Self, Reservation)
     where
         Self: Sized;
 
-    /// The bytes at an address, or `None` if to touch them would be a fault.
+    /// Reads the bytes at an address, or returns `None` if touching them would be a fault.
     fn read(&self, address: usize, length: usize) -> Option<Vec<u8>>;
 
     fn fill(&self, address: usize, length: usize, byte: u8);
 
-    /// The memory in use, by the device's own account.
+    /// Returns the memory in use, as the device itself counts it.
     fn bytes_in_use(&self) -> usize;
 }
 

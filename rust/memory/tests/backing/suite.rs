@@ -1,4 +1,4 @@
-//! What holds on every backing.
+//! The tests that every backing must pass.
 
 use std::collections::BTreeSet;
 use std::thread;

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, c_int};
 use super::driver::{
     ATTRIBUTE_VIRTUAL_MEMORY_SUPPORTED, Driver, GRANULARITY_MINIMUM, Opaque, Properties,
 };
-use crate::backing::Error;
+use crate::backing::error::Error;
 
 /// A GPU that has virtual memory. Opening one creates no context, so it takes no GPU memory.
 #[derive(Clone)]
@@ -16,13 +16,13 @@ pub struct CudaDevice {
 }
 
 impl CudaDevice {
-    /// The device that torch calls `cuda:ordinal`.
+    /// Opens the device that torch calls `cuda:ordinal`.
     pub fn open(ordinal: i32) -> Result<Self, Error> {
         // SAFETY: that is the driver's name.
         unsafe { Self::open_with("libcuda.so.1".as_ref(), ordinal) }
     }
 
-    /// The same, through the driver at `library`.
+    /// Opens a device through the driver at `library`.
     ///
     /// # Safety
     /// The library, if there is one, must implement CUDA's driver API.
@@ -50,7 +50,7 @@ impl CudaDevice {
         })
     }
 
-    /// The driver's smallest allocation.
+    /// Returns the size of the driver's smallest allocation.
     pub fn page_size(&self) -> usize {
         self.page_size
     }

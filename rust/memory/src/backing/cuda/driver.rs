@@ -7,7 +7,7 @@ use std::{mem, ptr};
 
 use libloading::Library;
 
-use crate::backing::Error;
+use crate::backing::error::Error;
 
 pub type Address = u64;
 pub type Handle = u64;

@@ -1,26 +1,29 @@
-//! What we hold of the driver's, page by page. Every call needs the context to be current.
+//! The driver's allocations behind one reservation. Every call needs the context to be current.
 //!
 //! Each page is an allocation of its own, since the driver cannot unmap part of one.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 
-use super::CudaDevice;
+use super::device::CudaDevice;
 use super::driver::{Access, Address, Driver, Handle, Opaque, Properties, STREAM_NON_BLOCKING};
-use crate::backing::{Error, Run};
+use crate::backing::error::Error;
+use crate::backing::ranges::PageRun;
 
-/// The driver frees it once it is both unmapped and released.
+/// One page's physical memory. The driver frees it once it is both unmapped and released.
 struct Allocation {
     handle: Handle,
     is_mapped: bool,
 }
 
+/// A range of GPU addresses, and the allocation behind each page that has one.
 pub struct Pages {
     pub page_size: usize,
     pub num_pages: usize,
     device: c_int,
     start: Option<Address>,
-    /// For zeroing only. It does not block, so it never queues behind the model's kernels.
+    /// The stream that zeroes new pages. It is non-blocking, so it never queues behind the model's
+    /// kernels.
     stream: Option<Opaque>,
     is_zeroing: bool,
     allocations: BTreeMap<usize, Allocation>,
@@ -39,6 +42,7 @@ impl Pages {
         }
     }
 
+    /// Reserves the addresses and creates the stream.
     pub fn open(&mut self, driver: &Driver) -> Result<(), Error> {
         let (mut start, mut stream) = (0, Opaque::default());
         let size = self.num_pages * self.page_size;
@@ -68,10 +72,11 @@ impl Pages {
         self.start.expect("the pages are open") + (page * self.page_size) as Address
     }
 
-    pub fn map(&mut self, driver: &Driver, runs: &[Run]) -> Result<(), Error> {
+    /// Allocates, maps and zeroes the runs' pages.
+    pub fn map(&mut self, driver: &Driver, runs: &[PageRun]) -> Result<(), Error> {
         // An unmap that failed may have left some of these pages behind.
         self.unmap(driver, runs)?;
-        // All of the memory first: a miss then wastes no zeroing.
+        // All pages are allocated first, so that running out of memory wastes no zeroing.
         for page in runs.iter().cloned().flatten() {
             self.allocate(driver, page)?;
         }
@@ -88,16 +93,16 @@ impl Pages {
         self.finish_zeroing(driver)
     }
 
-    /// Goes on after a page that fails, which stays on record for another try.
-    pub fn unmap(&mut self, driver: &Driver, runs: &[Run]) -> Result<(), Error> {
-        // A map that failed may have left some queued.
+    /// Frees the runs' pages. It goes on after a page that fails, which it keeps for another try.
+    pub fn unmap(&mut self, driver: &Driver, runs: &[PageRun]) -> Result<(), Error> {
+        // A map that failed may have left zeroing queued.
         self.finish_zeroing(driver)?;
-        let held = runs
+        let allocated = runs
             .iter()
             .flat_map(|run| self.allocations.range(run.clone()));
-        let held: Vec<usize> = held.map(|(&page, _)| page).collect();
+        let allocated: Vec<usize> = allocated.map(|(&page, _)| page).collect();
         let mut outcome = Ok(());
-        for page in held {
+        for page in allocated {
             outcome = outcome.and(self.free(driver, page));
         }
         outcome
@@ -117,7 +122,10 @@ impl Pages {
 
     fn free(&mut self, driver: &Driver, page: usize) -> Result<(), Error> {
         let start = self.address_of(page);
-        let allocation = self.allocations.get_mut(&page).expect("the page is held");
+        let allocation = self
+            .allocations
+            .get_mut(&page)
+            .expect("the page is allocated");
         if allocation.is_mapped {
             // SAFETY: this is one whole mapping, and no work is queued on it.
             unsafe { driver.unmap(start, self.page_size) }?;
