@@ -335,6 +335,21 @@ def test_an_engine_holds_still_while_a_neighbour_measures_the_device():
     assert device.mapped > before
 
 
+def test_an_engine_unmaps_nothing_while_a_neighbour_measures_the_device():
+    """The neighbour would take the freed bytes off the size of its own weights."""
+    engine, device = elastic(64, max_num_batched_tokens=128)
+    for index in range(6):
+        engine.serve(prefix(index))
+    device.idle(seconds=0)
+    neighbour, before = Neighbour(64), set(device.mapped)
+    neighbour.account.hold(reclaim=False)
+    device.idle()
+    assert device.mapped == before
+    neighbour.account.release_hold()
+    device.idle()
+    assert device.mapped < before
+
+
 def test_an_idle_engine_keeps_its_cache_and_drops_its_empty_extents():
     engine, device = elastic(64, max_num_batched_tokens=128)
     for index in range(6):
