@@ -21,7 +21,7 @@ from oracle.engine import CheckedEngine
 from oracle.memory import WrongReadError, continuation
 from oracle.models import hybrid, window_group
 from oracle.router import EVENTS, Router, cached_prefixes
-from oracle.traffic import Traffic, random_engine
+from oracle.traffic import StreamedTraffic, Traffic, random_engine
 from vllm_releases import needs_0_36, scheduler_cache_config
 
 BLOCK_BYTES = 4096
@@ -108,6 +108,21 @@ def test_offloading_under_random_traffic(name, model, pytestconfig):
         assert not seed % 2 or router.index == cached_prefixes(engine.manager)
     assert seen["blocks stored"] > 100
     assert seen["blocks loaded"] > 5
+
+
+@pytest.mark.parametrize("name", [*OFFLOADERS, "store"])
+def test_offloading_under_streamed_sessions(name, pytestconfig):
+    """A session can free its blocks between two turns, while the connector still reads them."""
+    fields, worker = OFFLOADERS.get(name, (MOONCAKE, transfers.MooncakeStore))
+    seen = Counter()
+    for seed in seeds(pytestconfig):
+        print("seed", seed)
+        engine = random_engine(KINDS[seed % len(KINDS)], seed, **using(fields), **EVENTS)
+        router, worker_side = Router.behind(engine), worker(engine)
+        seen += StreamedTraffic(engine).run(300)
+        seen += sum((it.seen for it in getattr(worker_side, "children", [worker_side])), Counter())
+        assert router.index == cached_prefixes(engine.manager)
+    assert min(seen["blocks stored"], seen["later turns"]) > 10
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -206,6 +221,23 @@ def test_a_request_that_ends_on_its_last_state_hands_that_over(backend):
     engine.step()
     engine.drain()
     assert {("ended", 1, 12), ("ended", 2, 12)} <= set(store.puts)
+    assert engine.manager.usage == 0
+
+
+@pytest.mark.parametrize("backend", ["default", "kvtide"])
+def test_a_request_that_ends_with_a_step_in_flight_hands_over_no_tail(backend):
+    """That step has yet to write the state, and the store's reads are not ordered with it."""
+    engine = engine_for(backend, "inside", 64, async_scheduling=True, **using(MOONCAKE))
+    store = transfers.MooncakeStore(engine)
+    request = engine.add("ended", range(13), 1)
+    while request.num_computed_tokens < 12:
+        engine.step()
+    assert request.num_computed_tokens == 12
+    assert request.num_in_flight_tokens
+    engine.scheduler.finish_requests("ended", RequestStatus.FINISHED_ABORTED)
+    engine.step()
+    engine.drain()
+    assert 12 not in {position for *_, position in store.puts}
     assert engine.manager.usage == 0
 
 

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
+from vllm.sampling_params import SamplingParams
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -72,8 +73,13 @@ class CheckedEngine:
         for layer in self.worker.layers:
             layer.checks_chunks = False
 
-    def add(self, name, prompt, max_tokens, **fields):
+    def add(self, name, prompt, max_tokens, stop_token_ids=(), **fields):
         request = new_request(name, list(prompt), max_tokens, self._hasher, **fields)
+        if stop_token_ids:
+            params = request.sampling_params
+            request.sampling_params = SamplingParams(
+                max_tokens=max_tokens, stop_token_ids=stop_token_ids, extra_args=params.extra_args
+            )
         self.scheduler.add_request(request)
         return request
 

@@ -142,18 +142,24 @@ class Traffic:
         for _ in range(num_steps):
             self._disturb()
             self._step()
-        self.engine.drain()
+        self._finish()
         self.engine.step()
         self.engine.drain()
         assert self.engine.manager.usage == 0
         for name, request in self._requests.items():
-            answer = self.engine.answers.get(name, [])
-            length = len(answer) if name in self._aborted else request.max_tokens
-            assert answer == continuation(request.prompt_token_ids, length), name
+            answer, expected = self.engine.answers.get(name, []), self._expected_answer(name)
+            assert answer == (expected[: len(answer)] if name in self._aborted else expected), name
             self.seen["preemptions"] += request.num_preemptions
             self.seen["hits"] += any(self.engine.admitted_at.get(name, []))
         self.seen["merges"] += getattr(self.engine.manager, "num_merged_blocks", 0)
         return self.seen
+
+    def _finish(self):
+        self.engine.drain()
+
+    def _expected_answer(self, name):
+        request = self._requests[name]
+        return continuation(request.prompt_token_ids, request.max_tokens)
 
     def _step(self):
         step = self.engine.step()
@@ -176,8 +182,8 @@ class Traffic:
         if scheduler.requests and rng.random() < 0.02:
             self._aborted.add(name := rng.choice(list(scheduler.requests)))
             scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
-        # vLLM cannot reset under a load, or while it defers frees for one.
-        if rng.random() < 0.005 and scheduler.connector is None:
+        # vLLM cannot reset under a load, while it defers frees for one, or between two turns.
+        if rng.random() < 0.005 and not (scheduler.connector or scheduler.kv_holding_waiting):
             scheduler.reset_prefix_cache(reset_running_requests=True)
         # vLLM's connectors count on a pinned block to keep its hash.
         if rng.random() < 0.02 and not self.engine.transfers:
@@ -213,4 +219,72 @@ class Traffic:
         if self.scheduler.max_num_encoder_input_tokens and self.rng.random() < 0.5:
             offset = self.rng.randrange(len(prompt))
             fields["mm_features"] = [image(name, offset, min(len(prompt) - offset, 20))]
-        self._requests[name] = self.engine.add(name, prompt, max_tokens, **fields)
+        self._requests[name] = self._start(name, prompt, max_tokens, **fields)
+
+    def _start(self, name, prompt, max_tokens, **fields):
+        return self.engine.add(name, prompt, max_tokens, **fields)
+
+
+class Session:
+    """A client of a streamed session. It knows what each turn must answer."""
+
+    def __init__(self, engine, name):
+        self._engine, self._name = engine, name
+        self.history, self.expected_answer = [], []
+
+    def send(self, prompt, max_tokens, stops_early=False, **fields):
+        """Sends a turn. vLLM cannot foresee a stop token, so it runs steps and drafts past one."""
+        answer = continuation(self.history + prompt, max_tokens)
+        if stops_early:
+            fields["stop_token_ids"] = [stop := answer[len(answer) // 2]]
+            answer = answer[: answer.index(stop) + 1]
+        # The next turn's input replaces this turn's last token.
+        self.history += prompt + answer[:-1]
+        self.expected_answer += answer
+        return self._engine.add(self._name, prompt, max_tokens, resumable=True, **fields)
+
+    def close(self):
+        self._engine.add(self._name, [0], 1)
+
+
+class StreamedTraffic(Traffic):
+    """Half the requests are streamed sessions. A turn can arrive before the last has ended."""
+
+    def __init__(self, engine):
+        super().__init__(engine)
+        self._sessions, self._open = {}, []
+
+    def _start(self, name, prompt, max_tokens, **fields):
+        if self.rng.random() < 0.5:
+            return super()._start(name, prompt, max_tokens, **fields)
+        self._sessions[name] = session = Session(self.engine, name)
+        self._open.append(name)
+        return session.send(list(prompt), max_tokens, self.rng.random() < 0.5, **fields)
+
+    def _disturb(self):
+        super()._disturb()
+        self._open = [name for name in self._open if name not in self._aborted]
+        for name in list(self._open):
+            is_paused = self._requests[name].status == RequestStatus.WAITING_FOR_STREAMING_REQ
+            if self.rng.random() < (0.4 if is_paused else 0.02):
+                self._continue(name)
+
+    def _continue(self, name):
+        rng, session = self.rng, self._sessions[name]
+        prompt = rng.choices(range(3), k=rng.choice([1, 2, rng.randint(1, 20)]))
+        max_tokens = min(rng.randint(1, 12), MAX_LENGTH - len(session.history) - len(prompt))
+        if max_tokens < 1 or rng.random() < 0.15:
+            self._open.remove(name)
+            session.close()
+        else:
+            session.send(prompt, max_tokens, stops_early=rng.random() < 0.5)
+            self.seen["later turns"] += 1
+
+    def _finish(self):
+        for name in self._open:
+            self._sessions[name].close()
+        super()._finish()
+
+    def _expected_answer(self, name):
+        session = self._sessions.get(name)
+        return session.expected_answer if session else super()._expected_answer(name)

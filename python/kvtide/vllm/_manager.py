@@ -62,6 +62,8 @@ class CacheManager:
         has_drafts = config.speculative_config is not None
         self._blocks_after_a_load = num_states * (layout.hits_inside_blocks + has_drafts)
         self.reserve_for_drafts = 0
+        # Whether a waiting request has been refused blocks since the scheduler last cleared this.
+        self.has_refused_admission = False
         self._max_chunk = config.scheduler_config.long_prefill_token_threshold or self.max_model_len
         self._bookmarks = WeakKeyDictionary[Request, Bookmark]()
         self.prefix_cache_stats = PrefixCacheStats() if collect_stats else None
@@ -198,7 +200,9 @@ class CacheManager:
                 keeps_own_blocks=not self.is_merging or _shuns_the_cache(request),
                 is_uncounted=request.num_preemptions > 0 or request.prefix_cache_hit_limit == 0,
             )
-            if new_blocks is not None and not delay_cache_blocks:
+            if new_blocks is None:
+                self.has_refused_admission = True
+            elif not delay_cache_blocks:
                 self.cache_blocks(request, end)
         if not new_blocks:
             return None if new_blocks is None else self.empty_kv_cache_blocks

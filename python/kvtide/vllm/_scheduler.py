@@ -3,6 +3,7 @@
 import time
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVEventBatch
@@ -13,7 +14,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from kvtide import __version__
 from kvtide.vllm import _compat, _patches, _remaps
@@ -37,6 +38,7 @@ class Scheduler(scheduler.Scheduler):
 
     kv_cache_manager: CacheManager  # type: ignore[assignment]
     _controller: "Controller | None" = None
+    _session_to_preempt: Request | None = None
 
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         _compat.require_features(vllm_config)
@@ -48,6 +50,8 @@ class Scheduler(scheduler.Scheduler):
                 f"kvtide cannot run under {type(self).__name__}, which builds a cache manager of "
                 "its own. Drop --scheduler-cls or --kv-cache-backend."
             )
+        # The streamed sessions that have kept their blocks from an earlier turn.
+        self._sessions_with_blocks = WeakSet[Request]()
         layout = self.kv_cache_manager.layout
         budget = min(self.max_num_scheduled_tokens, safe_step_budget(vllm_config, layout))
         require_progress(vllm_config, layout, budget, releases.prefill_chunk_alignment(self))
@@ -79,10 +83,15 @@ class Scheduler(scheduler.Scheduler):
             self.kv_cache_manager.expect(request)
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        # The checks here run at every step, so they are inline and cost no call.
+        if self._session_to_preempt is not None:
+            self._preempt_waiting_session(self._session_to_preempt)
         if self._controller is not None:
             self._controller.before_step(len(self.running))
         output = super().schedule(throttle_prefills)
-        # These two checks run at every step, so they are made here and cost no call.
+        if self.kv_cache_manager.has_refused_admission:
+            self.kv_cache_manager.has_refused_admission = False
+            self._choose_session_to_preempt()
         if (moment := self.kv_cache_manager._core.moment_to_answer) is not None:
             self.kv_cache_manager.send_remaps_with(output, moment)
         return output
@@ -131,18 +140,61 @@ class Scheduler(scheduler.Scheduler):
         return self.kv_cache_manager.split(request, start, num_new_tokens)
 
     def _handle_stopped_request(self, request: Request) -> bool:
-        # A session's next turn resumes before the token that stopped this one. A recurrent state
-        # cannot go back over a step in flight or a draft, so that turn starts from a hit instead.
-        may_have_run_on = request.num_in_flight_tokens or self.num_spec_tokens
-        if request.resumable and self.has_mamba_layers and may_have_run_on:
-            self._free_request_blocks(request)
-            request.num_computed_tokens = request.num_output_placeholders = 0
+        if request.resumable and not _is_last_turn(request):
+            if self._can_resume_in_place(request):
+                self._sessions_with_blocks.add(request)
+            else:
+                self._free_session_blocks(request)
         return super()._handle_stopped_request(request)
+
+    def _can_resume_in_place(self, session: Request) -> bool:
+        """Whether a streamed session's blocks will be right for its next turn.
+
+        That turn drops this one's last token, and makes the other output tokens part of the prompt.
+        """
+        # A recurrent state cannot go back over a step in flight or a draft.
+        if self.has_mamba_layers and (session.num_in_flight_tokens or self.num_spec_tokens):
+            return False
+        # A drafter that reads ahead has put the dropped token into its last slots.
+        if self.num_hash_lookahead_tokens:
+            return False
+        # R-SWA has freed the blocks of output tokens that it would now read as prompt.
+        return all(it.kind != "prompt and window" for it in self.kv_cache_manager.layout.groups)
+
+    def _free_session_blocks(self, session: Request) -> None:
+        """Make a session's next turn start from a prefix hit, as a preempted request does."""
+        if self.aux_output_connector is not None:
+            self.aux_output_connector.request_finished(session)
+        self._free_request_blocks(session)
+        self._sessions_with_blocks.discard(session)
+        session.num_computed_tokens = session.num_output_placeholders = 0
+        # Workers and connectors learn from this set that the block ids are stale.
+        self.reset_preempted_req_ids.add(session.request_id)
+
+    def _choose_session_to_preempt(self) -> None:
+        """Pick the last queued session that has both blocks and its next turn, if nothing runs.
+
+        vLLM preempts only running requests, so such sessions could wait for each other for ever.
+        """
+        for request in () if self.running else self.kv_holding_waiting:
+            if request.status == RequestStatus.WAITING and request in self._sessions_with_blocks:
+                self._session_to_preempt = request
+                # vLLM can skip the steps after an empty one, until something else happens.
+                self._idle_step = None
+
+    def _preempt_waiting_session(self, session: Request) -> None:
+        """Preempt the chosen session as a step begins, so that this step tells the workers."""
+        self._session_to_preempt = None
+        if not session.is_finished():
+            self.kv_holding_waiting.remove_request(session)
+            session.status = RequestStatus.RUNNING
+            self._preempt_request(session, time.monotonic(), drop_stale_output=True)
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         # The victim may already have a chunk in the step being built, which now will never run.
         self.kv_cache_manager.withdraw_unwritten(request)
         self.kv_cache_manager.expect(request)
+        self._sessions_with_blocks.discard(request)
         super()._preempt_request(request, *args, **kwargs)
 
     def _handle_invalid_blocks(self, *args: Any, **kwargs: Any) -> set[str]:
@@ -161,6 +213,11 @@ def blocks_for_a_step(scheduler: Scheduler) -> list[int]:
     """For each group, the blocks that a step's tokens can fill."""
     groups = scheduler.kv_cache_manager.layout.groups
     return [cdiv(scheduler.max_num_scheduled_tokens, group.block_size) for group in groups]
+
+
+def _is_last_turn(session: Request) -> bool:
+    """Whether the client has closed the session, which vLLM queues as `None`."""
+    return bool(session.streaming_queue and session.streaming_queue[0] is None)
 
 
 def _build_manager(

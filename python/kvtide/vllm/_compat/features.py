@@ -88,7 +88,8 @@ BACKEND = Feature(
             "_free_request_blocks _spec_decode_step_blocks block_size cache_config connector "
             "enable_kv_cache_events has_mamba_layers kv_cache_config kv_cache_manager "
             "max_num_scheduled_tokens need_mamba_block_aligned_split num_spec_tokens "
-            "prefill_chunk_alignment requests running",
+            "prefill_chunk_alignment requests running _idle_step aux_output_connector "
+            "kv_holding_waiting num_hash_lookahead_tokens reset_preempted_req_ids",
         ),
         f"{_OUTPUT}.mamba_prefill_checkpoints",
         "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
@@ -98,7 +99,7 @@ BACKEND = Feature(
             "block_hashes get_max_cache_hit_length is_finished kv_hints num_computed_tokens "
             "num_in_flight_tokens num_output_placeholders num_preemptions num_prompt_tokens "
             "num_tokens pooling_params prefix_cache_hit_limit priority request_id resumable "
-            "sampling_params shared_prefix_boundary status",
+            "sampling_params shared_prefix_boundary status streaming_queue",
         ),
         *_of(
             "vllm.v1.request:RequestStatus",
