@@ -10,20 +10,28 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Ca
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench bench-sharing oracle soak ledger-kills verify-check gpu-check
+.PHONY: demo test test-quick test-rust lint bench bench-sharing oracle soak ledger-kills verify-check gpu-check
 .PHONY: install install-check lock dist test-parallel test-other-release triton-check
 .PHONY: contract compat fuzz-rust
 
 demo: install
 	$(BIN)/python examples/demo.py
 
-test: install
-	cargo test --locked --package kvtide-core --package kvtide-memory
+test: test-rust
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The tests that need no model. `make test` runs the random ones with more seeds.
+test-quick: test-rust
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --oracle-seeds 2 tests/library tests/backend
+
+test-rust: install
+	cargo test --locked --package kvtide-core --package kvtide-memory
 
 lint: install
 	cargo fmt --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	cargo build --locked --manifest-path fuzz/Cargo.toml
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -36,7 +44,7 @@ bench: install
 
 bench-sharing: install
 	$(BIN)/python benches/three_engines.py
-	PYTHONPATH=examples $(BIN)/python benches/give_back.py
+	$(BIN)/python benches/give_back.py
 
 # 15 models, 150 engines each, 500 steps an engine: over a million steps.
 oracle: install
@@ -72,7 +80,7 @@ triton-check: install
 
 # Installs nothing, so that it can be tried on another release of vLLM.
 contract:
-	$(BIN)/pytest tests/test_contract.py
+	$(BIN)/pytest tests/backend/test_contract.py
 
 # What a wheel of vLLM changes, or else the installed one. WHEEL travels as TRACE does.
 unexport WHEEL

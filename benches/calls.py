@@ -7,8 +7,8 @@ import numpy as np
 from vllm.v1.core.block_pool import BlockPool as StockPool
 
 import kvtide
-from bare_scheduler import VOCAB_SIZE, new_request, stock_hasher
 from kvtide.vllm._hashing import hash_in_rust
+from support.bare_scheduler import VOCAB_SIZE, new_request, stock_hasher
 
 PROMPT_TOKENS = 100_000
 _POOL_BLOCKS = 100_000

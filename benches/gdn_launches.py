@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import stub_driver
+from support import stub_driver
 
 _KEY_HEADS, _VALUE_HEADS, _HEAD_DIM, _DRAFTS = 16, 32, 128, 3
 _CALLS_A_ROUND = 20

@@ -6,10 +6,10 @@ import random
 import statistics
 import time
 
-from demo import MODEL
 from kvtide._native import Account, list_engines
-from local_server import vllm_serve
 from private_ledger import private_ledger
+from support.chat import MODEL
+from support.local_server import vllm_serve
 
 MIB = 2**20
 BUDGET, TAKEN, ROUNDS = 96 * MIB, 64 * MIB, 8
@@ -17,7 +17,7 @@ BUDGET, TAKEN, ROUNDS = 96 * MIB, 64 * MIB, 8
 
 def seconds_to_take(num_bytes: int) -> float:
     neighbour = Account("cpu", "default", "neighbour", BUDGET)
-    neighbour.set_terms(0, BUDGET, 0, 2**60)
+    neighbour.set_quota(0, BUDGET, 0, 2**60)
     start = time.perf_counter()
     neighbour.report(0, 0, num_bytes, True)
     while not neighbour.charge(num_bytes):

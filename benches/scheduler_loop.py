@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
-from bare_elastic import share_memory
-from bare_scheduler import (
+from kvtide.replay._trace import TOKENS_PER_ID, Request
+from kvtide.vllm._hashing import RequestHasher, hash_in_rust
+from support.bare_elastic import share_memory
+from support.bare_scheduler import (
     VOCAB_SIZE,
     attention_group,
     build_scheduler,
@@ -23,8 +25,6 @@ from bare_scheduler import (
     state_group,
     stock_hasher,
 )
-from kvtide.replay._trace import TOKENS_PER_ID, Request
-from kvtide.vllm._hashing import RequestHasher, hash_in_rust
 
 POOL_TOKENS = 3_000_000
 MAX_OUTPUT_TOKENS = 400

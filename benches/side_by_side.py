@@ -5,9 +5,9 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import workloads
 from kvtide.replay._trace import Request
 from private_ledger import private_ledger
+from support import workloads
 
 # No model runs, so any machine will do. vLLM reads these as it is imported.
 os.environ["KVTIDE_CPU"] = "1"

@@ -15,9 +15,15 @@ from dataclasses import dataclass, field
 
 from vllm.v1.outputs import ModelRunnerOutput
 
-from bare_elastic import share_memory
-from bare_scheduler import VOCAB_SIZE, build_scheduler, engine_config, new_request, stock_hasher
 from private_ledger import private_ledger
+from support.bare_elastic import share_memory
+from support.bare_scheduler import (
+    VOCAB_SIZE,
+    build_scheduler,
+    engine_config,
+    new_request,
+    stock_hasher,
+)
 
 BLOCK_SIZE, BUDGET_BLOCKS, EXTENT_SIZE = 16, 18_000, 32
 STEP_SECONDS = 0.02
@@ -65,8 +71,8 @@ class Engine:
         """Returns whether there was work."""
         scheduler, tally = self._scheduler, self._tally
         if not scheduler.has_requests():
-            if self._controller and self._controller.has_chores():
-                self._controller.tend(has_work=False)
+            if self._controller and self._controller.is_poll_due():
+                self._controller.poll(has_work=False)
             return False
         step = scheduler.schedule()
         names = list(step.num_scheduled_tokens)

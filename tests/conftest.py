@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from local_server import LOOPBACK_ONLY
+from support.local_server import LOOPBACK_ONLY
 
 # vLLM and Triton read these as they are imported. They make the tests the same on every machine.
 os.environ.update(LOOPBACK_ONLY, KVTIDE_CPU="1", TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
@@ -30,7 +30,7 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def reference():
-    from reference_model import ReferenceModel
+    from support.reference_model import ReferenceModel
 
     return ReferenceModel()
 

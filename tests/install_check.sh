@@ -14,7 +14,7 @@ check() {
     uv venv --quiet --python "$(command -v python)" "$work/$1"
     (cd "$work" && uv pip install --quiet --compile-bytecode --python "$work/$1" "kvtide[vllm] @ $2")
     modules "$work/$1"/lib/python*/site-packages | diff "$work/modules" -
-    pytest tests/test_serving.py --environment "$work/$1"
+    pytest tests/e2e/test_serving.py --environment "$work/$1"
     (cd "$work" && KVTIDE_CPU=1 HF_HUB_OFFLINE=1 "$work/$1/bin/kvtide" verify)
     rm -rf "${work:?}/$1"
 }

@@ -29,7 +29,7 @@ fn main() {
             for request in 0..num_blocks / request_blocks {
                 serve(&mut cache, &chain(!request as u64, request_blocks));
             }
-            let bytes = (HEAP.allocated() - before) as f64 / cache.num_idle() as f64;
+            let bytes = (HEAP.allocated() - before) as f64 / cache.usage().evictable as f64;
             println!("{name:>12}{num_blocks:>12}{request_blocks:>18}{bytes:>18.1}");
         }
     }

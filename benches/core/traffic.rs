@@ -1,6 +1,6 @@
 //! Requests for the core's benchmarks, and a cache that they have filled.
 
-use kvtide_core::{BlockHash, Cache, Demand, Eviction, Layout};
+use kvtide_core::{AllocRequest, BlockHash, Cache, Eviction, Layout};
 
 pub const BLOCK_SIZE: usize = 16;
 pub const POOL_SIZES: [usize; 4] = [10_000, 100_000, 1_000_000, 10_000_000];
@@ -25,8 +25,8 @@ pub fn chain(request: u64, num_blocks: usize) -> Vec<BlockHash> {
 }
 
 pub fn allocate(cache: &mut Cache, name: &str, chain: &[BlockHash]) {
-    let demand = Demand::tokens(0, chain.len() * BLOCK_SIZE);
-    cache.allocate(name, &demand, chain).unwrap();
+    let asked = AllocRequest::tokens(0, chain.len() * BLOCK_SIZE);
+    cache.allocate(name, &asked, chain).unwrap();
 }
 
 pub fn serve(cache: &mut Cache, chain: &[BlockHash]) {
@@ -41,6 +41,6 @@ pub fn full_cache(build: Build, num_blocks: usize, request_blocks: usize) -> Cac
     for request in 0..num_blocks.div_ceil(request_blocks) {
         serve(&mut cache, &chain(request as u64, request_blocks));
     }
-    assert_eq!(cache.num_idle(), num_blocks);
+    assert_eq!(cache.usage().evictable, num_blocks);
     cache
 }

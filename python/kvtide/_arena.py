@@ -13,7 +13,7 @@ from kvtide._native import Reservation, page_size
 _CUDA_DRIVER = "libcuda.so.1"
 _DLPACK_CUDA = 2
 
-# Our own prototype: `ctypes.pythonapi` shares each function's signature with other libraries.
+# This prototype is private, since `ctypes.pythonapi` shares signatures with other libraries.
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -118,6 +118,6 @@ def _map(reservation: Reservation, ranges: list[tuple[int, int]]) -> None:
 
 
 def _expect(pages: torch.Tensor, byte: int) -> None:
-    # Compared on the host, so that torch's allocator is left holding no GPU memory.
+    # The bytes are compared on the host, so that torch's allocator keeps no GPU memory.
     if num_wrong := int((pages.cpu() != byte).sum()):
         raise ValueError(f"{num_wrong} of {len(pages)} bytes are not {byte:#04x}")

@@ -50,12 +50,12 @@ class Size:
         return cls(number * _UNITS[unit])
 
     def bytes(self, of_total: int) -> int:
-        """Rounds down. Only a percentage looks at `of_total`."""
+        """The size in bytes, rounded down. A percentage is taken of `of_total`."""
         return int(self.amount * of_total if self.is_share else self.amount)
 
 
 def format_size(n: int) -> str:
-    """Like `512 B`, `24 GiB` or `1.25 GiB`, which `Size.parse` reads back."""
+    """A text like `512 B`, `24 GiB` or `1.25 GiB`, which `Size.parse` reads back."""
     amount, unit = float(n), "B"
     for prefix in _PREFIXES.upper():
         if round(abs(amount), 2) < 1024:
@@ -65,16 +65,21 @@ def format_size(n: int) -> str:
 
 
 def parse_tokens(text: str) -> int | None:
-    """Reads `500k`, `1.5M`, `1e6` or `4096`, in either case. None for anything else."""
+    """Reads `500k`, `1.5M`, `1e6` or `4096`, in either case. Anything else gives None."""
     if (match := _TOKENS.fullmatch(text.strip().lower().replace("_", ""))) is None:
         return None
     return int(Fraction(match[1]) * 10 ** _POWERS_OF_TEN[match[2]])
 
 
 def format_tokens(n: int) -> str:
-    """Like `512`, `500k` or `1.25M`, to three digits, which `parse_tokens` reads back."""
+    """A text like `512`, `500k` or `1.25M`, to three digits, which `parse_tokens` reads back."""
     rounded = float(f"{n:.3g}")
     for unit, scale in [("M", 10**6), ("k", 10**3)]:
         if rounded >= scale:
             return f"{rounded / scale:f}".rstrip("0").rstrip(".") + unit
     return str(n)
+
+
+def cdiv(dividend: int, divisor: int) -> int:
+    """The quotient, rounded up."""
+    return -(-dividend // divisor)

@@ -5,7 +5,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from bare_scheduler import model_path
+from support.bare_scheduler import model_path
 
 
 @pytest.fixture(scope="session")

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from kvtide._elastic.geometry import BufferGeometry, choose_extent_size
 from kvtide._native import Reservation, page_size
 from kvtide.vllm._elastic import buffer
-from kvtide.vllm._elastic.geometry import Geometry, choose_extent_size
 
 MIB = 2**20
 PAGE = page_size(None)
@@ -72,7 +72,7 @@ def warming_up(device):
 
 @pytest.fixture
 def serving(warming_up):
-    warming_up.come_under_command()
+    warming_up.end_warm_up()
     assert warming_up.map_extent(1, EXTENT)
     return warming_up
 
@@ -81,7 +81,7 @@ def serving(warming_up):
     ("phase", "call", "arguments"),
     [
         ("warming_up", "release_physical", ()),
-        ("warming_up", "come_under_command", ()),
+        ("warming_up", "end_warm_up", ()),
         ("serving", "unmap_extent", (1,)),
         ("serving", "release_physical", ()),
         ("serving", "free", ()),
@@ -131,6 +131,6 @@ def test_growth_does_not_take_the_activations_headroom(device, serving):
     [(MIB // 2, 128), (2 * MIB, 32), (3 * MIB, 22), (100 * MIB, 2)],
 )
 def test_a_block_outermost_extent_has_many_pages_and_two_blocks(block_bytes, extent_size):
-    geometry = Geometry(2 * MIB, 1000, layers=((0, block_bytes),), min_blocks=2)
+    geometry = BufferGeometry(2 * MIB, 1000, segments=((0, block_bytes),), min_blocks=2)
     assert choose_extent_size([geometry]) == extent_size
     assert geometry.most_bytes(extent_size) == extent_size * block_bytes

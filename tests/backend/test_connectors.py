@@ -13,16 +13,16 @@ from vllm.distributed.aux_output_connector.connector import AuxRequestOutput
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store import scheduler as mooncake
 from vllm.v1.request import RequestStatus
 
-import bare_scheduler
-from bare_scheduler import attention_group
-from oracle import transfers
-from oracle.connector import CheckedConnector, transfer_config
-from oracle.engine import CheckedEngine
-from oracle.memory import WrongReadError, continuation
-from oracle.models import hybrid, window_group
-from oracle.router import EVENTS, Router, cached_prefixes
-from oracle.traffic import StreamedTraffic, Traffic, random_engine
-from vllm_releases import needs_0_36, scheduler_cache_config
+from support import bare_scheduler
+from support.bare_scheduler import attention_group
+from support.oracle import transfers
+from support.oracle.connector import CheckedConnector, transfer_config
+from support.oracle.engine import CheckedEngine
+from support.oracle.memory import WrongReadError, continuation
+from support.oracle.models import hybrid, window_group
+from support.oracle.router import EVENTS, Router, cached_prefixes
+from support.oracle.traffic import StreamedTraffic, Traffic, random_engine
+from support.vllm_releases import needs_0_36, scheduler_cache_config
 
 BLOCK_BYTES = 4096
 KINDS = ["dense", "window", "hybrid", "hybrid, hits inside blocks", "hybrid, replayed drafts"]

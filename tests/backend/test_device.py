@@ -4,15 +4,16 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import torch
 from vllm.config import MultiModalConfig, ParallelConfig, VllmConfig
 from vllm.platforms import Platform, current_platform, interface
 
-import fake_gpu
-from bare_scheduler import engine_config
-from fake_gpu import GIB, TOTAL, uuid_of
-from kvtide.vllm import _support
+from kvtide._elastic.client import DeviceClient
+from kvtide.vllm import _install, _support
 from kvtide.vllm._elastic import device, worker
-from kvtide.vllm._elastic.tenant import Tenant
+from support import fake_gpu
+from support.bare_scheduler import engine_config
+from support.fake_gpu import GIB, TOTAL, uuid_of
 
 CONTEXT, NCCL, WEIGHTS = GIB // 2, 3 * GIB // 2, 18 * GIB
 # Torch's reservation grows by 2 GiB in a step, and vLLM's least margin is 1 GiB.
@@ -34,6 +35,7 @@ def gpu(monkeypatch, driver):
 def start(gpu, ledger, monkeypatch):
     """Takes a worker through its start. Returns its measurement, and torch's cap."""
     from vllm.v1.worker import gpu_worker
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     def start(while_ranks_meet=None, multimodal=None):
         def init_device():
@@ -54,24 +56,30 @@ def start(gpu, ledger, monkeypatch):
             parallel_config=ParallelConfig(tensor_parallel_size=2 if while_ranks_meet else 1),
             model_config=SimpleNamespace(served_model_name="new", multimodal_config=multimodal),
         )
+        runner = GPUModelRunner.__new__(GPUModelRunner)
+        vars(runner).update(extensible_kv_cache=cache, device=torch.device("cuda", 0))
         new = SimpleNamespace(
             vllm_config=config,
-            model_runner=SimpleNamespace(extensible_kv_cache=cache, device="cuda:0"),
+            model_runner=runner,
+            init_device=init_device,
+            determine_available_memory=None,
+            extend_kv_cache=None,
             load_model=lambda: gpu.taken.update({"weights": WEIGHTS, "torch's cache": 5 * GIB}),
             shutdown=lambda: None,
         )
         monkeypatch.setattr(
-            Tenant, "meet_other_ranks", lambda *_: gpu.taken.update(while_ranks_meet)
+            DeviceClient, "rejoin_with_ranks", lambda *_: gpu.taken.update(while_ranks_meet)
         )
-        worker._start(new, init_device)
+        _install._hook_elastic_worker(new)
+        new.init_device()
         new.load_model()
-        measurement = new.kvtide_device.measure_and_cap(new)
+        measurement = new.kvtide_elastic.device.measure_and_cap(new)
         new.shutdown()
         return measurement, *caps
 
     monkeypatch.setattr(gpu_worker, "init_distributed_environment", lambda: None)
     monkeypatch.setattr(worker, "device_of", lambda _: device.Gpu(0))
-    monkeypatch.setattr(worker, "_prepare", lambda *_, **__: None)
+    monkeypatch.setattr(worker._arena, "self_test", lambda _: None)
     return start
 
 
@@ -199,7 +207,9 @@ def test_an_encoder_with_no_kv_cache_is_refused_by_its_config():
 @pytest.mark.parametrize(
     ("tensors", "cause"), [([], "the model has no KV cache"), (["a"], "extensible KV cache is off")]
 )
-def test_what_only_a_loaded_model_shows_is_refused_before_the_cache_is_made(tensors, cause):
+def test_what_only_a_loaded_model_shows_is_refused_before_the_cache_is_made(gpu, tensors, cause):
     config = SimpleNamespace(kv_cache_tensors=tensors)
+    hooks = worker.WorkerHooks(None)
+    hooks.device = device.Gpu(0)
     with pytest.raises(ValueError, match=f"cannot be elastic: .*{cause}"):
-        worker._initialize(None, True, pytest.fail, config)
+        hooks.initialize_kv_cache(pytest.fail, config)

@@ -7,12 +7,12 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from bare_scheduler import attention_group, state_group, stock_hasher
-from oracle.connector import CheckedConnector, transfer_config
-from oracle.engine import CheckedEngine, StallError
-from oracle.memory import WrongReadError, continuation
-from oracle.models import hybrid, window_group
-from vllm_releases import IS_0_35
+from support.bare_scheduler import attention_group, state_group, stock_hasher
+from support.oracle.connector import CheckedConnector, transfer_config
+from support.oracle.engine import CheckedEngine, StallError
+from support.oracle.memory import WrongReadError, continuation
+from support.oracle.models import hybrid, window_group
+from support.vllm_releases import IS_0_35
 
 pytestmark = pytest.mark.parametrize("backend", ["default", "kvtide"])
 

@@ -1,6 +1,6 @@
 """vLLM's `KVCacheManager` and ours get the same seeded random calls, and must answer alike.
 
-Blank blocks are interchangeable, and the two hand them out in different orders. So each block is
+Empty blocks are interchangeable, and the two hand them out in different orders. So each block is
 paired with its twin as it is allocated, and every later answer must name that same twin.
 """
 
@@ -11,18 +11,18 @@ import pytest
 import torch
 from vllm.v1.request import RequestStatus
 
-from adjusted_stock import adjust
-from bare_scheduler import (
+from support.adjusted_stock import adjust
+from support.bare_scheduler import (
     attention_group,
     build_scheduler,
     new_request,
     state_group,
     stock_hasher,
 )
-from oracle import models
-from oracle.engine import checked_config
-from oracle.traffic import smallest_pool
-from vllm_releases import IS_0_35
+from support.oracle import models
+from support.oracle.engine import checked_config
+from support.oracle.traffic import smallest_pool
+from support.vllm_releases import IS_0_35
 
 MAX_MODEL_LEN = 64
 INTERRUPTED = [RequestStatus.PREEMPTED, RequestStatus.FINISHED_ABORTED]
@@ -121,7 +121,7 @@ class Pair:
             request = self.new_request()
         self.both(lambda manager: manager.get_num_cached_tokens(request))
         limit = rng.choice([None, None, rng.randrange(40)])
-        if self.ours.layout.hits_inside_blocks:
+        if self.ours.layout.partial_hash_hits:
             limit = None
         hits = {it: it.get_computed_blocks(request, limit) for it in (self.stock, self.ours)}
         num_hit, request.shared_prefix_boundary = self.both(lambda manager: hits[manager][1:])
@@ -137,7 +137,7 @@ class Pair:
             "num_encoder_tokens": rng.randrange(20),
             # Where rows shed blocks, our gate counts more than stock's.
             "full_sequence_must_fit": rng.random() < 0.5
-            and all(group.max_held is None for group in self.ours.layout.groups),
+            and all(group.max_blocks_per_request is None for group in self.ours.layout.groups),
             "has_scheduled_reqs": rng.random() < 0.8,
             # In an empty pool we keep no reserve for drafts.
             "reserved_blocks": rng.choice([0, 0, 2]) * bool(self.ours.usage),
@@ -215,7 +215,7 @@ class Pair:
         self.both(lambda manager: manager.make_prefix_cache_stats())
         blocks = self.stock.block_pool.blocks
         cached = {self.twins[it.block_id] for it in blocks if it.block_hash is not None}
-        assert cached == set(filter(self.ours._core.is_published, range(len(blocks))))
+        assert cached == set(filter(self.ours.core.is_published, range(len(blocks))))
         self.ours.check_integrity()
         self.both(lambda manager: manager.new_step_starts())
 

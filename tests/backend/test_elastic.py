@@ -10,15 +10,16 @@ from itertools import count, takewhile
 import pytest
 from vllm.v1.request import RequestStatus
 
-from bare_elastic import NoPages, floor_of, new_share
+from kvtide._elastic.geometry import BufferGeometry, choose_extent_size
+from kvtide._elastic.mapper import ExtentMapper
+from kvtide._elastic.messages import BlockUsage
 from kvtide._native import Account, list_engines, set_limit
 from kvtide.vllm._elastic.engine import make_elastic
-from kvtide.vllm._elastic.geometry import Geometry, choose_extent_size
-from kvtide.vllm._elastic.share import Share, Usage
-from oracle.elastic import DEVICES, PLENTY, Device, Neighbour, UnmappedError
-from oracle.engine import CheckedEngine
-from oracle.memory import continuation
-from oracle.traffic import MODELS, Traffic, random_engine
+from support.bare_elastic import NoPages, min_extents_of, new_mapper
+from support.oracle.elastic import DEVICES, PLENTY, Device, Neighbour, UnmappedError
+from support.oracle.engine import CheckedEngine
+from support.oracle.memory import continuation
+from support.oracle.traffic import MODELS, Traffic, random_engine
 
 pytestmark = pytest.mark.usefixtures("ledger")
 MIB = 2**20
@@ -106,24 +107,24 @@ def prefix(index):
 
 def test_memory_taken_between_check_and_use_is_an_ordinary_miss():
     engine, device = elastic(80, max_model_len=160, max_num_batched_tokens=1280)
-    neighbour, floor = Neighbour(80), device.account.mapped
-    share = device.ranks[0].share
+    neighbour, min_bytes = Neighbour(80), device.account.mapped
+    mapper = device.ranks[0].mapper
 
     def charge_too_late(extent):
         if device.account.mapped == 72:
             assert neighbour.account.charge(8 - neighbour.account.mapped)
-        return Share.charge(share, extent)
+        return ExtentMapper.charge(mapper, extent)
 
-    share.charge = charge_too_late
+    mapper.charge = charge_too_late
     for index in range(8):
         engine.add(str(index), [index] * 140, 4)
     for _ in range(3):
         engine.step()
         engine.manager.check_integrity()
-    assert floor < device.account.mapped == device.ranks[1].account.mapped == 72
+    assert min_bytes < device.account.mapped == device.ranks[1].account.mapped == 72
     assert len(engine.scheduler.running) == 7
 
-    del share.charge
+    del mapper.charge
     assert neighbour.want(0)
     engine.drain()
     assert all(engine.answers[str(it)] == continuation([it] * 140, 4) for it in range(8))
@@ -185,13 +186,13 @@ def test_a_slow_worker_is_waited_for_and_a_silent_one_is_an_error():
             error = TimeoutError("RPC call timed out")
             threading.Timer(0.1, answer.set_exception, [error]).start()
         else:
-            threading.Timer(0.1, answer.set_result, [[share.carry_out(commands, usage)]]).start()
+            threading.Timer(0.1, answer.set_result, [[mapper.execute(commands, usage)]]).start()
         return answer
 
     is_silent = False
     engine = CheckedEngine("kvtide", 64, max_model_len=48, max_num_batched_tokens=64)
-    share = new_share(engine.scheduler, Account("cpu", "default", "engine", 64), 4, NoPages())
-    make_elastic(engine.scheduler, send, 4, floor_of(engine.scheduler, 4))
+    mapper = new_mapper(engine.scheduler, Account("cpu", "default", "engine", 64), 4, NoPages())
+    make_elastic(engine.scheduler, send, 4, min_extents_of(engine.scheduler, 4))
     for name in "abc":
         engine.add(name, [ord(name)] * 20, 1)
     assert engine.step().total_num_scheduled_tokens == 60
@@ -205,15 +206,18 @@ def test_a_slow_worker_is_waited_for_and_a_silent_one_is_an_error():
 @pytest.mark.parametrize("page", [2 * MIB, 4 * MIB])
 def test_blocks_that_do_not_fit_a_page_are_all_obtainable_and_all_given_back(page):
     block = int(3.06 * MIB)
-    geometry = Geometry(page, 64 * MIB // block, layers=((0, block),))
+    geometry = BufferGeometry(page, 64 * MIB // block, segments=((0, block),))
     size, account = choose_extent_size([geometry]), Neighbour(64 * MIB).account
-    share, extents = Share(account, geometry, size, NoPages()), -(-geometry.num_blocks // size)
-    usage = Usage(0, 0, extents, is_busy=True)
+    mapper, extents = (
+        ExtentMapper(account, geometry, size, NoPages()),
+        -(-geometry.num_blocks // size),
+    )
+    usage = BlockUsage(0, 0, extents, is_busy=True)
     for extent in range(extents):
-        assert share.carry_out([], usage).standing.num_obtainable > 0
-        assert share.carry_out([(extent, True)], usage).outcomes == [True]
+        assert mapper.execute([], usage).allowance.num_obtainable > 0
+        assert mapper.execute([(extent, True)], usage).outcomes == [True]
     assert geometry.num_blocks * block <= account.mapped <= 64 * MIB
-    share.carry_out([(extent, False) for extent in range(extents)], usage)
+    mapper.execute([(extent, False) for extent in range(extents)], usage)
     assert account.mapped == 0
 
 
@@ -228,11 +232,11 @@ def test_an_extent_stays_mapped_under_a_queued_batch():
     engine.settle()
     engine.scheduler.finish_requests("short", RequestStatus.FINISHED_ABORTED)
     limit_the_first_rank(0)
-    device.controller._floor = 1
-    device.account.set_terms(1, PLENTY, 0, PLENTY)
+    device.controller._min_extents = 1
+    device.account.set_quota(1, PLENTY, 0, PLENTY)
     for _ in range(12):
-        device.controller.tend(has_work=True)
-    assert engine.manager._core.num_open_extents == 1
+        device.controller.poll(has_work=True)
+    assert engine.manager.core.num_mapped_extents == 1
     assert tail in device.mapped
     assert device.account.mapped == len(device.mapped)
 
@@ -282,7 +286,7 @@ def test_eviction_inside_an_engine_ignores_pages():
 
 def test_blocks_in_use_are_never_taken():
     engine, device = elastic(32)
-    floor = device.account.mapped
+    min_bytes = device.account.mapped
     requests = [engine.add(str(index), [index] * 33, 15) for index in range(4)]
     while any(it.num_output_tokens == 0 for it in requests):
         engine.step()
@@ -290,7 +294,7 @@ def test_blocks_in_use_are_never_taken():
     engine.drain()
     assert not any(request.num_preemptions for request in requests)
     device.idle()
-    assert device.account.mapped == floor
+    assert device.account.mapped == min_bytes
 
 
 def keep_busy(engine, num_requests, start):
@@ -307,7 +311,7 @@ def test_two_busy_engines_settle_on_halves_and_then_map_nothing(num_requests):
         keep_busy(first, num_requests, step)
     assert first_device.account.mapped == 48
     neighbour = Neighbour(48)
-    neighbour.account.set_terms(4, PLENTY, 0, PLENTY)
+    neighbour.account.set_quota(4, PLENTY, 0, PLENTY)
     while first_device.account.mapped > 44:
         keep_busy(first, num_requests, step := step + 1)
     neighbour.account.close()
@@ -325,11 +329,11 @@ def test_two_busy_engines_settle_on_halves_and_then_map_nothing(num_requests):
 def test_an_engine_holds_still_while_a_neighbour_measures_the_device():
     engine, device = elastic(32)
     neighbour, before = Neighbour(32), set(device.mapped)
-    neighbour.account.hold(reclaim=False)
+    neighbour.account.lock_device(reclaim=False)
     for index in range(8):
         engine.serve(prefix(index))
     assert device.mapped == before
-    neighbour.account.release_hold()
+    neighbour.account.unlock_device()
     for index in range(8):
         engine.serve(prefix(index))
     assert device.mapped > before
@@ -342,10 +346,10 @@ def test_an_engine_unmaps_nothing_while_a_neighbour_measures_the_device():
         engine.serve(prefix(index))
     device.idle(seconds=0)
     neighbour, before = Neighbour(64), set(device.mapped)
-    neighbour.account.hold(reclaim=False)
+    neighbour.account.lock_device(reclaim=False)
     device.idle()
     assert device.mapped == before
-    neighbour.account.release_hold()
+    neighbour.account.unlock_device()
     device.idle()
     assert device.mapped < before
 

@@ -14,12 +14,11 @@ import torch
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker.gpu.block_table import BlockTables
 
-from kvtide.vllm._elastic.engine import install
-from kvtide.vllm._elastic.tenant import Tenant
-from kvtide.vllm._options import Options
-from oracle.elastic import DEVICES, PLENTY, Neighbour
-from oracle.engine import CheckedEngine
-from oracle.router import EVENTS, Router, cached_prefixes
+from kvtide._elastic.client import DeviceClient, SharingOptions
+from kvtide.vllm._install import hook_engine_and_workers
+from support.oracle.elastic import DEVICES, PLENTY, Neighbour
+from support.oracle.engine import CheckedEngine
+from support.oracle.router import EVENTS, Router, cached_prefixes
 
 pytestmark = pytest.mark.usefixtures("ledger")
 BLOCK_BYTES, PAGE_BYTES, NUM_BLOCKS = 2**20, 4 * 2**20, 64
@@ -35,7 +34,7 @@ class Pages(set):
         self._table = table
         self.ids_at_each_unmap = []
 
-    def come_under_command(self):
+    def end_warm_up(self):
         self._note_unmap()
 
     def map_extent(self, extent, ranges):
@@ -114,7 +113,7 @@ class ElasticEngine(CheckedEngine):
         # vLLM's warm-up has left these ids.
         self.table = torch.arange(NUM_BLOCKS).reshape(8, -1)
         self.pages = Pages(self.table)
-        self.tenant = Tenant("engine", Options(budget=BUDGET), DEVICES[0], PLENTY)
+        self.client = DeviceClient("engine", SharingOptions(budget=BUDGET), DEVICES[0], PLENTY)
         self.executor = Executor(self._new_worker())
         self.core = core = EngineCore.__new__(EngineCore)
         vars(core).update(
@@ -125,7 +124,7 @@ class ElasticEngine(CheckedEngine):
             batch_queue=None,
             is_running=lambda: True,
         )
-        install()
+        hook_engine_and_workers()
         core.scheduler = self.scheduler
 
     def _new_worker(self):
@@ -139,10 +138,10 @@ class ElasticEngine(CheckedEngine):
             num_committed_blocks=NUM_BLOCKS,
             min_committed_blocks=1,
         )
+        device = SimpleNamespace(measure_and_cap=lambda worker: (0, PLENTY))
         return SimpleNamespace(
             model_runner=SimpleNamespace(extensible_kv_cache=cache, block_tables=tables),
-            kvtide_device=SimpleNamespace(measure_and_cap=lambda worker: (0, PLENTY)),
-            kvtide_tenant=self.tenant,
+            kvtide_elastic=SimpleNamespace(device=device, client=self.client, rpc_queue=None),
         )
 
     def dispatch(self):
@@ -168,7 +167,7 @@ class ElasticEngine(CheckedEngine):
 def engine():
     engine = ElasticEngine()
     yield engine
-    engine.tenant.leave()
+    engine.client.leave()
 
 
 def give_memory_back(engine):
@@ -220,12 +219,12 @@ def test_an_engine_sleeps_only_once_a_neighbour_has_started(engine):
     def finish_starting_soon():
         calls.append("call")
         if len(calls) == 3:
-            neighbour.release_hold()
+            neighbour.unlock_device()
 
     neighbour, calls, seen = Neighbour(BUDGET).account, [], []
-    neighbour.hold(reclaim=False)
+    neighbour.lock_device(reclaim=False)
     engine.executor.before_call = finish_starting_soon
-    engine.executor.on_sleep = lambda: seen.append((len(calls) >= 3, neighbour.is_held()))
+    engine.executor.on_sleep = lambda: seen.append((len(calls) >= 3, neighbour.is_frozen()))
     engine.executor.sleep()
     assert seen == [(True, True)]
-    assert not neighbour.is_held()
+    assert not neighbour.is_frozen()

@@ -5,12 +5,12 @@ from collections import Counter
 import pytest
 from vllm.lora.request import LoRARequest
 
-from bare_scheduler import attention_group, stock_hasher
-from oracle.elastic import Device, Neighbour
-from oracle.engine import CheckedEngine, image
-from oracle.models import hybrid, window_group
-from oracle.router import EVENTS, Router, cached_prefixes
-from oracle.traffic import MODELS, Traffic, random_engine
+from support.bare_scheduler import attention_group, stock_hasher
+from support.oracle.elastic import Device, Neighbour
+from support.oracle.engine import CheckedEngine, image
+from support.oracle.models import hybrid, window_group
+from support.oracle.router import EVENTS, Router, cached_prefixes
+from support.oracle.traffic import MODELS, Traffic, random_engine
 
 
 class RoutedTraffic(Traffic):
@@ -132,4 +132,4 @@ def test_a_short_hash_is_removed_as_it_was_stored():
 def test_with_events_off_nothing_is_recorded():
     engine = CheckedEngine("kvtide", 64)
     engine.serve(range(40))
-    assert engine.manager._core.take_changes() == []
+    assert engine.manager.core.take_events() == []

@@ -6,11 +6,11 @@ import pytest
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.request import RequestStatus
 
-from bare_scheduler import new_request, stock_hasher
-from kvtide.vllm._hints import Hint, hint_of
-from oracle.elastic import Device, Neighbour
-from oracle.engine import CheckedEngine
-from oracle.models import hybrid
+from kvtide.vllm._cache.hints import ClientHint, hint_of
+from support.bare_scheduler import new_request, stock_hasher
+from support.oracle.elastic import Device, Neighbour
+from support.oracle.engine import CheckedEngine
+from support.oracle.models import hybrid
 
 DENSELY = {"prefix_cache_retention_interval": None}
 KEEP = {"kvtide_ttl_s": 60}
@@ -260,9 +260,9 @@ def test_lru_ignores_hints():
 @pytest.mark.parametrize(
     ("xargs", "hint"),
     [
-        ({"kvtide_ttl_s": "1.5", "theirs": [1]}, Hint(1.5)),
-        ({"kvtide_ttl_s": 0, "kvtide_release": "true"}, Hint(None, True)),
-        ({"kvtide_release": True, "kvtide_prefix_tokens": 2**63}, Hint(None, True, 20)),
+        ({"kvtide_ttl_s": "1.5", "theirs": [1]}, ClientHint(1.5)),
+        ({"kvtide_ttl_s": 0, "kvtide_release": "true"}, ClientHint(None, True)),
+        ({"kvtide_release": True, "kvtide_prefix_tokens": 2**63}, ClientHint(None, True, 20)),
         ({"theirs": 1}, None),
     ],
 )

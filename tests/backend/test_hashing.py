@@ -8,10 +8,10 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 import kvtide
-from bare_scheduler import new_request, stock_hasher
 from kvtide._native import MAX_HASHED_TOKENS
 from kvtide.vllm import _hashing
 from kvtide.vllm._hashing import hash_in_rust
+from support.bare_scheduler import new_request, stock_hasher
 
 pytestmark = pytest.mark.parametrize("algorithm", ["sha256", "sha256_cbor"])
 

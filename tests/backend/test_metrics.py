@@ -4,7 +4,7 @@ from prometheus_client import REGISTRY
 from vllm.v1.metrics.loggers import StatLoggerManager
 from vllm.v1.metrics.stats import SchedulerStats
 
-from bare_scheduler import engine_config
+from support.bare_scheduler import engine_config
 
 
 def test_two_engines_in_one_process_report_and_vllms_loggers_see_nothing_of_it():

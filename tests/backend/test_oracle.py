@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 from vllm.v1.core.block_pool import BlockPool
 
-from oracle.memory import BadChunkError, WrongReadError
-from oracle.traffic import MODELS, Traffic, random_engine
-from vllm_releases import IS_0_35, take_columns_at_their_word
+from support.oracle.memory import BadChunkError, WrongReadError
+from support.oracle.traffic import MODELS, Traffic, random_engine
+from support.vllm_releases import IS_0_35, take_columns_at_their_word
 
 SIMPLE = {"drafts": 0, "kv_transfer_config": None, "scheduling_policy": "fcfs"}
 

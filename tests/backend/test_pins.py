@@ -4,13 +4,13 @@ import pytest
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
-from bare_scheduler import attention_group
 from kvtide import InvalidArgumentError, InvalidBlockError
-from oracle.connector import transfer_config
-from oracle.elastic import Device, Neighbour
-from oracle.engine import CheckedEngine
-from oracle.memory import continuation
-from oracle.models import hybrid
+from support.bare_scheduler import attention_group
+from support.oracle.connector import transfer_config
+from support.oracle.elastic import Device, Neighbour
+from support.oracle.engine import CheckedEngine
+from support.oracle.memory import continuation
+from support.oracle.models import hybrid
 
 
 def engine_for(num_blocks, groups=None, backend="kvtide", **settings):
@@ -59,7 +59,7 @@ def test_a_free_without_a_pin_is_refused_and_changes_nothing():
         with pytest.raises(InvalidArgumentError, match="more often than it was pinned"):
             pool.free_blocks(blocks)
     with pytest.raises(InvalidBlockError):
-        pool.core.lend([pinned[0].block_id, 9])
+        pool.core.pin([pinned[0].block_id, 9])
     pool.free_blocks(pinned)
     engine.drain()
     engine.manager.check_integrity()

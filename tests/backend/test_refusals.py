@@ -7,14 +7,14 @@ from vllm.config import KVTransferConfig
 from vllm.v1.core import single_type_kv_cache_manager as kinds
 
 import kvtide.vllm
-from bare_scheduler import attention_group, build_scheduler, engine_config, state_group
-from kvtide.vllm import _layout
+from kvtide.vllm._cache import layout
 from kvtide.vllm._options import Options
 from kvtide.vllm._support import require_supported_config
-from oracle.connector import transfer_config
-from oracle.engine import checked_config
-from oracle.models import hybrid, window_group
-from vllm_releases import HISPARSE_KINDS, needs_0_35
+from support.bare_scheduler import attention_group, build_scheduler, engine_config, state_group
+from support.oracle.connector import transfer_config
+from support.oracle.engine import checked_config
+from support.oracle.models import hybrid, window_group
+from support.vllm_releases import HISPARSE_KINDS, needs_0_35
 
 FLAG = ("--kv-cache-backend", "kvtide")
 EXPERTS = {"architectures": ["MixtralForCausalLM"], "num_local_experts": 4}
@@ -167,7 +167,7 @@ def test_a_retention_interval_is_accepted_for_states_that_are_not_cached():
 def test_every_other_kind_in_vllm_has_a_rule():
     managers = [it for it in vars(kinds).values() if isinstance(it, type)]
     concrete = {it for it in managers if kinds.SingleTypeKVCacheManager in it.__mro__[1:]}
-    assert {it for it in concrete if "HiSparse" not in it.__name__} == _layout._RULES.keys()
+    assert {it for it in concrete if "HiSparse" not in it.__name__} == layout._KINDS.keys()
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,12 @@
 import pytest
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 
-from bare_scheduler import attention_group, state_group
-from oracle.connector import transfer_config
-from oracle.engine import CheckedEngine
-from oracle.memory import WrongReadError, continuation
-from oracle.models import hybrid, window_group
-from vllm_releases import needs_0_36
+from support.bare_scheduler import attention_group, state_group
+from support.oracle.connector import transfer_config
+from support.oracle.engine import CheckedEngine
+from support.oracle.memory import WrongReadError, continuation
+from support.oracle.models import hybrid, window_group
+from support.vllm_releases import needs_0_36
 
 pytestmark = needs_0_36
 on_both = pytest.mark.parametrize("backend", ["default", "kvtide"])
@@ -104,12 +104,14 @@ def test_such_a_hit_waits_under_a_scheduler_that_does_not_ask():
 
 # Aligned prefill chunks
 
-ALIGNED = [attention_group(16), state_group(16, checkpoint_alignment=4, prefill_chunk_alignment=4)]
+
+def aligned_groups():
+    return [attention_group(16), state_group(16, checkpoint_alignment=4, prefill_chunk_alignment=4)]
 
 
 @pytest.mark.parametrize("limit", [5, 12, 20])
 def test_aligned_chunks_finish_prompts_of_every_length(limit):
-    engine = engine_for(ALIGNED, max_num_batched_tokens=limit + 4)
+    engine = engine_for(aligned_groups(), max_num_batched_tokens=limit + 4)
     for length in range(1, 70):
         prompt, ends = [length] * length, []
         request = engine.add(name := str(length), prompt, 1)
@@ -123,7 +125,7 @@ def test_aligned_chunks_finish_prompts_of_every_length(limit):
 def test_a_threshold_that_the_last_aligned_chunk_would_not_fit_is_refused():
     settings = {"drafts": 3, "reads_ahead": 3, "long_prefill_token_threshold": 5}
     with pytest.raises(ValueError, match=r"last 6 at once\. Raise --long-prefill-token-threshold"):
-        engine_for(ALIGNED, **settings)
+        engine_for(aligned_groups(), **settings)
 
 
 # The data-parallel prefill hold

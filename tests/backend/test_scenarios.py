@@ -7,12 +7,12 @@ import pytest
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from vllm.v1.request import RequestStatus
 
-from bare_scheduler import attention_group, new_request, state_group, stock_hasher
-from oracle.connector import transfer_config
-from oracle.engine import CheckedEngine, image
-from oracle.memory import continuation
-from oracle.models import hybrid, window_group
-from vllm_releases import IS_0_35, plan_workers
+from support.bare_scheduler import attention_group, new_request, state_group, stock_hasher
+from support.oracle.connector import transfer_config
+from support.oracle.engine import CheckedEngine, image
+from support.oracle.memory import continuation
+from support.oracle.models import hybrid, window_group
+from support.vllm_releases import IS_0_35, plan_workers
 
 DENSELY = {"prefix_cache_retention_interval": None}
 MTP = {"drafts": 3, "reads_ahead": 1}

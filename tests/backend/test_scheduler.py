@@ -6,9 +6,9 @@ import pytest
 from vllm.v1.fault_tolerance.engine_core_sentinel import EngineCoreSentinel
 from vllm.v1.request import RequestStatus
 
-from oracle.engine import CheckedEngine
-from oracle.memory import continuation
-from oracle.models import hybrid
+from support.oracle.engine import CheckedEngine
+from support.oracle.memory import continuation
+from support.oracle.models import hybrid
 
 
 @pytest.mark.parametrize("backend", ["default", "kvtide"])

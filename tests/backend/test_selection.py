@@ -14,8 +14,8 @@ from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.interface import SchedulerInterface
 
 import kvtide.vllm
-from bare_scheduler import build_scheduler, engine_config
-from kvtide.vllm._manager import CacheManager
+from kvtide.vllm._cache.manager import CacheManager
+from support.bare_scheduler import build_scheduler, engine_config
 
 FLAG = ("--kv-cache-backend", "kvtide")
 
@@ -153,14 +153,14 @@ def test_a_config_file_chooses_and_the_command_line_overrides_it(configure, tmp_
 
 
 def test_dedup_is_on_unless_a_flag_or_a_file_turns_it_off(configure, tmp_path):
-    def is_merging(*flags):
-        return build_scheduler(configure(*FLAG, *flags), 8).kv_cache_manager.is_merging
+    def uses_dedup(*flags):
+        return build_scheduler(configure(*FLAG, *flags), 8).kv_cache_manager.uses_dedup
 
     (file := tmp_path / "serve.yaml").write_text("kv-cache-backend-config:\n  dedup: false")
-    assert is_merging()
-    assert not is_merging("--kv-cache-backend-config", '{"dedup": false}')
-    assert not is_merging("--kv-cache-backend-config.dedup", "false")
-    assert not is_merging("--config", str(file))
+    assert uses_dedup()
+    assert not uses_dedup("--kv-cache-backend-config", '{"dedup": false}')
+    assert not uses_dedup("--kv-cache-backend-config.dedup", "false")
+    assert not uses_dedup("--config", str(file))
 
 
 @pytest.mark.parametrize(

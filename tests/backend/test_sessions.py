@@ -5,11 +5,11 @@ from contextlib import nullcontext
 
 import pytest
 
-from bare_scheduler import attention_group
-from oracle import models
-from oracle.engine import CheckedEngine, StallError
-from oracle.memory import WrongReadError
-from oracle.traffic import MODELS, Session, StreamedTraffic, random_engine
+from support.bare_scheduler import attention_group
+from support.oracle import models
+from support.oracle.engine import CheckedEngine, StallError
+from support.oracle.memory import WrongReadError
+from support.oracle.traffic import MODELS, Session, StreamedTraffic, random_engine
 
 both_backends = pytest.mark.parametrize("backend", ["default", "kvtide"])
 

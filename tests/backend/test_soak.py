@@ -7,12 +7,12 @@ from collections import Counter, deque
 import psutil
 from vllm.v1.request import RequestStatus
 
-from bare_scheduler import attention_group
-from oracle import models
-from oracle.connector import transfer_config
-from oracle.elastic import Device
-from oracle.engine import CheckedEngine
-from oracle.memory import continuation
+from support.bare_scheduler import attention_group
+from support.oracle import models
+from support.oracle.connector import transfer_config
+from support.oracle.elastic import Device
+from support.oracle.engine import CheckedEngine
+from support.oracle.memory import continuation
 
 MAX_LENGTH, BLOCK, POOL, BUDGET = 40, 4, 72, 96
 REQUESTS_A_BURST = 250
@@ -20,7 +20,7 @@ REQUESTS_A_BURST = 250
 MOST_GROWTH = 6 << 20
 
 
-class Tenant:
+class DeviceClient:
     """Unlike `Traffic`, it checks each answer as it ends and then forgets the request."""
 
     def __init__(self, name, groups, **settings):
@@ -82,15 +82,15 @@ class Tenant:
             self._recent.append(list(request.all_token_ids))
 
 
-def count_failed_loads(tenant):
-    update = tenant.scheduler.update_from_output
+def count_failed_loads(engine):
+    update = engine.scheduler.update_from_output
 
     def counting(step, result):
         if result.kv_connector_output:
-            tenant.seen["failed loads"] += len(result.kv_connector_output.failed_recving)
+            engine.seen["failed loads"] += len(result.kv_connector_output.failed_recving)
         return update(step, result)
 
-    tenant.scheduler.update_from_output = counting
+    engine.scheduler.update_from_output = counting
 
 
 def resident_bytes():
@@ -100,8 +100,8 @@ def resident_bytes():
 
 def test_a_long_run_ends_with_every_block_free_and_flat_memory(ledger, pytestconfig):
     num_requests = pytestconfig.getoption("--soak-requests")
-    dense = Tenant("dense", [attention_group(BLOCK)], scheduling_policy="priority", drafts=1)
-    hybrid = Tenant(
+    dense = DeviceClient("dense", [attention_group(BLOCK)], scheduling_policy="priority", drafts=1)
+    hybrid = DeviceClient(
         "hybrid", models.hybrid(BLOCK), async_scheduling=True, kv_transfer_config=transfer_config()
     )
     count_failed_loads(hybrid)

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from bare_scheduler import build_scheduler, new_request
-from oracle.engine import checked_config
-from oracle.models import hybrid
+from support.bare_scheduler import build_scheduler, new_request
+from support.oracle.engine import checked_config
+from support.oracle.models import hybrid
 
 FINE = {"prefix_match_unit": 4}
 SETTINGS = {

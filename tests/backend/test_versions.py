@@ -14,11 +14,11 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched import scheduler
 
 import kvtide.vllm
-from bare_scheduler import attention_group, build_scheduler, state_group
 from kvtide.vllm import _compat
+from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._compat import features, source
 from kvtide.vllm._compat.checks import Snapshot
-from kvtide.vllm._manager import CacheManager
+from support.bare_scheduler import attention_group, build_scheduler, state_group
 
 FLAG = ("--kv-cache-backend", "kvtide")
 ALLOW = (*FLAG, "--kv-cache-backend-config.allow_untested_vllm", "true")

@@ -1,6 +1,6 @@
 """Compiles and launches real steps for a GPU that is not here, and describes them as JSON.
 
-Run as `python compile_ahead.py 90`, with Triton's interpreter off and benches/ on `PYTHONPATH`.
+Run as `python compile_ahead.py 90`, with Triton's interpreter off and tests/ on `PYTHONPATH`.
 """
 
 import json
@@ -12,7 +12,7 @@ import tempfile
 import triton
 from triton.backends.nvidia.driver import CudaLauncher
 
-import stub_driver
+from support import stub_driver
 
 NUM_LAUNCHES = stub_driver.load()
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
-BENCHES = Path(__file__).parents[2] / "benches"
+TESTS = Path(__file__).parents[1]
 CAPABILITIES = [80, 90, 100]
 
 
 def run(script, argument, *folders):
-    path = os.pathsep.join(filter(None, [*folders, str(BENCHES), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [*folders, str(TESTS), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
     return json.loads(subprocess.check_output([sys.executable, script, argument], env=environment))
 
@@ -47,7 +47,7 @@ def test_every_kernel_compiles_and_launches_at_real_shapes_with_no_spills(capabi
 
 def test_a_layer_launches_with_less_of_the_hosts_work_than_vllms():
     """The benchmark has the times. Here, a count of the functions that run stands for them."""
-    found = run(BENCHES / "gdn_launches.py", "--counts")
+    found = run(TESTS.parent / "benches" / "gdn_launches.py", "--counts")
     theirs = found["Triton path"]["vLLM"]
     for path in found.values():
         assert path["kvtide"]["launches"] == theirs["launches"] == 2

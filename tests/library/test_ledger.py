@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import ledger_processes
 from kvtide._native import Account, list_engines
-from ledger_processes import Neighbour
+from support import ledger_processes
+from support.ledger_processes import Neighbour
 
 PLENTY = 2**50
 
@@ -57,24 +57,24 @@ def test_the_smallest_live_budget_counts():
 def test_pools_share_the_device_with_overheads_and_floors():
     a, b, elsewhere = join("a", None), join("b", None, pool="other"), join("c", device="GPU-1")
     assert a.device_capacity() is None
-    a.set_terms(floor=0, ceiling=PLENTY, overhead=10, capacity=120)
-    b.set_terms(floor=5, ceiling=PLENTY, overhead=20, capacity=100)
+    a.set_quota(min=0, max=PLENTY, overhead=10, capacity=120)
+    b.set_quota(min=5, max=PLENTY, overhead=20, capacity=100)
     assert (a.device_capacity(), b.device_capacity()) == (100, 120)
     assert can_charge_exactly(a, 65)
     assert can_charge_exactly(b, 5)
-    elsewhere.set_terms(floor=0, ceiling=7, overhead=0, capacity=PLENTY)
+    elsewhere.set_quota(min=0, max=7, overhead=0, capacity=PLENTY)
     assert can_charge_exactly(elsewhere, 7)
 
 
 def test_floors_that_do_not_fit_are_refused_with_the_numbers():
     a, b = join("a"), join("b")
-    a.set_terms(10, 16, 0, PLENTY)
+    a.set_quota(10, 16, 0, PLENTY)
     with pytest.raises(ValueError, match=r"17 B \[b: 7 B, a: 10 B\].*pool 'pool' is 16 B"):
-        b.set_terms(7, 16, 0, PLENTY)
+        b.set_quota(7, 16, 0, PLENTY)
     with pytest.raises(ValueError, match="cpu has 11 B for KV memory: 20 B less 9 B"):
-        b.set_terms(2, 16, 9, 20)
-    with pytest.raises(ValueError, match="above the ceiling"):
-        b.set_terms(2, 1, 0, PLENTY)
+        b.set_quota(2, 16, 9, 20)
+    with pytest.raises(ValueError, match="above the max"):
+        b.set_quota(2, 1, 0, PLENTY)
     assert can_charge_exactly(a, 16)
 
 
@@ -82,7 +82,7 @@ def test_a_newcomer_gets_its_floor_from_a_neighbours_cache():
     a = join("a")
     assert a.charge(16)
     b = join("b")
-    b.set_terms(4, 16, 0, PLENTY)
+    b.set_quota(4, 16, 0, PLENTY)
     assert (a.target(), b.target(), b.charge(1)) == (12, 4, False)
     a.credit(4)
     assert not a.charge(1)
@@ -106,23 +106,23 @@ def test_holds_take_turns():
     a, b, c = join("a"), join("b"), join("c")
     assert a.charge(8)
     a.report(3, 5, 3, True)
-    c.hold(reclaim=True)
-    b.hold(reclaim=False)
-    assert (c.is_first_to_hold(), b.is_first_to_hold()) == (True, False)
-    assert (a.is_held(), a.target(), a.charge(1), c.neighbours_spare()) == (False, 3, False, 5)
-    c.hold(reclaim=False)
-    assert (a.is_held(), c.is_held(), c.charge(1), b.charge(1)) == (True, False, True, False)
-    c.release_hold()
-    assert (b.is_first_to_hold(), c.is_held()) == (True, True)
-    b.release_hold()
+    c.lock_device(reclaim=True)
+    b.lock_device(reclaim=False)
+    assert (c.owns_lock(), b.owns_lock()) == (True, False)
+    assert (a.is_frozen(), a.target(), a.charge(1), c.reclaimable()) == (False, 3, False, 5)
+    c.lock_device(reclaim=False)
+    assert (a.is_frozen(), c.is_frozen(), c.charge(1), b.charge(1)) == (True, False, True, False)
+    c.unlock_device()
+    assert (b.owns_lock(), c.is_frozen()) == (True, True)
+    b.unlock_device()
     assert a.charge(1)
 
 
 def test_a_hold_lasts_while_its_engine_runs_and_lapses_when_it_is_stopped():
     a, elsewhere = join("a"), join("a", device="GPU-1")
     with Neighbour("cpu", "pool", "b", 16) as b, Neighbour("GPU-1", "pool", "c", 16) as c:
-        b.hold(False)
-        c.hold(False)
+        b.lock_device(False)
+        c.lock_device(False)
         b.stop()
         assert not a.charge(1)
         time.sleep(3.2)

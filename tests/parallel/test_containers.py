@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from elastic_server import eventually
 from kvtide._native import Account, list_engines
+from support.elastic_server import eventually
 
 ENGINE = """
 import sys

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from deployment import BUDGET, Replicates, Serves, Shares, Site, neighbour_taking
-from elastic_server import eventually
-from local_server import ServerError, free_port
+from support.deployment import BUDGET, Replicates, Serves, Shares, Site, neighbour_taking
+from support.elastic_server import eventually
+from support.local_server import ServerError, free_port
 
 
 class TestFixedMemory(Serves):
@@ -68,11 +68,11 @@ class TestExpertsInLockstep(Replicates):
         for _ in range(2):
             server.complete(*(server.new_prompt() for _ in range(4)), headers=second)
         eventually(lambda: not server.total("is_busy"))
-        floors = server.total("min_bytes")
-        assert server.resident_bytes > floors
+        mins = server.total("min_bytes")
+        assert server.resident_bytes > mins
         with ThreadPoolExecutor() as pool:
             request = pool.submit(server.complete, [1, 2], num_tokens=44, headers=first)
             eventually(lambda: server.total("is_busy"))
-            with neighbour_taking(server.ledgers[0], BUDGET - floors):
+            with neighbour_taking(server.ledgers[0], BUDGET - mins):
                 assert not request.done()
             request.result()

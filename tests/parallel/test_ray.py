@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from deployment import Shares, Site
-from elastic_server import eventually
-from local_server import free_port, running
+from support.deployment import Shares, Site
+from support.elastic_server import eventually
+from support.local_server import free_port, running
 
 
 @contextmanager

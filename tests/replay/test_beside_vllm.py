@@ -1,20 +1,12 @@
 """Replay's hits beside those of the real scheduler, and its sizes beside a real engine's."""
 
-from dataclasses import replace
+from collections import Counter
+from dataclasses import astuple, replace
 
 import pytest
 from vllm import LLM
 from vllm.v1.outputs import ModelRunnerOutput
 
-import tiny_models
-from bare_scheduler import (
-    VOCAB_SIZE,
-    attention_group,
-    build_scheduler,
-    engine_config,
-    new_request,
-    stock_hasher,
-)
 from kvtide.replay._engine import Engine
 from kvtide.replay._geometry import STEP_TOKENS, Geometry
 from kvtide.replay._hub import load_model
@@ -22,7 +14,16 @@ from kvtide.replay._model import FULL, STATE, WINDOW, Model
 from kvtide.replay._prompts import hash_prompts
 from kvtide.replay._sweep import POLICIES
 from kvtide.replay._synthetic import synthetic_trace
-from oracle.models import hybrid, window_group
+from support import tiny_models
+from support.bare_scheduler import (
+    VOCAB_SIZE,
+    attention_group,
+    build_scheduler,
+    engine_config,
+    new_request,
+    stock_hasher,
+)
+from support.oracle.models import hybrid, window_group
 
 BLOCK, NUM_BLOCKS = 512, 400
 MODELS = {
@@ -100,7 +101,7 @@ def test_a_models_blocks_are_those_of_a_real_engine(save, tmp_path, monkeypatch)
     geometry = Geometry.of(model, 16, bytes_per_value=4)
     assert memory // geometry.block_bytes == real.num_blocks
     ours, theirs = (
-        sorted((group.kind, group.block_size, group.sizes[:1]) for group in it.groups)
+        Counter((group.kind.name, astuple(group.kind)[:1], group.block_size) for group in it.groups)
         for it in (geometry, real)
     )
     assert ours == theirs

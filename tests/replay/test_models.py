@@ -87,7 +87,7 @@ def test_a_models_blocks(name):
     geometry = Geometry.of(parse(config), 16, bytes_per_value=2)
     assert geometry.block_size == block_size
     assert geometry.block_bytes == block_size * token_bytes
-    assert Counter(group.kind for group in geometry.groups) == groups
+    assert Counter(group.kind.name for group in geometry.groups) == groups
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 
 from kvtide.replay._optimum import Optimum
-from kvtide.replay._prompts import Prompt
+from kvtide.replay._prompts import TracePrompt
 
 BLOCK = 2
 
@@ -13,7 +13,9 @@ BLOCK = 2
 def random_prompts(rng):
     words = ["".join(rng.choices("ab", k=rng.randint(1, 3))) for _ in range(9)]
     return [
-        Prompt(BLOCK * len(word) + rng.randrange(BLOCK), [word[: i + 1] for i in range(len(word))])
+        TracePrompt(
+            BLOCK * len(word) + rng.randrange(BLOCK), [word[: i + 1] for i in range(len(word))]
+        )
         for word in words
     ]
 

@@ -18,7 +18,7 @@ def verify(monkeypatch, capsys):
         monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
         monkeypatch.setattr(_verify, "_TINY_MODELS", [model])
         monkeypatch.setattr(_run, "ROWS", [it for it in _run.ROWS if it.name in names])
-        planted = [f"--worker-extension-cls=planted_faults.{fault}"] if fault else []
+        planted = [f"--worker-extension-cls=support.planted_faults.{fault}"] if fault else []
         status = main(["verify", "--json", "--", *flags, *planted])
         (report,) = json.loads(capsys.readouterr().out)["models"]
         print(json.dumps(report, indent=1))

@@ -16,7 +16,7 @@ COMMAND = [sys.executable, "-m", "kvtide.verify"]
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    import tiny_models
+    from support import tiny_models
 
     return str(tiny_models.save_sliding_window(tmp_path_factory.mktemp("model")))
 
@@ -60,6 +60,8 @@ def test_an_engine_that_cannot_start_says_why(model, flag, reason):
 def starting(folder):
     """The command, and its first engine once that has begun to load torch. It reads no model."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    # A shell's background job ignores SIGINT, and would pass that on.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen([*COMMAND, folder], **options) as command:
         try:
             deadline = time.monotonic() + 120

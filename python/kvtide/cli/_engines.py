@@ -6,7 +6,7 @@ from typing import Any
 
 from kvtide import _native
 
-# What each of an engine's workers on one device has a part of.
+# These figures are summed over an engine's workers on one device.
 _PARTS = [
     f"{it}_bytes"
     for it in ("mapped", "in_use", "cached", "needed", "overhead", "min", "max", "limit")
@@ -37,22 +37,22 @@ class Engine:
 
     @property
     def pool_room_bytes(self) -> int | None:
-        """What its pool may map on this device."""
+        """The bytes that the engine's pool may map on this device."""
         bounds = [self.budget_bytes, self.device_room_bytes]
         return min((bound for bound in bounds if bound is not None), default=None)
 
 
 @dataclass(frozen=True)
-class Tenancy:
+class Placement:
     """An engine on a device, and its workers there. On a GPU it has one."""
 
     engine: Engine
     seats: list[str]
     identity: object
-    """The same on all the engine's devices."""
+    """A value that is the same on all the engine's devices."""
 
 
-def read_tenancies() -> tuple[list[Tenancy], list[str]]:
+def read_placements() -> tuple[list[Placement], list[str]]:
     """The live engines, and a warning for each record that cannot be read."""
     rows, warnings = _native.list_engines()
     workers = defaultdict[tuple[object, str, str], list[Engine]](list)
@@ -60,14 +60,14 @@ def read_tenancies() -> tuple[list[Tenancy], list[str]]:
         identity = row.pop("engine_id") or (row["pid"], row["pid_namespace"])
         workers[identity, row["device"], row["name"]].append(Engine(**row))
     return [
-        Tenancy(_together(group), [it.seat for it in group], identity)
+        Placement(_together(group), [it.seat for it in group], identity)
         for (identity, _, _), group in workers.items()
     ], warnings
 
 
 def read_engines() -> tuple[list[Engine], list[str]]:
-    tenancies, warnings = read_tenancies()
-    return [it.engine for it in tenancies], warnings
+    placements, warnings = read_placements()
+    return [it.engine for it in placements], warnings
 
 
 def _together(workers: list[Engine]) -> Engine:

@@ -2,7 +2,7 @@
 
 from kvtide import _native
 from kvtide._sizes import Size, format_size
-from kvtide.cli._engines import Engine, Tenancy, read_tenancies
+from kvtide.cli._engines import Engine, Placement, read_placements
 
 
 def limit(name: str, size: str, device: str | None) -> int:
@@ -10,23 +10,25 @@ def limit(name: str, size: str, device: str | None) -> int:
     # Every device is checked before any is changed.
     found = _find(name, device)
     limits = [None if wanted is None else _bytes(wanted, it.engine) for it in found]
-    for tenancy, n in zip(found, limits, strict=True):
-        for seat in tenancy.seats:
-            _native.set_limit(seat, None if n is None else n // len(tenancy.seats))
+    for placement, n in zip(found, limits, strict=True):
+        for seat in placement.seats:
+            _native.set_limit(seat, None if n is None else n // len(placement.seats))
         outcome = "has no limit" if n is None else f"is limited to {format_size(n)}"
-        print(f"{name} on {tenancy.engine.device} {outcome}.")
+        print(f"{name} on {placement.engine.device} {outcome}.")
     return 0
 
 
-def _find(name: str, device: str | None) -> list[Tenancy]:
+def _find(name: str, device: str | None) -> list[Placement]:
     """One engine's rows: it has one for each of its devices."""
-    tenancies, warnings = read_tenancies()
+    placements, warnings = read_placements()
     found = [
-        it for it in tenancies if it.engine.name == name and device in (None, it.engine.device)
+        it for it in placements if it.engine.name == name and device in (None, it.engine.device)
     ]
     if not found:
         place = "" if device is None else f" on {device!r}"
-        running = ", ".join(f"{it.engine.name} on {it.engine.device}" for it in tenancies) or "none"
+        running = (
+            ", ".join(f"{it.engine.name} on {it.engine.device}" for it in placements) or "none"
+        )
         problem = f"no engine{place} is named {name!r}. Running: {running}"
         raise ValueError("\n".join([problem, *warnings]))
     if len({it.identity for it in found}) > 1:
@@ -41,7 +43,7 @@ def _bytes(size: Size, engine: Engine) -> int:
     n = size.bytes(engine.pool_room_bytes or 0)
     if n < engine.min_bytes:
         raise ValueError(
-            f"{format_size(n)} is below the floor of {engine.name}, which is "
+            f'{format_size(n)} is below the "min" of {engine.name}, which is '
             f"{format_size(engine.min_bytes)} ({engine.min_bytes} bytes)"
         )
     return n

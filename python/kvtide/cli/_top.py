@@ -58,7 +58,7 @@ def _frame(width: int) -> RenderableType:
 
 
 def _device_room(engines: list[Engine]) -> int | None:
-    """What the device's pools may map together."""
+    """The bytes that the device's pools may map together."""
     budgets = list({engine.pool: engine.budget_bytes for engine in engines}.values())
     bounds = [engines[0].device_room_bytes]
     if None not in budgets:
@@ -68,7 +68,7 @@ def _device_room(engines: list[Engine]) -> int | None:
 
 def _gauge(engines: list[Engine], room: int | None, width: int) -> tuple[Text, Text]:
     mapped = sum(engine.mapped_bytes for engine in engines)
-    # A report can lag behind a credit.
+    # An engine's usage can lag behind an unmap, and so exceed what it has mapped.
     in_use = min(mapped, sum(engine.in_use_bytes for engine in engines))
     filled = min(mapped, in_use + sum(engine.cached_bytes for engine in engines))
     whole = max(room or 0, mapped, 1)

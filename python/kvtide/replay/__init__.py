@@ -1,1 +1,1 @@
-"""What is behind `kvtide replay`. Only the command is public."""
+"""The capacity planner behind `kvtide replay`. Only the command is public."""

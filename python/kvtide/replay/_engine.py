@@ -1,9 +1,10 @@
 """Runs prompts through the Rust core, one at a time, with the calls that the scheduler makes."""
 
-from kvtide._layout import Layout
+from kvtide._core.layout import Layout
+from kvtide._core.messages import Prompt, Step
 from kvtide._native import Manager
 from kvtide.replay._geometry import STEP_TOKENS
-from kvtide.replay._prompts import Prompt
+from kvtide.replay._prompts import TracePrompt
 
 _REQUEST = "replayed"
 
@@ -16,43 +17,34 @@ class Engine:
     def missed_tokens(self) -> dict[str, int]:
         return self._core.missed_tokens
 
-    def prefill(self, prompt: Prompt) -> int:
+    def prefill(self, traced: TracePrompt) -> int:
         """Serves a prompt that fits the pool, and returns how many of its tokens hit."""
-        core, length, hashes = self._core, prompt.length, prompt.hashes
+        core, length, hashes = self._core, traced.length, traced.hashes
         core.begin_step()
-        _, num_hit, junction = core.lookup(hashes, length - 1, length)
-        shape = (length, junction, 0)
+        hit = core.lookup(hashes, length - 1, length)
+        prompt = Prompt(length, hit.junction)
 
-        def step_from(start: int) -> tuple[int, int, int, int, int]:
+        def step_from(start: int) -> Step:
             end = min(start + STEP_TOKENS, length)
-            end = start + core.split((start, end, end, start, length), shape, length)
+            end = start + core.split((start, end, end, start, length), prompt, length)
             return start, end, end, start, length
 
-        step = step_from(num_hit)
+        step = step_from(hit.num_tokens)
         granted = core.allocate(
-            _REQUEST,
-            hashes,
-            step,
-            shape,
-            num_reused=num_hit,
-            must_fit=True,
-            headroom=0,
-            reserved=0,
-            unzeroed_groups=(),
-            keeps_own_blocks=False,
+            _REQUEST, hashes, step, prompt, num_reused=hit.num_tokens, must_fit=True
         )
         assert granted is not None, "a request that is alone and fits is never refused"
         core.publish(_REQUEST, hashes, step[1])
-        self._answer_step(continued=set())
+        self._ack_step(continued=set())
         while step[1] < length:
             core.begin_step()
             granted = core.advance(_REQUEST, hashes, step := step_from(step[1]))
             assert granted is not None, "a request that is alone and fits is never preempted"
-            self._answer_step(continued={_REQUEST})
-        core.release(core.detach(_REQUEST, length, is_complete=True))
-        return num_hit
+            self._ack_step(continued={_REQUEST})
+        core.finish_free(core.defer_free(_REQUEST, length, is_complete=True))
+        return hit.num_tokens
 
-    def _answer_step(self, continued: set[str]) -> None:
-        if (moment := self._core.moment_to_answer) is not None:
-            self._core.merge_in_step(continued)
-            self._core.end_step(moment)
+    def _ack_step(self, continued: set[str]) -> None:
+        if (step_id := self._core.step_to_ack) is not None:
+            self._core.remap_in_step(continued)
+            self._core.ack(step_id)

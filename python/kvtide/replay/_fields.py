@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 
-# Past this, neighbouring whole numbers are one float.
+# Past this number, neighbouring integers round to the same float.
 _MAX_EXACT_FLOAT = 2**53
 
 
@@ -31,7 +31,7 @@ def identifier(name: str, value: object) -> str:
     raise ValueError(f"{name} must hold whole numbers or strings, got {show(value)}")
 
 
-def moment(value: object) -> float:
+def timestamp(value: object) -> float:
     """A number in any unit, or an ISO 8601 time as seconds. Nanoseconds keep every digit."""
     if type(value) is int:
         return value
@@ -54,5 +54,5 @@ def first_key(fields: Mapping[str, object], *keys: str) -> str | None:
 
 
 def show(value: object) -> str:
-    """Short, and safe in a terminal."""
+    """A value's text for an error message. It is short, and safe in a terminal."""
     return "nothing" if value is None else reprlib.repr(value)

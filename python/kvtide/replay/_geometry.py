@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from math import lcm
 from typing import Self
 
-from kvtide._layout import Group, Layout
+from kvtide._core.layout import ChunkedLocal, FullAttention, Group, Layout, SlidingWindow, State
+from kvtide._sizes import cdiv
 from kvtide.replay._model import CHUNKED, FULL, STATE, WINDOW, Model
 
 STEP_TOKENS = 8192
@@ -15,7 +16,7 @@ class Geometry:
     block_size: int
     groups: list[Group]
     block_bytes: int | None
-    """None without a model."""
+    """The size of a block, if the model is known."""
 
     @classmethod
     def dense(cls, block_size: int) -> Self:
@@ -23,11 +24,11 @@ class Geometry:
 
     @classmethod
     def of(cls, model: Model, block_size: int, bytes_per_value: int) -> Self:
-        """A state fills one block, so for a hybrid model `block_size` is only where to start."""
+        """A model's geometry. A recurrent state must fit a block, which can raise `block_size`."""
         token_bytes = model.values_per_token * bytes_per_value
         if STATE in model.layers:
             step = lcm(block_size, model.state_alignment)
-            block_size = step * -(-model.state_bytes // (step * token_bytes))
+            block_size = step * cdiv(model.state_bytes, step * token_bytes)
         # All groups have equally many layers, and the last of a kind is padded.
         fewest, most = min(model.layers.values()), max(model.layers.values())
         group_size = most if most < 1.5 * fewest else fewest
@@ -40,38 +41,38 @@ class Geometry:
 
     @property
     def num_full_groups(self) -> int:
-        return sum(group.kind == FULL for group in self.groups)
+        return sum(isinstance(group.kind, FullAttention) for group in self.groups)
 
     @property
     def is_dense(self) -> bool:
         return self.num_full_groups == len(self.groups)
 
     def tokens_in(self, num_blocks: int) -> int:
-        """What the pool would hold if states and windows took no room."""
+        """The tokens that the pool would hold if states and windows took no room."""
         return num_blocks * self.block_size // max(self.num_full_groups, 1)
 
     def blocks_for(self, num_tokens: int) -> int:
         return num_tokens * max(self.num_full_groups, 1) // self.block_size
 
     def blocks_held(self, length: int) -> int:
-        """The most that a request holds at once. vLLM starts only with room for that."""
-        num_columns = -(-length // self.block_size)
+        """The most blocks that a request uses at once. vLLM starts only with room for that."""
+        num_columns = cdiv(length, self.block_size)
         return sum(
-            group.max_held or 0
-            if group.kind == STATE
-            else min(num_columns, group.max_held or num_columns)
+            group.max_blocks_per_request or 0
+            if isinstance(group.kind, State)
+            else min(num_columns, group.max_blocks_per_request or num_columns)
             for group in self.groups
         )
 
     def layout(self, num_blocks: int, eviction: str) -> Layout:
-        """With vLLM's defaults."""
+        """The core's layout for a pool of this size, with vLLM's default settings."""
         return Layout(
             num_blocks=num_blocks,
             groups=self.groups,
-            hash_size=self.block_size,
+            hash_block_size=self.block_size,
             hash_lookahead=0,
-            hits_inside_blocks=False,
-            junctions_inside_blocks=False,
+            partial_hash_hits=False,
+            shared_prefix_checkpoint=False,
             retention_interval=0,
             min_last_chunk=0,
             max_steps_in_flight=1,
@@ -79,11 +80,14 @@ class Geometry:
         )
 
 
-def _group(kind: str, model: Model, block_size: int) -> Group:
-    sizes, max_held = {
-        FULL: ((), None),
-        WINDOW: ((model.window - 1, 0), -(-(model.window - 1 + STEP_TOKENS) // block_size) + 1),
-        CHUNKED: ((model.chunk,), -(-(model.chunk + STEP_TOKENS) // block_size)),
-        STATE: ((0, 0), 2),
-    }[kind]
-    return Group(kind, sizes, block_size, is_cached=True, is_zeroed=False, max_held=max_held)
+def _group(name: str, model: Model, block_size: int) -> Group:
+    lookback = model.window - 1
+    kind, max_blocks = {
+        FULL: (FullAttention(), None),
+        WINDOW: (SlidingWindow(lookback), cdiv(lookback + STEP_TOKENS, block_size) + 1),
+        CHUNKED: (ChunkedLocal(model.chunk), cdiv(model.chunk + STEP_TOKENS, block_size)),
+        STATE: (State(), 2),
+    }[name]
+    return Group(
+        kind, block_size, is_cached=True, is_zeroed=False, max_blocks_per_request=max_blocks
+    )

@@ -12,7 +12,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def load_model(name: str) -> Model:
-    """`name` is a config.json, a folder that has one, or a name on the hub."""
+    """Loads a model from its config.json, a folder that has one, or its name on the hub."""
     path = Path(name).expanduser()
     if path.is_dir():
         path /= "config.json"
@@ -45,7 +45,9 @@ def _download(name: str) -> Path:
         ) from None
     try:
         return Path(hf_hub_download(name, "config.json"))
-    except Exception as error:  # Its HTTP library, and so the errors, differ between versions.
+    except (
+        Exception
+    ) as error:  # The hub client's HTTP library, and so its errors, differ between versions.
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(
             f"{name!r} is not a file, and the hub gave no config.json for it ({cause!r}). "

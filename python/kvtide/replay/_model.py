@@ -29,7 +29,7 @@ _DEFAULTS: dict[str, dict[str, object]] = {
     "olmo3": {"sliding_window": 4096, "sliding_window_pattern": 4},
     "qwen3_next": {"full_attention_interval": 4},
 }
-# Keys of layers that keep something else, or share what they keep. A wrong size would not show.
+# These keys mark layers whose size is unknown here. They are refused, as a guess would not show.
 _UNKNOWN_CACHES = re.compile(
     r"attn_layer_period|block_configs|compress_ratios?|cross_attention_layers|global_head_dim"
     r"|hybrid_layer_pattern|index_head_dim|is_encoder_decoder|linear_attn_config"
@@ -41,15 +41,15 @@ _RECURRENT = re.compile(r"(mamba|ssm|linear|conv)_.*|attn_type_list|layer_group_
 @dataclass(frozen=True)
 class Model:
     layers: Mapping[str, int]
-    """How many there are of each kind."""
+    """The number of layers of each kind."""
     values_per_token: int
-    """In one attention layer."""
+    """The values that one attention layer caches for a token."""
     window: int = 0
     chunk: int = 0
     state_bytes: int = 0
-    """In one recurrent layer."""
+    """The size of one recurrent layer's state."""
     state_alignment: int = 1
-    """The tokens that its kernels take at a time on CUDA. Blocks are a multiple of this."""
+    """The tokens that the recurrent kernels take at a time on CUDA. It divides the block size."""
 
     @classmethod
     def from_config(cls, config: object) -> Self:

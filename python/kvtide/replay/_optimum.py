@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from heapq import heappop, heappush
 from itertools import groupby
 
-from kvtide.replay._prompts import Prompt
+from kvtide.replay._prompts import TracePrompt
 
 
 class Optimum:
-    def __init__(self, prompts: Sequence[Prompt], block_size: int) -> None:
+    def __init__(self, prompts: Sequence[TracePrompt], block_size: int) -> None:
         self._block_size = block_size
         # For each request: which requests next hit its blocks, and how many of them.
         self._heirs: list[list[tuple[int, int]]] = []

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from kvtide._sizes import Size, parse_tokens
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._optimum import Optimum
-from kvtide.replay._prompts import Prompt
+from kvtide.replay._prompts import TracePrompt
 
 MAX_POOLS = 64
-# The null block and one to use, and the core's limit.
+# The smallest pool has the null block and one more. The largest is the core's limit.
 MIN_POOL_BLOCKS, MAX_POOL_BLOCKS = 2, 1 << 26
 
 _NUM_USUAL_POOLS = 8
@@ -20,7 +20,7 @@ _SEPARATOR = re.compile(r"[,;]|\s(?=[\d.])")
 
 
 class PoolSize(NamedTuple):
-    """Tokens or bytes are as they were asked for, and hold a whole number of blocks."""
+    """A pool's size as it was asked for, in tokens or bytes, and the blocks that fit in it."""
 
     blocks: int
     tokens: int
@@ -37,8 +37,8 @@ def parse_pools(text: str, geometry: Geometry) -> list[PoolSize]:
     return sorted({_parse(size, geometry) for size in sizes})
 
 
-def usual_pools(prompts: Sequence[Prompt], geometry: Geometry) -> list[PoolSize]:
-    """Round sizes that double, each with room for the longest prompt, to where more is no use."""
+def usual_pools(prompts: Sequence[TracePrompt], geometry: Geometry) -> list[PoolSize]:
+    """The default sizes. They double, from room for the longest prompt to where more is no use."""
     if geometry.block_bytes is None:
         rounds = [1000**power << bit for power in range(1, 6) for bit in range(10)]
         sizes = [_of_tokens(num_tokens, geometry) for num_tokens in rounds]

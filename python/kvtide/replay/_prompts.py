@@ -6,15 +6,15 @@ from kvtide.replay._geometry import Geometry
 from kvtide.replay._trace import MAX_BLOCKS, Request, Trace, digest
 
 
-class Prompt(NamedTuple):
+class TracePrompt(NamedTuple):
     length: int
     hashes: list[bytes]
-    """One for each full block."""
+    """The hash of each full block."""
     num_cut: int = 0
-    """Tokens after `length`, which are not replayed."""
+    """The number of tokens after `length`, which are not replayed."""
 
 
-def hash_prompts(trace: Trace, geometry: Geometry) -> list[Prompt]:
+def hash_prompts(trace: Trace, geometry: Geometry) -> list[TracePrompt]:
     unit, block_size = trace.tokens_per_id, geometry.block_size
     if (num_blocks := trace.num_tokens // block_size) > MAX_BLOCKS:
         raise ValueError(
@@ -44,5 +44,5 @@ def hash_prompts(trace: Trace, geometry: Geometry) -> list[Prompt]:
             hashes = request.prefixes[stride - 1 : length // unit : stride]
         else:
             hashes = [hash_at(request, end) for end in range(block_size, length + 1, block_size)]
-        prompts.append(Prompt(length, hashes, request.num_tokens - length))
+        prompts.append(TracePrompt(length, hashes, request.num_tokens - length))
     return prompts

@@ -24,7 +24,7 @@ class RowError(ValueError):
 
 
 def read_rows(file: io.BufferedReader) -> Iterator[tuple[int, object]]:
-    """Streams, and never seeks, so `file` may be a pipe. It may be gzipped."""
+    """Streams a file's rows. It never seeks, so the file may be a pipe. It may be gzipped."""
     try:
         yield from _values(_text(file))
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:

@@ -7,11 +7,11 @@ from kvtide.replay._engine import Engine
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._optimum import Optimum
 from kvtide.replay._pools import PoolSize
-from kvtide.replay._prompts import Prompt
+from kvtide.replay._prompts import TracePrompt
 
 POLICIES = ("lru", "adaptive")
 
-# More than a request takes of one group, besides a block for each hash.
+# This exceeds the blocks that a request takes in one group, besides one for each hash.
 _SPARE_BLOCKS = 4
 
 
@@ -45,17 +45,17 @@ class Sweep:
 
 
 def sweep(
-    prompts: Sequence[Prompt],
+    prompts: Sequence[TracePrompt],
     geometry: Geometry,
     sizes: Sequence[PoolSize],
     advance: Callable[[int], None],
 ) -> Sweep:
-    """`advance` counts each request, under each policy, in each pool."""
+    """Replays a trace under each policy in each pool. `advance` counts the requests replayed."""
     total, whole = _num_tokens(prompts), Optimum(prompts, geometry.block_size)
     needs = [geometry.blocks_held(prompt.length) for prompt in prompts]
 
     def try_pool(size: PoolSize) -> Pool:
-        num_usable = size.blocks - 1  # All but the null block.
+        num_usable = size.blocks - 1  # The optimum can use every block but the null block.
         served = [it for it, need in zip(prompts, needs, strict=True) if need <= num_usable]
         num_refused = len(prompts) - len(served)
         optimum = Optimum(served, geometry.block_size) if num_refused else whole
@@ -86,14 +86,14 @@ def sweep(
         prompt_tokens=total,
         block_size=geometry.block_size,
         block_bytes=geometry.block_bytes,
-        groups=[group.kind for group in geometry.groups],
+        groups=[group.kind.name for group in geometry.groups],
         max_hit_rate=whole.max_hit_tokens / total,
         pools=[try_pool(size) for size in sizes],
     )
 
 
 def _run(
-    prompts: Sequence[Prompt],
+    prompts: Sequence[TracePrompt],
     geometry: Geometry,
     num_blocks: int,
     policy: str,
@@ -109,5 +109,5 @@ def _run(
     return num_hit, engine.missed_tokens
 
 
-def _num_tokens(prompts: Sequence[Prompt]) -> int:
+def _num_tokens(prompts: Sequence[TracePrompt]) -> int:
     return sum(prompt.length + prompt.num_cut for prompt in prompts)

@@ -8,7 +8,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvtide.replay._fields import first_key, identifier, moment, show, whole_number
+from kvtide.replay._fields import first_key, identifier, show, timestamp, whole_number
 from kvtide.replay._rows import MAX_CHARACTERS, RowError, read_rows
 
 TOKENS_PER_ID = 512
@@ -131,7 +131,7 @@ def _parse_row(line: int, value: object, block_size: int, prefixes: Prefixes) ->
     output, time = fields.get("output_length"), fields.get("timestamp")
     num_output = whole_number("output_length", output or 0, 0, MAX_PROMPT_TOKENS)
     request = Request(length, num_output, prefixes.of(parts))
-    return _Row(line, None if time is None else moment(time), key != "hash_ids", request)
+    return _Row(line, None if time is None else timestamp(time), key != "hash_ids", request)
 
 
 def _spellings(ids: list[object]) -> list[bytes]:
@@ -157,7 +157,7 @@ def _require_alike(row: _Row, first: _Row) -> None:
 
 
 def _fit_ids(rows: Sequence[_Row], unit: int) -> None:
-    """Either every prompt's partly filled last block has an id, or none has."""
+    """Checks the ids against the lengths. All partly filled last blocks have an id, or none has."""
     misfits = min(
         [row for row in rows if len(row.request.prefixes) != -(-row.request.num_tokens // unit)],
         [row for row in rows if len(row.request.prefixes) != row.request.num_tokens // unit],
@@ -177,7 +177,7 @@ def _fit_ids(rows: Sequence[_Row], unit: int) -> None:
 
 def _advice(requests: Sequence[Request], num_misfits: int) -> str:
     counts = [(request.num_tokens, len(request.prefixes)) for request in requests]
-    # The units under which each length, rounded up or else down, takes its number of ids.
+    # These are the tokens per id that would fit every row, with lengths rounded up or else down.
     rounded_up = range(
         max(-(-length // n) if n else MAX_PROMPT_TOKENS + 1 for length, n in counts),
         min((length - 1) // (n - 1) if n > 1 else MAX_PROMPT_TOKENS for length, n in counts) + 1,
@@ -194,7 +194,7 @@ def _advice(requests: Sequence[Request], num_misfits: int) -> str:
 
 
 def _roundest(units: range) -> int:
-    """The least power of two among them, or else the one with the most factors of two."""
+    """The least power of two in a range, or else its number with the most factors of two."""
     steps = [1 << bit for bit in range(MAX_PROMPT_TOKENS.bit_length())]
     multiples = [-(-units.start // step) * step for step in reversed(steps)]
     return next(it for it in steps + multiples if it in units)

@@ -57,7 +57,7 @@ class Engine:
             block_size=self.block_size,
             max_model_len=self.max_model_len,
             has_prefix_caching=config.cache_config.enable_prefix_caching,
-            is_merging=self.is_kvtide and self.scheduler.kv_cache_manager.is_merging,
+            uses_dedup=self.is_kvtide and self.scheduler.kv_cache_manager.uses_dedup,
             has_gdn_layers=any(self.ask_workers(_probes.has_gdn_layers)),
             can_draft=self._is_tiny or self.num_drafts > 0,
             pipeline_stages=config.parallel_config.pipeline_parallel_size,

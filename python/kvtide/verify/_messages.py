@@ -63,7 +63,7 @@ class Started:
     block_size: int
     max_model_len: int
     has_prefix_caching: bool
-    is_merging: bool
+    uses_dedup: bool
     has_gdn_layers: bool
     can_draft: bool
     pipeline_stages: int

@@ -33,8 +33,8 @@ def _needs_prefix_caching(engine: Started) -> str | None:
     return None if engine.has_prefix_caching else "prefix caching is off"
 
 
-def _needs_merging(engine: Started) -> str | None:
-    if engine.is_merging:
+def _needs_dedup(engine: Started) -> str | None:
+    if engine.uses_dedup:
         return None
     if engine.user_options.get("dedup") is False:
         return '"dedup" is false'
@@ -66,7 +66,7 @@ ROWS = (
     Row("cold", _FIXED, _scenarios.cold),
     Row("hit", _FIXED, _scenarios.hit, _needs_prefix_caching),
     Row("preemption", _FIXED, _scenarios.preemption),
-    Row("dedup", _FIXED, _scenarios.dedup, _needs_merging),
+    Row("dedup", _FIXED, _scenarios.dedup, _needs_dedup),
     Row("elastic", _ELASTIC, _scenarios.elastic, _needs_elastic_memory, _declines_elastic_memory),
     Row("gdn", _KERNELS, _scenarios.gdn, _needs_kernels),
 )

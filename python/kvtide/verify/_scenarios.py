@@ -113,17 +113,17 @@ def dedup(engine: Engine) -> str:
 def elastic(engine: Engine) -> str:
     """The cache outgrows `min`, is limited to it while requests decode, and grows again."""
     records, _ = _native.list_engines()
-    floor = max(it["min_bytes"] for it in records)
-    peak = _outgrow(engine, floor)
+    min_bytes = max(it["min_bytes"] for it in records)
+    peak = _outgrow(engine, min_bytes)
 
     for record in records:
         _native.set_limit(record["seat"], record["min_bytes"])
     for _ in range(_MOST_ROUNDS):
         engine.generate([engine.prompt(engine.block_size - 2)], 6)
-        if (low := _mapped_bytes(engine)) <= floor:
+        if (low := _mapped_bytes(engine)) <= min_bytes:
             break
     else:
-        raise UnprovenError(f"{format_size(low)} stayed mapped, over {format_size(floor)}")
+        raise UnprovenError(f"{format_size(low)} stayed mapped, over {format_size(min_bytes)}")
 
     for record in records:
         _native.set_limit(record["seat"], None)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from kvtide import __version__
-from kvtide.vllm import _compat, _cpu, _patches
+from kvtide.vllm import _compat, _cpu, _install
 from kvtide.vllm._compat.features import BACKEND, FEATURES
 
 _REINSTALL_VLLM = f"Run `{_compat.install_command()} --force-reinstall`."
@@ -17,7 +17,7 @@ class Finding:
     subject: str
     detail: str
     remedy: str | None = None
-    """What to do, if this is a problem."""
+    """The advice to print, if this finding is a problem."""
 
 
 def diagnose() -> Iterator[Finding]:
@@ -59,7 +59,7 @@ def _version(package: str) -> str:
         return f"no {package}"
 
 
-# Each of these returns its detail and its remedy.
+# Each check below returns its finding's detail and remedy.
 
 
 def _check_device() -> tuple[str, str | None]:
@@ -84,7 +84,7 @@ def _check_plugin() -> tuple[str, str | None]:
 
     load_general_plugins()  # type: ignore[no-untyped-call]
     # Building vLLM's parser to look for the flag would need a device.
-    if _patches.has_installed_flag():
+    if _install.has_hooked_config():
         return "loads, and adds --kv-cache-backend", None
     remedy = _remedy_if_excluded("kvtide") or "Reinstall kvtide in the environment that has vLLM."
     return "vLLM does not load it", remedy

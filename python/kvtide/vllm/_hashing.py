@@ -13,12 +13,12 @@ from kvtide._native import MAX_HASHED_TOKENS, hash_blocks
 
 logger = init_logger("vllm.kvtide")
 
-# Returns the hashes of the full blocks that `request.block_hashes` does not cover yet.
+# A hasher returns the hashes of the full blocks that `request.block_hashes` does not cover yet.
 RequestHasher = Callable[[Request], list[bytes]]
 
 _RUST_ALGORITHMS = ("sha256", "sha256_cbor")
 
-# Both sides of each point where pickle or CBOR changes the width of an integer.
+# These tokens lie on both sides of each point where pickle or CBOR widens an integer.
 _PROBE_TOKENS = [0, 23, 24, 255, 256, 65_535, 65_536, 2**31 - 1]
 
 
@@ -77,7 +77,7 @@ class _Prefix:
         self.num_tokens = min(num_tokens, request.num_tokens)
 
     def __getattr__(self, name: str) -> Any:
-        # Kept once read, as the hasher reads the same few attributes for every block.
+        # An attribute is kept once read, as the hasher reads the same few for every block.
         value = vars(self)[name] = getattr(self._request, name)
         return value
 

@@ -4,22 +4,20 @@
 front end takes them out before any logger sees that map.
 """
 
-import functools
 import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from prometheus_client import REGISTRY
-from vllm import envs
-from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerManager
+from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
 
-from kvtide.vllm import _patches
+from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._compat import releases
-from kvtide.vllm._scheduler import Scheduler
 
-_MARK = "kvtide:"
+# The prefixes of a figure's key in the statistics, and of its metric's name.
+_KEY_PREFIX = "kvtide:"
 _PREFIX = "vllm:kvtide_"
 _SECONDS_BETWEEN_REPORTS = 0.1
 
@@ -35,25 +33,11 @@ _COUNTERS = {
 _MAP_SECONDS_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 1)
 
 
-@functools.cache
-def install() -> None:
-    # The Rust front end would not know to take the figures out.
-    if not envs.VLLM_USE_RUST_FRONTEND:
-        _patches.filter_engine_attribute("scheduler", _report)
-        _patches.filter_assignments(StatLoggerManager, "stat_loggers", _listen)
-
-
-def _report(engine: object, scheduler: object) -> object:
-    if isinstance(scheduler, Scheduler) and scheduler.collect_stats:
-        _patches.wrap(scheduler, "make_stats", _Reporter(scheduler).make_stats)
-    return scheduler
-
-
-class _Reporter:
+class Reporter:
     """The engine's side. Counts travel as increments, since several front ends may share them."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, config = scheduler, scheduler.kv_cache_config
+    def __init__(self, manager: CacheManager) -> None:
+        self._manager, config = manager, manager.kv_cache_config
         self._pool_bytes = releases.pool_bytes(config)
         self._block_bytes = self._pool_bytes // config.num_blocks
         self._sent = Counter[str]()
@@ -63,16 +47,18 @@ class _Reporter:
         self, stock: Callable[..., SchedulerStats], *args: Any, **kwargs: Any
     ) -> SchedulerStats:
         stats, now = stock(*args, **kwargs), time.monotonic()
-        # With nothing running, these may be the last for a long time.
+        # With nothing running, these statistics may be the last for a long time.
         if now >= self._next_report or not stats.num_running_reqs:
             self._next_report = now + _SECONDS_BETWEEN_REPORTS
             figures = self._figures().items()
-            stats.num_kv_fetch_reqs_by_stage.update((_MARK + name, it) for name, it in figures)
+            stats.num_kv_fetch_reqs_by_stage.update(
+                (_KEY_PREFIX + name, it) for name, it in figures
+            )
         return stats
 
     def _figures(self) -> dict[str, int]:
-        manager, controller = self._scheduler.kv_cache_manager, self._scheduler._controller
-        core = manager._core
+        manager = self._manager
+        core, controller = manager.core, manager.controller
         totals = {"merged_blocks": manager.num_merged_blocks, "evicted_blocks": manager.num_evicted}
         totals |= {f"missed_tokens:{cause}": it for cause, it in manager.missed_tokens.items()}
         figures = {name: total - self._sent[name] for name, total in totals.items()}
@@ -81,17 +67,12 @@ class _Reporter:
             figures[f"map_ns:{len(figures)}"] = round(controller.map_seconds.popleft() * 1e9)
         return figures | {
             "mapped_bytes": controller.mapped_bytes if controller else self._pool_bytes,
-            "in_use_bytes": core.num_held * self._block_bytes,
-            "cached_bytes": (core.num_available - core.num_blank) * self._block_bytes,
+            "in_use_bytes": core.num_in_use * self._block_bytes,
+            "cached_bytes": core.num_evictable * self._block_bytes,
         }
 
 
-def _listen(manager: Any, loggers: list[Any]) -> list[Any]:
-    _patches.wrap(manager, "record", _Exporter(loggers).record)
-    return loggers
-
-
-class _Exporter:
+class Exporter:
     """The front end's side. It registers its metrics when the first figures arrive."""
 
     def __init__(self, loggers: list[Any]) -> None:
@@ -108,8 +89,8 @@ class _Exporter:
     ) -> None:
         if scheduler_stats is not None:
             carrier = scheduler_stats.num_kv_fetch_reqs_by_stage
-            for key in [key for key in carrier if key.startswith(_MARK)]:
-                self._export(engine_idx or 0, key.removeprefix(_MARK), carrier.pop(key))
+            for key in [key for key in carrier if key.startswith(_KEY_PREFIX)]:
+                self._export(engine_idx or 0, key.removeprefix(_KEY_PREFIX), carrier.pop(key))
         record_the_rest(scheduler_stats, iteration_stats, mm_cache_stats, engine_idx)
 
     def _export(self, engine: int, key: str, figure: int) -> None:
@@ -127,7 +108,10 @@ class _Exporter:
             metric.labels(*labels).observe(figure / 1e9)
 
     def _register(self) -> None:
-        """With the classes and labels of vLLM's own logger, which Ray Serve replaces."""
+        """Registers the metrics with the classes and labels of vLLM's logger.
+
+        Ray Serve replaces those classes with its own.
+        """
         stock = next(it for it in self._loggers if isinstance(it, PrometheusStatLogger))
         self._labels = stock.per_engine_labelvalues
         # Of several engines in one process, the latest has the names, as with vLLM's own.

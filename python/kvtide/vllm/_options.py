@@ -56,7 +56,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: object) -> Self:
-        """Check a mapping, or the JSON text of one."""
+        """Reads the options from a mapping or its JSON text, and checks them."""
         if isinstance(given, str):
             try:
                 given = json.loads(given)

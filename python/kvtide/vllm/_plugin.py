@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from kvtide.vllm import _patches
+from kvtide.vllm import _install
 from kvtide.vllm._options import BACKEND_KEY, BACKENDS, OPTIONS_KEY, Options, is_selected
 
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def register() -> None:
-    _patches.install_flag(add_flags=_add_flags, on_flags=_carry_flags, on_config=_apply_choice)
+    _install.hook_config(add_flags=_add_flags, on_flags=_carry_flags, on_config=_apply_choice)
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
@@ -86,7 +86,7 @@ def _apply_choice(config: "VllmConfig") -> None:
 
         select_kvtide(config)
     elif type(config.scheduler_config).__module__ == "kvtide.vllm._selection":
-        # It was copied from a config that chose kvtide.
+        # This config was copied from one that chose kvtide.
         from kvtide.vllm._selection import select_stock
 
         select_stock(config)

@@ -1,9 +1,9 @@
-"""Settings under which some request would never finish, or would finish wrong."""
+"""Refuses the settings under which some request would never finish, or would finish wrong."""
 
 from vllm.config import VllmConfig
 from vllm.utils.math_utils import cdiv
 
-from kvtide._layout import Layout
+from kvtide._core.layout import ChunkedLocal, Layout, SlidingWindow, State
 
 
 def require_progress(
@@ -24,7 +24,7 @@ def require_progress(
             f"{last_chunk} at once. Raise --long-prefill-token-threshold."
         )
     for group in layout.groups:
-        if group.kind == "state" and group.block_size <= num_drafts:
+        if isinstance(group.kind, State) and group.block_size <= num_drafts:
             raise ValueError(
                 f"{num_drafts} speculative tokens can cross two boundaries between blocks of "
                 f"{group.block_size}, and vLLM saves the recurrent state at only one. Raise "
@@ -33,9 +33,9 @@ def require_progress(
     transfer = config.kv_transfer_config
     rewinds = transfer is not None and transfer.kv_load_failure_policy == "recompute"
     # With several groups, vLLM starts such a request afresh.
-    if rewinds and len(layout.groups) == 1 and layout.groups[0].max_held is not None:
+    if rewinds and len(layout.groups) == 1 and layout.groups[0].max_blocks_per_request is not None:
         raise ValueError(
-            f"After a failed load vLLM would resume this model's {layout.groups[0].kind} layers "
+            f"After a failed load vLLM would resume the {layout.groups[0].kind.name} layers "
             'from blocks that they never loaded. Set "kv_load_failure_policy" to "fail".'
         )
 
@@ -47,8 +47,8 @@ def safe_step_budget(config: VllmConfig, layout: Layout) -> int:
     """
     scheduler, lookahead = config.scheduler_config, config.num_lookahead_tokens
     longest = config.model_config.max_model_len
-    windows = [it for it in layout.groups if it.kind in ("sliding window", "chunked local")]
-    peak = sum(it.max_held or cdiv(longest, it.block_size) for it in layout.groups)
+    windows = [it for it in layout.groups if isinstance(it.kind, SlidingWindow | ChunkedLocal)]
+    peak = sum(it.max_blocks_per_request or cdiv(longest, it.block_size) for it in layout.groups)
     overhang = sum(cdiv(lookahead, it.block_size) for it in windows)
     is_tight = (
         overhang and scheduler.enable_chunked_prefill and peak + overhang >= layout.num_blocks

@@ -2,32 +2,27 @@
 
 import time
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVEventBatch
 from vllm.logger import init_logger
-from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
 
 from kvtide import __version__
-from kvtide.vllm import _compat, _patches, _remaps
+from kvtide._core.layout import Rswa
+from kvtide.vllm import _compat, _install
+from kvtide.vllm._cache import remaps
+from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._compat import features, releases
-from kvtide.vllm._manager import CacheManager
 from kvtide.vllm._options import Options
 from kvtide.vllm._progress import require_progress, safe_step_budget
 from kvtide.vllm._support import require_supported_config
-
-# An optional feature's module is imported only once its checks have passed.
-if TYPE_CHECKING:
-    from kvtide.vllm._elastic.controller import Controller
-    from kvtide.vllm._hashing import RequestHasher
 
 # vLLM shows only the loggers under its own name.
 logger = init_logger("vllm.kvtide")
@@ -37,13 +32,12 @@ class Scheduler(scheduler.Scheduler):
     """vLLM's scheduler on kvtide's cache. Takes the same arguments."""
 
     kv_cache_manager: CacheManager  # type: ignore[assignment]
-    _controller: "Controller | None" = None
     _session_to_preempt: Request | None = None
 
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         _compat.require_features(vllm_config)
         require_supported_config(vllm_config)
-        with _patches.building_manager_with(partial(_build_manager, vllm_config)):
+        with _install.building_manager_with(partial(_build_manager, vllm_config)):
             super().__init__(vllm_config, *args, **kwargs)
         if not isinstance(self.kv_cache_manager, CacheManager):
             raise ValueError(
@@ -61,9 +55,9 @@ class Scheduler(scheduler.Scheduler):
         self.need_mamba_block_aligned_split |= self.has_mamba_layers and self.num_spec_tokens > 0
         if self.connector is not None:
             name = type(self.connector).__name__
-            self.kv_cache_manager.stop_merging(f"{name} keeps block ids that would go stale")
-        _patches.filter_engine_attribute("scheduler", _equip_workers)
-        _patches.filter_engine_attribute("request_block_hasher", _choose_hasher)
+            self.kv_cache_manager.disable_dedup(f"{name} keeps block ids that would go stale")
+        # An engine can name this class as its `scheduler_cls`, without the flag.
+        _install.hook_engine_and_workers()
         logger.info(
             "kvtide %s is the KV cache backend: %d blocks of %d tokens, prefix caching %s, "
             "scheduler %s, options %s",
@@ -80,31 +74,32 @@ class Scheduler(scheduler.Scheduler):
         is_new = request.request_id not in self.requests
         super().add_request(request)
         if is_new:
-            self.kv_cache_manager.expect(request)
+            self.kv_cache_manager.enqueue(request)
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         # The checks here run at every step, so they are inline and cost no call.
+        manager = self.kv_cache_manager
         if self._session_to_preempt is not None:
             self._preempt_waiting_session(self._session_to_preempt)
-        if self._controller is not None:
-            self._controller.before_step(len(self.running))
+        if manager.controller is not None:
+            manager.controller.before_step(len(self.running))
         output = super().schedule(throttle_prefills)
-        if self.kv_cache_manager.has_refused_admission:
-            self.kv_cache_manager.has_refused_admission = False
+        if manager.has_refused_admission:
+            manager.has_refused_admission = False
             self._choose_session_to_preempt()
-        if (moment := self.kv_cache_manager._core.moment_to_answer) is not None:
-            self.kv_cache_manager.send_remaps_with(output, moment)
+        if (step_id := manager.core.step_to_ack) is not None:
+            manager.send_remaps_with(output, step_id)
         return output
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: Any
     ) -> Any:
-        if (rider := getattr(scheduler_output, _remaps.RIDER, None)) is not None:
-            self.kv_cache_manager.acknowledge(rider.moment)
+        if (metadata := getattr(scheduler_output, remaps.METADATA, None)) is not None:
+            self.kv_cache_manager.core.ack(metadata.step_id)
         return super().update_from_output(scheduler_output, model_runner_output)
 
     def publish_events(self) -> None:
-        """For changes made while the engine is idle. vLLM publishes only after a step."""
+        """Publishes the KV events of an idle engine. vLLM itself does so only after a step."""
         if self.enable_kv_cache_events:
             events = self.kv_cache_manager.take_events()
             if self.connector is not None:
@@ -129,8 +124,10 @@ class Scheduler(scheduler.Scheduler):
         num_new_local_computed_tokens: int = 0,
         num_external_computed_tokens: int = 0,
     ) -> int:
-        settled = request.num_computed_tokens - request.num_in_flight_tokens
-        if num_new_tokens <= 0 or settled >= max(request.num_prompt_tokens, request.num_tokens - 1):
+        confirmed = request.num_computed_tokens - request.num_in_flight_tokens
+        if num_new_tokens <= 0 or confirmed >= max(
+            request.num_prompt_tokens, request.num_tokens - 1
+        ):
             return num_new_tokens
         hit = num_new_local_computed_tokens + num_external_computed_tokens
         start = request.num_computed_tokens + hit
@@ -159,10 +156,10 @@ class Scheduler(scheduler.Scheduler):
         if self.num_hash_lookahead_tokens:
             return False
         # R-SWA has freed the blocks of output tokens that it would now read as prompt.
-        return all(it.kind != "prompt and window" for it in self.kv_cache_manager.layout.groups)
+        return not any(isinstance(it.kind, Rswa) for it in self.kv_cache_manager.layout.groups)
 
     def _free_session_blocks(self, session: Request) -> None:
-        """Make a session's next turn start from a prefix hit, as a preempted request does."""
+        """Makes a session's next turn start from a prefix hit, as a preempted request does."""
         if self.aux_output_connector is not None:
             self.aux_output_connector.request_finished(session)
         self._free_request_blocks(session)
@@ -172,7 +169,7 @@ class Scheduler(scheduler.Scheduler):
         self.reset_preempted_req_ids.add(session.request_id)
 
     def _choose_session_to_preempt(self) -> None:
-        """Pick the last queued session that has both blocks and its next turn, if nothing runs.
+        """Picks the last queued session that has both blocks and its next turn, if nothing runs.
 
         vLLM preempts only running requests, so such sessions could wait for each other for ever.
         """
@@ -183,7 +180,7 @@ class Scheduler(scheduler.Scheduler):
                 self._idle_step = None
 
     def _preempt_waiting_session(self, session: Request) -> None:
-        """Preempt the chosen session as a step begins, so that this step tells the workers."""
+        """Preempts the chosen session as a step begins, so that this step tells the workers."""
         self._session_to_preempt = None
         if not session.is_finished():
             self.kv_holding_waiting.remove_request(session)
@@ -193,7 +190,7 @@ class Scheduler(scheduler.Scheduler):
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         # The victim may already have a chunk in the step being built, which now will never run.
         self.kv_cache_manager.withdraw_unwritten(request)
-        self.kv_cache_manager.expect(request)
+        self.kv_cache_manager.enqueue(request)
         self._sessions_with_blocks.discard(request)
         super()._preempt_request(request, *args, **kwargs)
 
@@ -209,12 +206,6 @@ class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):
     """vLLM's asynchronous scheduler on kvtide's cache. Takes the same arguments."""
 
 
-def blocks_for_a_step(scheduler: Scheduler) -> list[int]:
-    """For each group, the blocks that a step's tokens can fill."""
-    groups = scheduler.kv_cache_manager.layout.groups
-    return [cdiv(scheduler.max_num_scheduled_tokens, group.block_size) for group in groups]
-
-
 def _is_last_turn(session: Request) -> bool:
     """Whether the client has closed the session, which vLLM queues as `None`."""
     return bool(session.streaming_queue and session.streaming_queue[0] is None)
@@ -227,30 +218,7 @@ def _build_manager(
         if kind := features.LAYER_KINDS.get(group.manager_cls.__name__):
             _compat.require(kind, config.additional_config)
     if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
-        from kvtide.vllm._events import AnnouncingManager
+        from kvtide.vllm._cache.events import EventManager
 
-        return AnnouncingManager(config, kv_cache_config, **others)
+        return EventManager(config, kv_cache_config, **others)
     return CacheManager(config, kv_cache_config, **others)
-
-
-def _equip_workers(engine: EngineCore, scheduler: object) -> object:
-    """A worker that ignored a remap would read freed blocks, so every one of them must agree."""
-    if isinstance(scheduler, Scheduler) and scheduler.kv_cache_manager.is_merging:
-        for reason in filter(None, engine.model_executor.collective_rpc(_remaps.equip)):
-            scheduler.kv_cache_manager.stop_merging(reason)
-    return scheduler
-
-
-def _choose_hasher(engine: EngineCore, stock: "RequestHasher | None") -> "RequestHasher | None":
-    if stock is None or not isinstance(engine.scheduler, Scheduler):
-        return stock
-    if not _compat.can_run(features.HASHING, engine.vllm_config.additional_config):
-        return stock
-    from kvtide.vllm._hashing import hash_in_rust
-
-    return hash_in_rust(
-        stock,
-        engine.vllm_config.cache_config.prefix_caching_hash_algo,
-        engine.scheduler.hash_block_size,
-        engine.scheduler.num_hash_lookahead_tokens,
-    )

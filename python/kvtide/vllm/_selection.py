@@ -2,35 +2,19 @@
 
 import copy
 import functools
-from typing import Any
 
 from vllm.config import SchedulerConfig, VllmConfig
 from vllm.v1.core.sched import async_scheduler, prefix_lm_scheduler, scheduler
 from vllm.v1.core.sched.interface import SchedulerInterface
-from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from kvtide.vllm import _compat, _patches
-from kvtide.vllm._compat import features
+from kvtide.vllm import _install
 from kvtide.vllm._gdn import choice as gdn
-from kvtide.vllm._options import Options, is_selected
 from kvtide.vllm._scheduler import AsyncScheduler, Scheduler
 from kvtide.vllm._support import require_supported_config
 
-
-def _on_worker_created(wrapper: Any, worker: object) -> object:
-    chosen = wrapper.vllm_config.additional_config
-    if is_selected(chosen) and Options.of(chosen).is_elastic:
-        # A worker on another host may have another vLLM.
-        _compat.require(features.ELASTIC, chosen)
-        from kvtide.vllm._elastic.worker import install
-
-        install(wrapper)
-    return worker
-
-
 # A worker is sent a finished config, so nothing chooses kvtide again in its process. But to
 # unpickle that config is to import this module.
-_patches.filter_assignments(WorkerWrapperBase, "worker", _on_worker_created)
+_install.hook_engine_and_workers()
 
 
 class KvtideSchedulerConfig(SchedulerConfig):
@@ -50,16 +34,9 @@ class KvtideSchedulerConfig(SchedulerConfig):
 def select_kvtide(config: VllmConfig) -> None:
     require_supported_config(config)
     _retype_scheduler_config(config, KvtideSchedulerConfig)
-    gdn.install(config)
-    if _compat.can_run(features.METRICS, config.additional_config):
-        from kvtide.vllm import _metrics
-
-        _metrics.install()
-    if Options.of(config.additional_config).is_elastic:
-        from kvtide.vllm._elastic import engine as elastic
-
-        elastic.install()
-    # Refuse a scheduler that cannot work now, not after the weights have loaded.
+    gdn.require_supported_config(config)
+    _install.hook_front_end(config.additional_config)
+    # This refuses a scheduler that cannot work now, and not after the weights have loaded.
     config.scheduler_config.get_scheduler_cls()
 
 

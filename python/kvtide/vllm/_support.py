@@ -84,7 +84,7 @@ def refuse_elastic(reason: str) -> NoReturn:
 
 
 def _connectors(transfer: KVTransferConfig | None) -> Iterator[_Connector]:
-    """A `MultiConnector` stands for its children."""
+    """The configured connectors, with a `MultiConnector` replaced by its children."""
     if transfer is None or transfer.kv_connector is None:
         return
     kind, extra = (
@@ -103,7 +103,7 @@ def _require_supported_connectors(transfer: KVTransferConfig) -> None:
     connectors = list(_connectors(transfer))
     for connector in connectors:
         _require_supported_connector(*connector)
-    # It stores blocks in the step that loads them, and fails if they then lose their hashes.
+    # That connector stores blocks in the step that loads them, and fails if they lose their hashes.
     has_simple = any("SimpleCPUOffloadConnector" in it.lineage for it in connectors)
     others = [it.name for it in connectors if it.lineage.isdisjoint(_LOAD_IN_THE_BACKGROUND)]
     if has_simple and others and transfer.kv_load_failure_policy == "recompute":

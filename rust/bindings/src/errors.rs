@@ -22,7 +22,7 @@ pub fn exception(error: Error) -> PyErr {
         Error::PrefixNotCached { .. } | Error::NotYetWritten => {
             PrefixNotCachedError::new_err(message)
         }
-        Error::BlocksHeld(_) | Error::BlockShared(_) => BlocksInUseError::new_err(message),
+        Error::BlocksInUse(_) | Error::BlockShared(_) => BlocksInUseError::new_err(message),
         Error::Corrupt(_) => IntegrityError::new_err(message),
     }
 }

@@ -50,22 +50,22 @@ impl Account {
         py.detach(|| self.0.mapped())
     }
 
-    #[pyo3(signature = (floor, ceiling, overhead, capacity, stride=0))]
-    fn set_terms(
+    #[pyo3(signature = (min, max, overhead, capacity, min_growth=0))]
+    fn set_quota(
         &self,
         py: Python<'_>,
-        floor: u64,
-        ceiling: u64,
+        min: u64,
+        max: u64,
         overhead: u64,
         capacity: u64,
-        stride: u64,
+        min_growth: u64,
     ) -> PyResult<()> {
         let quota = Quota {
-            min: floor,
-            max: ceiling,
+            min,
+            max,
             overhead,
             capacity,
-            min_growth: stride,
+            min_growth,
         };
         py.detach(|| self.0.set_quota(quota)).map_err(exception)
     }
@@ -74,7 +74,7 @@ impl Account {
         py.detach(|| self.0.charge(n))
     }
 
-    fn room(&self, py: Python<'_>) -> u64 {
+    fn max_charge(&self, py: Python<'_>) -> u64 {
         py.detach(|| self.0.max_charge())
     }
 
@@ -97,23 +97,23 @@ impl Account {
         py.detach(|| self.0.target())
     }
 
-    fn hold(&self, py: Python<'_>, reclaim: bool) -> PyResult<()> {
+    fn lock_device(&self, py: Python<'_>, reclaim: bool) -> PyResult<()> {
         Ok(py.detach(|| self.0.lock_device(reclaim))?)
     }
 
-    fn release_hold(&self, py: Python<'_>) {
+    fn unlock_device(&self, py: Python<'_>) {
         py.detach(|| self.0.unlock_device());
     }
 
-    fn is_held(&self, py: Python<'_>) -> bool {
+    fn is_frozen(&self, py: Python<'_>) -> bool {
         py.detach(|| self.0.is_frozen())
     }
 
-    fn is_first_to_hold(&self, py: Python<'_>) -> bool {
+    fn owns_lock(&self, py: Python<'_>) -> bool {
         py.detach(|| self.0.owns_lock())
     }
 
-    fn neighbours_spare(&self, py: Python<'_>) -> u64 {
+    fn reclaimable(&self, py: Python<'_>) -> u64 {
         py.detach(|| self.0.reclaimable())
     }
 
@@ -173,11 +173,11 @@ fn row<'py>(py: Python<'py>, member: &ledger::Member) -> PyResult<Bound<'py, PyD
     Ok(row)
 }
 
-/// Limits a member, or lifts its limit. `seat` is the member's id, from `list_engines`.
+/// Limits a member, or lifts its limit. `list_engines` gives its id under the key `seat`.
 #[pyfunction]
-#[pyo3(signature = (seat, limit))]
-pub fn set_limit(py: Python<'_>, seat: &str, limit: Option<u64>) -> PyResult<()> {
+#[pyo3(signature = (member_id, limit))]
+pub fn set_limit(py: Python<'_>, member_id: &str, limit: Option<u64>) -> PyResult<()> {
     let folder = default_folder();
-    py.detach(|| ledger::set_limit(&folder, seat, limit))
+    py.detach(|| ledger::set_limit(&folder, member_id, limit))
         .map_err(exception)
 }

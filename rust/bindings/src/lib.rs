@@ -8,11 +8,11 @@ mod hashing;
 mod layout;
 mod ledger;
 mod manager;
+mod messages;
+mod page_table;
 mod pool;
-mod remap;
 mod reservation;
 mod split;
-mod tuples;
 
 #[pyo3::pymodule]
 mod _native {
@@ -21,11 +21,9 @@ mod _native {
     #[pymodule_export]
     use crate::ledger::{Account, list_engines, set_limit};
     #[pymodule_export]
-    use crate::manager::{Bookmark, DetachedBlocks, Manager};
+    use crate::manager::{DeferredFree, LookupCursor, Manager};
     #[pymodule_export]
-    use crate::pool::BlockPool;
-    #[pymodule_export]
-    use crate::remap::Remap;
+    use crate::pool::{BlockPool, Remap};
     #[pymodule_export]
     use crate::reservation::{Footprint, Reservation, page_size};
     #[pymodule_export]

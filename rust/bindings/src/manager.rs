@@ -1,36 +1,35 @@
-//! The cache as vLLM's scheduler drives it: several groups, and one crossing for a request's step.
+//! The cache as vLLM's scheduler drives it. One request's step crosses into Rust only once.
 
 use std::collections::HashSet;
 
-use kvtide_core::{BlockId, Cache, Demand, Detached, Hint, Moment, Remap};
+use kvtide_core::{AllocRequest, BlockId, Cache, Ending, GroupId, StepId};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
 use crate::arguments::{BlockIds, Count, Hash, Hashes};
 use crate::errors::{InvalidArgumentError, OrRaise};
 use crate::layout::LayoutArgument;
-use crate::tuples::{
-    ChangeResult, CheckpointResult, LabelResult, PromptArgument, RemapResult, StateResult,
-    StepArgument, change, grant, label, prompt, state, step, tuples,
-};
+use crate::messages::{self, HintArgument, Message, PromptArgument, StepArgument, each};
 
-/// Private to `kvtide`. Each method is the core's of the same name.
+type Messages<'py> = Vec<Bound<'py, PyAny>>;
+
+/// The core's `Cache`, private to `kvtide`. The core documents each method.
 #[pyclass(module = "kvtide._native")]
 pub struct Manager(Cache);
 
-/// Blocks that stay held until `Manager.release`.
+/// Blocks that stay in use until `Manager.finish_free`.
 #[pyclass(module = "kvtide._native")]
-pub struct DetachedBlocks(Option<Detached>);
+pub struct DeferredFree(Option<kvtide_core::DeferredFree>);
 
 /// What `Manager.estimate_hit` remembers of one request.
 #[pyclass(module = "kvtide._native")]
-pub struct Bookmark(kvtide_core::Bookmark);
+pub struct LookupCursor(kvtide_core::LookupCursor);
 
 #[pymethods]
-impl Bookmark {
+impl LookupCursor {
     #[new]
     fn new() -> Self {
-        Self(kvtide_core::Bookmark::default())
+        Self(kvtide_core::LookupCursor::default())
     }
 }
 
@@ -41,14 +40,26 @@ impl Manager {
         layout.build().map(Self)
     }
 
+    // The whole cache
+
     #[getter]
-    fn num_available(&self) -> usize {
-        self.0.num_available()
+    fn num_in_use(&self) -> usize {
+        self.0.usage().in_use
     }
 
     #[getter]
-    fn num_held(&self) -> usize {
-        self.0.num_held()
+    fn num_free(&self) -> usize {
+        self.0.usage().free()
+    }
+
+    #[getter]
+    fn num_empty(&self) -> usize {
+        self.0.usage().empty
+    }
+
+    #[getter]
+    fn num_evictable(&self) -> usize {
+        self.0.usage().evictable
     }
 
     #[getter]
@@ -74,94 +85,83 @@ impl Manager {
         by_cause.into_py_dict(py)
     }
 
-    /// The hit's blocks, its length in tokens, and its junction.
-    fn lookup<'py>(
-        &self,
-        py: Python<'py>,
-        hashes: Hashes<'_>,
-        max_tokens: Count,
-        length: Count,
-    ) -> PyResult<(Bound<'py, PyTuple>, usize, usize)> {
+    fn blocks_to_serve(&self, length: Count) -> usize {
+        self.0.layout().blocks_to_serve(length.0)
+    }
+
+    fn evict(&mut self, block_ids: BlockIds) -> PyResult<()> {
+        self.0.evict(&block_ids.0).or_raise()
+    }
+
+    fn reset(&mut self) -> PyResult<()> {
+        self.0.reset().or_raise()
+    }
+
+    fn record_events(&mut self) {
+        self.0.record_events();
+    }
+
+    fn take_events<'py>(&mut self, py: Python<'py>) -> PyResult<Messages<'py>> {
+        each(py, self.0.take_events(), messages::event)
+    }
+
+    fn check_integrity(&self) -> PyResult<()> {
+        self.0.check_integrity().or_raise()
+    }
+
+    // A request that waits
+
+    fn lookup<'py>(&self, hashes: Hashes<'py>, max_tokens: Count, length: Count) -> Message<'py> {
         let hit = self.0.lookup(&hashes, max_tokens.0, length.0).or_raise()?;
-        Ok((PyTuple::new(py, hit.blocks)?, hit.num_tokens, hit.junction))
+        messages::hit(hashes.py(), hit)
     }
 
     fn estimate_hit(
         &self,
         hashes: Hashes<'_>,
         max_tokens: Count,
-        last: &mut Bookmark,
+        cursor: &mut LookupCursor,
     ) -> PyResult<usize> {
-        self.0
-            .estimate_hit(&hashes, max_tokens.0, &mut last.0)
-            .or_raise()
+        (self.0.estimate_hit(&hashes, max_tokens.0, &mut cursor.0)).or_raise()
     }
 
-    fn expect(
+    fn any_unwritten(&self, block_ids: BlockIds) -> bool {
+        self.0.any_unwritten(&block_ids.0)
+    }
+
+    #[getter]
+    fn heeds_requests(&self) -> bool {
+        self.0.heeds_requests()
+    }
+
+    fn enqueue(
         &mut self,
         request_id: &str,
         hashes: Hashes<'_>,
         length: Count,
         priority: i16,
     ) -> PyResult<()> {
-        self.0
-            .expect(request_id, &hashes, length.0, priority)
-            .or_raise()
+        (self.0.enqueue(request_id, &hashes, length.0, priority)).or_raise()
     }
 
-    fn dismiss(&mut self, request_id: &str) {
-        self.0.dismiss(request_id);
+    fn dequeue(&mut self, request_id: &str) {
+        self.0.dequeue(request_id);
     }
 
-    fn hint(
-        &mut self,
-        request_id: &str,
-        priority: i16,
-        keep_until: Option<u64>,
-        releases: bool,
-        num_tokens: Option<Count>,
-    ) -> PyResult<()> {
-        let hint = Hint {
-            priority,
-            keep_until,
-            releases,
-            num_tokens: num_tokens.map(|count| count.0),
-        };
-        self.0.hint(request_id, hint).or_raise()
-    }
+    // A request that runs
 
-    fn expire(&mut self, now: u64) {
-        self.0.expire(now);
+    fn __contains__(&self, request_id: &str) -> bool {
+        self.0.contains(request_id)
     }
 
     fn split(&self, offer: StepArgument, prompt: PromptArgument, max_chunk: Count) -> usize {
-        self.0
-            .split(&step(offer), &self::prompt(prompt), max_chunk.0)
+        self.0.split(&offer.into(), &prompt.into(), max_chunk.0)
     }
 
-    fn begin_step(&mut self) {
-        self.0.begin_step();
-    }
-
-    #[getter]
-    fn moment_to_answer(&self) -> Option<u64> {
-        self.0.moment_to_answer().map(|moment| moment.0)
-    }
-
-    fn merge_in_step(&mut self, request_ids: HashSet<String>) -> Vec<RemapResult> {
-        let remaps = self.0.merge_in_step(|name| request_ids.contains(name));
-        let tuple = |(name, it): (_, Remap)| (name, it.group, it.column, it.blocks);
-        remaps.into_iter().map(tuple).collect()
-    }
-
-    fn end_step(&mut self, moment: u64) {
-        self.0.end_step(Moment(moment));
-    }
-
-    #[allow(clippy::too_many_arguments, reason = "the fields of a demand")]
+    #[allow(clippy::too_many_arguments, reason = "the fields of an AllocRequest")]
     #[pyo3(signature = (
-        request_id, hashes, step, prompt, num_reused, must_fit, headroom, reserved,
-        unzeroed_groups, keeps_own_blocks, is_uncounted = false
+        request_id, hashes, step, prompt, *, num_reused, must_fit, headroom = Count(0),
+        reserved = Count(0), unzeroed_groups = Vec::new(), skips_dedup = false, is_uncounted = false
     ))]
     fn allocate<'py>(
         &mut self,
@@ -174,21 +174,21 @@ impl Manager {
         headroom: Count,
         reserved: Count,
         unzeroed_groups: Vec<usize>,
-        keeps_own_blocks: bool,
+        skips_dedup: bool,
         is_uncounted: bool,
     ) -> PyResult<Option<Bound<'py, PyTuple>>> {
-        let demand = Demand {
-            step: self::step(step),
-            prompt: self::prompt(prompt),
+        let asked = AllocRequest {
+            step: step.into(),
+            prompt: prompt.into(),
             num_reused: num_reused.0,
             must_fit,
             headroom: headroom.0,
             reserved: reserved.0,
             unzeroed_groups: &unzeroed_groups,
-            keeps_own_blocks,
+            skips_dedup,
             is_uncounted,
         };
-        grant(hashes.py(), self.0.allocate(request_id, &demand, &hashes))
+        messages::new_blocks(hashes.py(), self.0.allocate(request_id, &asked, &hashes))
     }
 
     /// Advances, and then publishes as far as the step goes.
@@ -198,39 +198,32 @@ impl Manager {
         hashes: Hashes<'py>,
         step: StepArgument,
     ) -> PyResult<Option<Bound<'py, PyTuple>>> {
-        let step = self::step(step);
-        let granted = grant(hashes.py(), self.0.advance(request_id, &step))?;
-        if granted.is_some() {
+        let step = step.into();
+        let new_blocks = messages::new_blocks(hashes.py(), self.0.advance(request_id, &step))?;
+        if new_blocks.is_some() {
             self.publish(request_id, hashes, Count(step.end))?;
         }
-        Ok(granted)
+        Ok(new_blocks)
     }
 
     fn blocks_to_finish(&self, request_id: &str, step: StepArgument) -> usize {
-        self.0.blocks_to_finish(request_id, &self::step(step))
-    }
-
-    fn trim(&mut self, request_id: &str, num_settled: Count) -> PyResult<()> {
-        self.0.trim(request_id, num_settled.0).or_raise()
-    }
-
-    fn publish(
-        &mut self,
-        request_id: &str,
-        hashes: Hashes<'_>,
-        num_written: Count,
-    ) -> PyResult<()> {
-        self.0
-            .publish(request_id, num_written.0, &hashes)
-            .or_raise()
-    }
-
-    fn force_withdraw(&mut self, request_id: &str, num_written: Count) -> PyResult<()> {
-        self.0.force_withdraw(request_id, num_written.0).or_raise()
+        self.0.blocks_to_finish(request_id, &step.into())
     }
 
     fn blocks<'py>(&self, py: Python<'py>, request_id: &str) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, self.0.blocks(request_id).or_raise()?)
+    }
+
+    fn trim(&mut self, request_id: &str, num_confirmed: Count) -> PyResult<()> {
+        self.0.trim(request_id, num_confirmed.0).or_raise()
+    }
+
+    fn publish(&mut self, request_id: &str, hashes: Hashes<'_>, num_tokens: Count) -> PyResult<()> {
+        self.0.publish(request_id, num_tokens.0, &hashes).or_raise()
+    }
+
+    fn force_withdraw(&mut self, request_id: &str, num_written: Count) -> PyResult<()> {
+        self.0.force_withdraw(request_id, num_written.0).or_raise()
     }
 
     fn num_published(&self, request_id: &str) -> PyResult<usize> {
@@ -241,148 +234,170 @@ impl Manager {
         self.0.is_published(block_id.0).or_raise()
     }
 
-    fn take_blocks_to_zero(&mut self) -> Vec<BlockId> {
-        self.0.take_blocks_to_zero()
-    }
-
-    fn zero_from(&mut self, request_id: &str, position: Count) -> PyResult<()> {
-        self.0.zero_from(request_id, position.0).or_raise()
-    }
-
-    fn take_copies(&mut self) -> Option<(Vec<(BlockId, BlockId)>, DetachedBlocks)> {
-        let copies = self.0.take_copies()?;
-        Some((copies.pairs, DetachedBlocks(Some(copies.hold))))
-    }
-
-    fn take_checkpoints(&mut self) -> Option<(Vec<CheckpointResult>, DetachedBlocks)> {
-        let checkpoints = self.0.take_checkpoints()?;
-        Some((checkpoints.orders, DetachedBlocks(Some(checkpoints.hold))))
-    }
-
-    fn any_unwritten(&self, block_ids: BlockIds) -> bool {
-        self.0.any_unwritten(&block_ids.0)
-    }
-
-    /// Concludes, and then detaches.
-    fn detach(
+    #[pyo3(signature = (request_id, num_confirmed, is_complete, hint = None))]
+    fn defer_free(
         &mut self,
         request_id: &str,
-        num_settled: Count,
+        num_confirmed: Count,
         is_complete: bool,
-    ) -> PyResult<DetachedBlocks> {
-        (self.0.conclude(request_id, num_settled.0, is_complete)).or_raise()?;
-        Ok(DetachedBlocks(Some(self.0.detach(request_id).or_raise()?)))
+        hint: Option<HintArgument>,
+    ) -> PyResult<DeferredFree> {
+        let ending = Ending {
+            num_confirmed: num_confirmed.0,
+            is_complete,
+            hint: hint.map(Into::into).unwrap_or_default(),
+        };
+        let deferred = self.0.defer_free(request_id, ending).or_raise()?;
+        Ok(DeferredFree(Some(deferred)))
     }
 
-    fn release(&mut self, blocks: &mut DetachedBlocks) -> PyResult<()> {
-        let twice = || InvalidArgumentError::new_err("these blocks are already released");
-        self.0.release(blocks.0.take().ok_or_else(twice)?);
+    fn finish_free(&mut self, deferred: &mut DeferredFree) -> PyResult<()> {
+        let twice = || InvalidArgumentError::new_err("these blocks are already freed");
+        self.0.finish_free(deferred.0.take().ok_or_else(twice)?);
         Ok(())
     }
 
-    fn evict(&mut self, block_ids: BlockIds) -> PyResult<()> {
-        self.0.evict(&block_ids.0).or_raise()
+    // A step
+
+    fn begin_step(&mut self) {
+        self.0.begin_step();
     }
 
-    fn reset(&mut self) -> PyResult<()> {
-        self.0.reset().or_raise()
+    fn expire_ttl_pins(&mut self, now: u64) {
+        self.0.expire_ttl_pins(now);
     }
 
-    fn record_changes(&mut self) {
-        self.0.record_changes();
+    #[getter]
+    fn step_to_ack(&self) -> Option<u64> {
+        self.0.step_to_ack().map(|step| step.0)
     }
 
-    fn take_changes(&mut self) -> Vec<ChangeResult> {
-        self.0.take_changes().into_iter().map(change).collect()
+    fn remap_in_step<'py>(
+        &mut self,
+        py: Python<'py>,
+        request_ids: HashSet<String>,
+    ) -> PyResult<Messages<'py>> {
+        let patches = (self.0.dedup()).remap_in_step(|name| request_ids.contains(name));
+        each(py, patches, messages::row_patch)
     }
 
-    fn serve_connector(&mut self) -> PyResult<()> {
-        self.0.serve_connector().or_raise()
+    fn ack(&mut self, step_id: u64) {
+        self.0.ack(StepId(step_id));
     }
 
-    fn find(&self, hash: Hash, group: u16) -> PyResult<Option<BlockId>> {
-        self.0.find(&hash.0, group).or_raise()
+    fn take_blocks_to_zero(&mut self) -> Vec<BlockId> {
+        self.0.worker_ops().take_blocks_to_zero()
     }
 
-    fn label(&self, block_id: Count) -> PyResult<Option<LabelResult>> {
-        Ok(self.0.label(block_id.0).or_raise()?.map(label))
+    fn zero_from(&mut self, request_id: &str, position: Count) -> PyResult<()> {
+        (self.0.worker_ops().zero_from(request_id, position.0)).or_raise()
     }
 
-    fn lend(&mut self, block_ids: BlockIds) -> PyResult<()> {
-        self.0.lend(&block_ids.0).or_raise()
+    /// Each copy is a source and a destination, as in vLLM's `KVCacheBlockCopy`.
+    fn take_copies(&mut self) -> Option<(Vec<(BlockId, BlockId)>, DeferredFree)> {
+        let (copies, deferred) = self.0.worker_ops().take_copies()?;
+        let pairs = copies.iter().map(|it| (it.source, it.destination));
+        Some((pairs.collect(), DeferredFree(Some(deferred))))
     }
 
-    fn take_back(&mut self, block_ids: BlockIds) -> PyResult<()> {
-        self.0.take_back(&block_ids.0).or_raise()
+    fn take_checkpoints<'py>(
+        &mut self,
+        py: Python<'py>,
+    ) -> PyResult<Option<(Messages<'py>, DeferredFree)>> {
+        let Some((checkpoints, deferred)) = self.0.worker_ops().take_checkpoints() else {
+            return Ok(None);
+        };
+        let checkpoints = each(py, checkpoints, messages::checkpoint)?;
+        Ok(Some((checkpoints, DeferredFree(Some(deferred)))))
     }
 
-    fn take_saved_states(&mut self) -> Vec<(&str, StateResult)> {
-        let saved = self.0.take_saved_states().into_iter();
-        saved.map(|(name, it)| (name, state(it))).collect()
+    // A connector
+
+    fn enable_connector(&mut self) -> PyResult<()> {
+        self.0.connector().enable().or_raise()
     }
 
-    fn last_states(&self, request_id: &str, position: Count) -> PyResult<Vec<StateResult>> {
-        let states = self.0.last_states(request_id, position.0).or_raise()?;
-        Ok(states.into_iter().map(state).collect())
+    fn find(&mut self, hash: Hash, group: GroupId) -> PyResult<Option<BlockId>> {
+        self.0.connector().find(&hash.0, group).or_raise()
+    }
+
+    fn block_hashes<'py>(
+        &mut self,
+        py: Python<'py>,
+        block_id: Count,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let hashes = self.0.connector().block_hashes(block_id.0).or_raise()?;
+        hashes.map(|it| messages::block_hashes(py, it)).transpose()
+    }
+
+    fn pin(&mut self, block_ids: BlockIds) -> PyResult<()> {
+        self.0.connector().pin(&block_ids.0).or_raise()
+    }
+
+    fn unpin(&mut self, block_ids: BlockIds) -> PyResult<()> {
+        self.0.connector().unpin(&block_ids.0).or_raise()
+    }
+
+    fn take_saved_states<'py>(
+        &mut self,
+        py: Python<'py>,
+    ) -> PyResult<Vec<(&str, Bound<'py, PyAny>)>> {
+        let saved = self.0.connector().take_saved_states().into_iter();
+        (saved.map(|(request, it)| Ok((request, messages::saved_state(py, it)?)))).collect()
+    }
+
+    fn last_states<'py>(
+        &mut self,
+        py: Python<'py>,
+        request_id: &str,
+        position: Count,
+    ) -> PyResult<Messages<'py>> {
+        let states = self.0.connector().last_states(request_id, position.0);
+        each(py, states.or_raise()?, messages::saved_state)
     }
 
     fn last_prefill_state(&self, length: Count) -> usize {
-        self.0.last_prefill_state(length.0)
+        self.0.layout().last_prefill_state(length.0)
     }
 
-    fn make_elastic(&mut self, extent_size: Count) -> PyResult<()> {
-        self.0.make_elastic(extent_size.0).or_raise()
-    }
+    // Elastic memory
 
-    fn blocks_to_serve(&self, length: Count) -> usize {
-        self.0.layout().blocks_to_serve(length.0)
-    }
-
-    #[getter]
-    fn num_blank(&self) -> usize {
-        self.0.num_blank()
+    fn enable_elastic(&mut self, extent_size: Count) -> PyResult<()> {
+        self.0.elastic().enable(extent_size.0).or_raise()
     }
 
     #[getter]
-    fn num_lacking(&self) -> usize {
-        self.0.num_lacking()
+    fn shortfall(&self) -> usize {
+        self.0.shortfall()
     }
 
     #[getter]
-    fn num_open_extents(&self) -> usize {
-        self.0.num_open_extents()
+    fn num_mapped_extents(&mut self) -> usize {
+        self.0.elastic().num_mapped()
     }
 
     #[getter]
-    fn num_leaving_extents(&self) -> usize {
-        self.0.num_leaving_extents()
+    fn num_leaving_extents(&mut self) -> usize {
+        self.0.elastic().num_leaving()
     }
 
-    fn open_extents(&mut self, count: Count) -> Vec<(u64, usize, bool)> {
-        tuples(self.0.open_extents(count.0))
+    fn grow<'py>(&mut self, py: Python<'py>, num_extents: Count) -> PyResult<Messages<'py>> {
+        each(py, self.0.elastic().grow(num_extents.0), messages::command)
     }
 
-    fn keep_extents(&mut self, count: Count) {
-        self.0.keep_extents(count.0);
+    fn shrink_to(&mut self, num_extents: Count) {
+        self.0.elastic().shrink_to(num_extents.0);
     }
 
-    fn tidy_extents(&mut self, count: Count) {
-        self.0.tidy_extents(count.0);
+    fn trim_to(&mut self, num_extents: Count) {
+        self.0.elastic().trim_to(num_extents.0);
     }
 
-    fn take_unmaps(&mut self, is_idle: bool) -> Vec<(u64, usize, bool)> {
-        tuples(self.0.take_unmaps(is_idle))
+    fn take_unmaps<'py>(&mut self, py: Python<'py>, is_idle: bool) -> PyResult<Messages<'py>> {
+        each(py, self.0.elastic().take_unmaps(is_idle), messages::command)
     }
 
     fn complete(&mut self, number: u64, has_succeeded: bool) -> PyResult<()> {
-        self.0.complete(number, has_succeeded).or_raise()
-    }
-
-    fn check_integrity(&self) -> PyResult<()> {
-        self.0.check_integrity().or_raise()
-    }
-
-    fn __contains__(&self, request_id: &str) -> bool {
-        self.0.contains(request_id)
+        self.0.elastic().complete(number, has_succeeded).or_raise()
     }
 }

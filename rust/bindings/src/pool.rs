@@ -1,18 +1,18 @@
-//! `kvtide.BlockPool`: the cache for engines other than vLLM.
+//! `kvtide.BlockPool` and `kvtide.Remap`: the cache for engines other than vLLM.
 
-use kvtide_core::{BlockHash, Cache, Chain, Demand, Layout};
+use kvtide_core::{AllocRequest, BlockHash, Cache, Chain, Layout, StepId};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::arguments::{BlockIds, Count, Hashes};
-use crate::errors::OrRaise;
-use crate::remap::Remap;
+use crate::errors::{InvalidArgumentError, OrRaise};
+use crate::page_table::overwrite;
 
 /// A pool of KV blocks with a prefix cache, for full-attention layers.
 ///
 /// Block 0 is padding and is never handed out. A call that raises has changed nothing.
 #[pyclass(module = "kvtide")]
-pub struct BlockPool(pub Cache);
+pub struct BlockPool(Cache);
 
 #[pymethods]
 impl BlockPool {
@@ -37,13 +37,13 @@ impl BlockPool {
     /// Blocks that no request holds, cached or not.
     #[getter]
     fn num_free_blocks(&self) -> usize {
-        self.0.num_available()
+        self.0.usage().free()
     }
 
     /// Those of the free blocks that a lookup can still find.
     #[getter]
     fn num_evictable_blocks(&self) -> usize {
-        self.0.num_idle()
+        self.0.usage().evictable
     }
 
     /// Duplicates that commits have released so far.
@@ -75,8 +75,8 @@ impl BlockPool {
             None => &[] as &[BlockHash; 0],
         };
         let num_reused = chain.num_hashes().saturating_mul(self.block_size());
-        let demand = Demand::tokens(num_reused, num_tokens.0);
-        let new_blocks = self.0.allocate(request_id, &demand, chain).or_raise()?;
+        let asked = AllocRequest::tokens(num_reused, num_tokens.0);
+        let new_blocks = self.0.allocate(request_id, &asked, chain).or_raise()?;
         PyTuple::new(py, new_blocks.iter().next().unwrap_or_default())
     }
 
@@ -95,9 +95,9 @@ impl BlockPool {
         hashes: Hashes<'_>,
     ) -> PyResult<Option<Remap>> {
         let cache = &mut pool.try_borrow_mut()?.0;
-        let now = cache.tick();
+        let now = cache.begin_step();
         cache.publish(request_id, usize::MAX, &hashes).or_raise()?;
-        let has_duplicates = cache.has_new_duplicates(request_id).or_raise()?;
+        let has_duplicates = cache.dedup().has_new_duplicates(request_id).or_raise()?;
         Ok(has_duplicates.then(|| Remap::new(pool.clone().unbind(), request_id, now)))
     }
 
@@ -113,7 +113,7 @@ impl BlockPool {
 
     /// Hide these blocks from lookups. Requests keep those that they hold.
     fn evict(pool: &Bound<'_, Self>, block_ids: BlockIds) -> PyResult<()> {
-        // Borrowed only now, since a generator of ids may itself have called the pool.
+        // The pool is borrowed only now, since a generator of ids may itself have called the pool.
         pool.try_borrow_mut()?.0.evict(&block_ids.0).or_raise()
     }
 
@@ -132,8 +132,82 @@ impl BlockPool {
     }
 
     fn __repr__(&self) -> String {
-        let (held, cached) = (self.0.num_held(), self.0.num_idle());
+        let (held, cached) = (self.0.usage().in_use, self.0.usage().evictable);
         let (num_blocks, block_size) = (self.num_blocks(), self.block_size());
         format!("<BlockPool of {num_blocks} x {block_size} tokens: {held} held, {cached} cached>")
+    }
+}
+
+/// A request has published blocks that the pool already had. `apply`, then `commit`.
+///
+/// Until it is applied it holds nothing, so it may be ignored.
+#[pyclass(module = "kvtide")]
+pub struct Remap {
+    pool: Py<BlockPool>,
+    request_id: String,
+    published: StepId,
+    applied: Option<StepId>,
+}
+
+impl Remap {
+    fn new(pool: Py<BlockPool>, request_id: &str, published: StepId) -> Self {
+        Self {
+            pool,
+            request_id: request_id.to_owned(),
+            published,
+            applied: None,
+        }
+    }
+}
+
+#[pymethods]
+impl Remap {
+    /// Write the canonical blocks into `page_table`, the request's row. Return how many changed.
+    ///
+    /// Call it once all that was published before it is written, by other requests too. The
+    /// duplicates stay held until `commit`.
+    fn apply(&mut self, page_table: &Bound<'_, PyAny>) -> PyResult<usize> {
+        if self.applied.is_some() {
+            return Err(InvalidArgumentError::new_err(
+                "this remap is already applied",
+            ));
+        }
+        let (pool, request) = (self.pool.bind(page_table.py()), &self.request_id);
+        // The pool stays borrowed, so that the row's own methods cannot change the plan.
+        let cache = &mut pool.try_borrow_mut()?.0;
+        if !cache.contains(request) {
+            // Its duplicates are freed. No remap was made in this step, so a commit finds none.
+            self.applied = Some(self.published);
+            return Ok(0);
+        }
+        let patches = cache.dedup().plan(request, self.published).or_raise()?;
+        if let (Some(first), Some(last)) = (patches.first(), patches.last()) {
+            let (start, end) = (first.column, last.column + last.blocks.len());
+            let old = &cache.blocks(request).or_raise()?[0][start..end];
+            let mut new = old.to_vec();
+            for patch in &patches {
+                new[patch.column - start..][..patch.blocks.len()].copy_from_slice(&patch.blocks);
+            }
+            overwrite(page_table, start, old, &new)?;
+        }
+        self.applied = Some(cache.dedup().remap(request, self.published).or_raise()?);
+        Ok(patches.iter().map(|patch| patch.blocks.len()).sum())
+    }
+
+    /// Release the duplicates. Call it once no step that was given the old table can still run.
+    fn commit(&self, py: Python<'_>) -> PyResult<()> {
+        let applied = self.applied.ok_or_else(|| {
+            InvalidArgumentError::new_err(
+                "apply this remap before you commit it: the page table still names the duplicates",
+            )
+        })?;
+        let cache = &mut self.pool.bind(py).try_borrow_mut()?.0;
+        cache.dedup().commit(&self.request_id, applied);
+        Ok(())
+    }
+
+    fn __repr__(&self) -> String {
+        let state = self.applied.map_or("not applied", |_| "applied");
+        format!("<Remap of request {:?}, {state}>", self.request_id)
     }
 }

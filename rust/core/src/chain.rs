@@ -1,6 +1,6 @@
 //! Block hashes, and the chains of them that name a request's prefixes.
 
-use crate::Result;
+use crate::error::Result;
 
 /// A digest of one block's tokens and of everything before them.
 pub type BlockHash = [u8; 32];

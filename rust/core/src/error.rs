@@ -26,10 +26,10 @@ pub enum Error {
     NotYetWritten,
 
     #[error("cannot reset the cache while requests hold {0} blocks: free them first")]
-    BlocksHeld(usize),
+    BlocksInUse(usize),
 
     #[error("cannot withdraw block {0}: another request is already counting on its contents")]
-    BlockShared(crate::BlockId),
+    BlockShared(crate::ids::BlockId),
 
     #[error("the cache is corrupt: {0}")]
     Corrupt(String),
@@ -40,7 +40,7 @@ macro_rules! ensure {
     ($condition:expr, $variant:ident, $($message:tt)+) => {
         let holds: bool = $condition;
         if !holds {
-            return Err($crate::Error::$variant(format!($($message)+)));
+            return Err($crate::error::Error::$variant(format!($($message)+)));
         }
     };
 }

@@ -1,49 +1,59 @@
-//! A paged KV cache as a state machine: no Python, no I/O, no threads, no clock.
+//! A paged KV cache as a state machine, with no Python, I/O, threads or wall clock.
 //!
-//! [`Cache`] is the entry point. It keeps a block table for each request, on top of a pool of
-//! reference-counted blocks, a prefix tree that finds them and an [`Eviction`] policy that gives
-//! them up. Each [`LayerKind`] is a rule for which blocks a table needs, and [`Layout::split`] ends
-//! prefill chunks where a recurrent state can be kept. [`BlockHasher`] computes the chained hashes
-//! that name prefixes.
+//! [`Cache`] is the entry point. An engine looks a request's prefix up, allocates blocks for each of
+//! its steps, publishes the blocks that it computes so that lookups find them, and frees it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `config` | Pure rules: the groups of layers, which blocks each needs, and where a chunk ends |
+//! | `blocks` | The state and reference count of each block, and the extents of an elastic pool |
+//! | `index` | The prefix tree, lookups in it, and KV events |
+//! | `requests` | Each request's block tables |
+//! | `history` | A ghost cache of past requests, reuse statistics, and the causes of misses |
+//! | `eviction` | The policies that choose which cached block to evict |
+//! | `store` | The one place where a block changes state. It joins `blocks`, `index` and `eviction` |
+//! | `clock`, `dedup`, `elastic`, `pins`, `worker_ops` | One feature each, with its own state |
+//! | `cache` | A request's life, on top of all these |
+//!
+//! A block is *in use* while something holds a reference to it, and *free* otherwise. A free block
+//! is *evictable* if it still has a hash, and *empty* if it has none.
 
 #![warn(missing_docs)]
 
+mod blocks;
 mod cache;
 mod chain;
-mod claims;
+mod clock;
+mod config;
+mod dedup;
+mod elastic;
 mod error;
 mod eviction;
 mod hasher;
 mod history;
-mod kinds;
-mod layout;
-mod pool;
-mod retention;
+mod ids;
+mod index;
+mod pins;
+mod requests;
 mod ring;
-mod split;
-mod states;
-mod step;
-mod tables;
-mod tree;
-mod turns;
+mod store;
+mod worker_ops;
 
+pub use blocks::{Command, Usage};
 pub use cache::{
-    Bookmark, Cache, Change, Checkpoints, Command, Copies, Demand, Hint, Hit, Label, Misses,
-    Moment, NewBlocks, Remap, SavedState,
+    AllocRequest, BlockHashes, Cache, Connector, DeferredFree, Ending, NewBlocks, WorkerOps,
 };
 pub use chain::{BlockHash, Chain};
+pub use clock::StepId;
+pub use config::{
+    Group, LayerKind, Layout, Prompt, Settings, StateRetention, Step, Window, aligned_split,
+};
+pub use dedup::{Dedup, RowPatch};
+pub use elastic::Elastic;
 pub use error::{Error, Result};
-pub use eviction::Eviction;
+pub use eviction::{Eviction, Hint};
 pub use hasher::{Algorithm, BlockHasher};
-pub use kinds::{Group, LayerKind, Window};
-pub use layout::{Layout, Settings};
-pub use retention::Retention;
-pub use split::aligned_split;
-pub use step::{Prompt, Step};
-pub use tables::Detached;
-
-/// The index of a block in the engine's KV tensors.
-pub type BlockId = u32;
-
-/// Engines pad their block tables with block 0, so it is never handed out.
-pub const NULL_BLOCK: BlockId = 0;
+pub use history::Misses;
+pub use ids::{BlockId, GroupId, NULL_BLOCK};
+pub use index::{Event, Hit, LookupCursor};
+pub use worker_ops::{BlockCopy, Checkpoint, SavedState};

@@ -2,7 +2,7 @@
 
 use std::iter::successors;
 
-use crate::{BlockId, NULL_BLOCK};
+use crate::ids::{BlockId, NULL_BLOCK};
 
 #[derive(Clone, Copy, Default)]
 struct Link {
@@ -61,7 +61,7 @@ impl Links {
         }
     }
 
-    /// The ring's blocks, oldest first. Bounded, so that a broken ring cannot hang a check.
+    /// The ring's blocks, oldest first. The walk is bounded, so that a broken ring cannot hang a check.
     pub fn iter(&self, ring: Ring) -> impl Iterator<Item = BlockId> {
         successors(ring.oldest(), move |&block| {
             Some(self.0[block as usize].next).filter(|&next| next != ring.0)

@@ -3,7 +3,8 @@
 use std::cell::Cell;
 
 use kvtide_core::{
-    BlockHash, BlockId, Bookmark, Cache, Chain, Demand, Error, Group, LayerKind, Layout, Settings,
+    AllocRequest, BlockHash, BlockId, Cache, Chain, Ending, Error, Group, LayerKind, Layout,
+    LookupCursor, Settings,
 };
 
 const BLOCK_SIZE: usize = 4;
@@ -25,8 +26,8 @@ fn chain(text: &str) -> Vec<BlockHash> {
 /// Admits `text` under its own name, reusing what is cached, and publishes it.
 fn start(cache: &mut Cache, text: &str) -> Vec<BlockId> {
     let num_tokens = text.len() * BLOCK_SIZE;
-    let demand = Demand::tokens(found(cache, text).len() * BLOCK_SIZE, num_tokens);
-    cache.allocate(text, &demand, &chain(text)).unwrap();
+    let asked = AllocRequest::tokens(found(cache, text).len() * BLOCK_SIZE, num_tokens);
+    cache.allocate(text, &asked, &chain(text)).unwrap();
     cache.publish(text, num_tokens, &chain(text)).unwrap();
     cache.blocks(text).unwrap()[0].to_vec()
 }
@@ -44,7 +45,7 @@ fn found(cache: &Cache, text: &str) -> Vec<BlockId> {
 /// Writes other text over the whole pool. A block that kept its hash would be found under both.
 fn assert_forgotten(mut cache: Cache, text: &str) {
     assert_eq!(found(&cache, text), []);
-    let other = "z".repeat(cache.num_available());
+    let other = "z".repeat(cache.usage().free());
     let blocks = serve(&mut cache, &other);
     assert_eq!(found(&cache, text), []);
     assert_eq!(found(&cache, &other), blocks);
@@ -55,23 +56,23 @@ fn assert_forgotten(mut cache: Cache, text: &str) {
 fn a_block_evicted_under_pressure_has_no_hash() {
     let mut cache = cache_of(2);
     serve(&mut cache, "ab");
-    let demand = Demand::tokens(0, 2 * BLOCK_SIZE);
-    cache.allocate("other", &demand, &[]).unwrap();
+    let asked = AllocRequest::tokens(0, 2 * BLOCK_SIZE);
+    cache.allocate("other", &asked, &[]).unwrap();
     cache.free("other").unwrap();
     assert_forgotten(cache, "ab");
 }
 
 #[test]
-fn an_idle_block_evicted_by_id_has_no_hash() {
+fn an_evictable_block_evicted_by_id_has_no_hash() {
     let mut cache = cache_of(2);
     let blocks = serve(&mut cache, "ab");
     cache.evict(&[blocks[0] as usize]).unwrap();
-    assert_eq!((cache.num_available(), cache.num_idle()), (2, 1));
+    assert_eq!((cache.usage().free(), cache.usage().evictable), (2, 1));
     assert_forgotten(cache, "ab");
 }
 
 #[test]
-fn a_held_block_evicted_by_id_has_no_hash_when_it_is_freed() {
+fn a_block_in_use_evicted_by_id_has_no_hash_when_it_is_freed() {
     let mut cache = cache_of(2);
     let blocks = start(&mut cache, "a");
     cache.evict(&[blocks[0] as usize]).unwrap();
@@ -86,7 +87,7 @@ fn an_uncached_block_has_no_hash_when_it_is_freed() {
     start(&mut cache, "ab");
     cache.withdraw("ab", 0).unwrap();
     cache.free("ab").unwrap();
-    assert_eq!((cache.num_available(), cache.num_idle()), (2, 0));
+    assert_eq!((cache.usage().free(), cache.usage().evictable), (2, 0));
     assert_forgotten(cache, "ab");
 }
 
@@ -96,12 +97,12 @@ fn no_block_has_a_hash_after_a_reset() {
     serve(&mut cache, "ab");
     serve(&mut cache, "ac");
     cache.reset().unwrap();
-    assert_eq!((cache.num_available(), cache.num_idle()), (3, 0));
+    assert_eq!((cache.usage().free(), cache.usage().evictable), (3, 0));
     assert_forgotten(cache, "ab");
 }
 
 #[test]
-fn free_blocks_go_first_then_the_tail_of_the_coldest_prefix() {
+fn empty_blocks_go_first_then_the_tail_of_the_coldest_prefix() {
     let mut cache = cache_of(5);
     let (cold, warm) = (serve(&mut cache, "ab"), serve(&mut cache, "cd"));
     assert_eq!(serve(&mut cache, "xy"), [5, cold[1]]);
@@ -120,16 +121,18 @@ fn a_prefix_is_whole_again_once_its_missing_block_is_recomputed() {
 }
 
 #[test]
-fn detached_blocks_stay_out_of_reach_until_they_are_released() {
+fn a_deferred_free_keeps_its_blocks_out_of_reach_until_it_is_finished() {
     let mut cache = cache_of(2);
     start(&mut cache, "ab");
-    let detached = cache.detach("ab").unwrap();
+    let deferred = cache.defer_free("ab", Ending::default()).unwrap();
     let (needed, available) = (1, 0);
-    let refusal = cache.allocate("next", &Demand::tokens(0, 1), &[]).err();
+    let refusal = cache
+        .allocate("next", &AllocRequest::tokens(0, 1), &[])
+        .err();
     assert_eq!(refusal, Some(Error::OutOfBlocks { needed, available }));
-    assert_eq!(cache.reset(), Err(Error::BlocksHeld(2)));
-    cache.release(detached);
-    assert_eq!(cache.num_available(), 2);
+    assert_eq!(cache.reset(), Err(Error::BlocksInUse(2)));
+    cache.finish_free(deferred);
+    assert_eq!(cache.usage().free(), 2);
 }
 
 #[test]
@@ -160,7 +163,7 @@ impl Chain for CountedReads {
 
 #[test]
 fn an_estimate_follows_the_end_of_a_hit_and_is_cheap_while_that_stands_still() {
-    let (mut cache, mut last) = (cache_of(6), Bookmark::default());
+    let (mut cache, mut last) = (cache_of(6), LookupCursor::default());
     let waiting = CountedReads(chain("abcdef"), Cell::new(0));
     let stories = [
         ("a", 1),

@@ -58,9 +58,9 @@ _TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
 
 BACKEND = Feature(
     "its cache manager",
-    modules="_hints.py _layout.py _manager.py _patches.py _plugin.py _pool.py _progress.py "
-    "_remaps.py _scheduler.py _selection.py _support.py _views.py _compat/releases.py "
-    "_gdn/choice.py",
+    modules="_cache/hints.py _cache/layout.py _cache/manager.py _cache/pool.py _cache/views.py "
+    "_cache/remaps.py _compat/releases.py _gdn/choice.py _plugin.py _progress.py _scheduler.py "
+    "_selection.py _support.py",
     names=(
         *_of(
             _CONFIG,
@@ -266,7 +266,7 @@ CONNECTORS = Feature(
 
 EVENTS = Feature(
     "KV events",
-    modules="_events.py",
+    modules="_cache/events.py",
     names=(
         *_of(
             _UTILS,

@@ -33,7 +33,7 @@ class TorchAttentionBackend(AttentionBackend):
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
-        # Small, so that short prompts get hits. vLLM raises it where a block must hold a state.
+        # Blocks are small, so that short prompts hit. vLLM enlarges them to hold a state.
         return 16
 
     @classmethod
@@ -42,7 +42,7 @@ class TorchAttentionBackend(AttentionBackend):
 
 
 class _PassThroughBuilder(AttentionMetadataBuilder[CommonAttentionMetadata]):
-    # Abstract in the base class, though complete.
+    # This method is abstract in the base class, though it is complete there.
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
 
@@ -110,7 +110,7 @@ class _TorchAttention(AttentionImpl[Any]):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if attn_metadata is None:  # A profiling run, before there is a cache.
+        if attn_metadata is None:  # This is a profiling run, before there is a cache.
             return output.zero_()
         spans = pairwise(attn_metadata.query_start_loc.tolist())
         lengths, tables = attn_metadata.seq_lens.tolist(), attn_metadata.block_table_tensor
@@ -122,7 +122,7 @@ class _TorchAttention(AttentionImpl[Any]):
     def _attend(
         self, query: torch.Tensor, kv_cache: torch.Tensor, table: torch.Tensor, length: int
     ) -> torch.Tensor:
-        """One request, whose queries are the last of its `length` tokens."""
+        """Attention for one request, whose queries are the last of its `length` tokens."""
         window = self._window or length
         # A block behind the first query's window may be another request's by now.
         oldest = max(0, length - len(query) - window + 1)

@@ -8,7 +8,7 @@ from triton.runtime import interpreter
 
 @functools.cache
 def hasten() -> None:
-    # It works out whether each sum of integers overflows, for an assertion that is off.
+    # The interpreter checks each sum of integers for overflow, for an assertion that is off.
     vars(interpreter.interpreter_builder.options)["sanitize_overflow"] = False
     # It patches the whole language again whenever a kernel calls a function.
     patch_language = functools.cache(interpreter._patch_lang)

@@ -28,6 +28,7 @@ class Buffer:
         self._tensor = _arena.as_tensor(self._reservation, cuda_index(device))[:num_bytes]
         self._offsets = list(accumulate(segment_capacities[:-1], initial=0))
         self._sizes = [0] * len(self._offsets)
+        # The ranges of each mapped extent. It is None until the warm-up has ended.
         self._extents: dict[int, list[tuple[int, int]]] | None = None
         self._is_released = False
 
@@ -47,7 +48,7 @@ class Buffer:
         return _with_own_storage(self._tensor[start : start + self._sizes[index]])
 
     def resize_segments_(self, sizes: Sequence[int], zero_new: bool = False) -> None:
-        """Under the engine's command, this only brings back what a release took."""
+        """Maps what the warm-up asks for. After the warm-up, it only undoes `release_physical`."""
         if self._extents is None:
             grown = zip(self._offsets, self._sizes, sizes, strict=True)
             ranges = [(offset + old, new - old) for offset, old, new in grown if new > old]
@@ -69,14 +70,15 @@ class Buffer:
     def free(self) -> None:
         self.release_physical()
 
-    def come_under_command(self) -> None:
+    def end_warm_up(self) -> None:
+        """Unmaps everything. From now on only the engine's controller decides what is mapped."""
         if self._extents is None:
             self._finish_queued_work()
             self._reservation.clear()
             self._extents = {}
 
     def map_extent(self, extent: int, ranges: list[tuple[int, int]]) -> bool:
-        """A failure is a miss. Torch's cache is left alone: it is the activations' headroom."""
+        """Maps an extent if it can. Torch's cache stays, since it is the activations' headroom."""
         assert self._extents is not None
         try:
             is_mapped = not self._is_released and self._reservation.map(ranges)
@@ -104,5 +106,5 @@ def cuda_index(device: torch.device) -> int | None:
 
 
 def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
-    """vLLM lays its views out from the start of a storage, and reads the storage's size."""
+    """The same memory in a storage of its own, since vLLM lays views out from a storage's start."""
     return from_dlpack(tensor)

@@ -19,10 +19,9 @@ from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.import_utils import import_pynvml
 
 from kvtide import _arena
+from kvtide._elastic.client import HOST
 from kvtide._native import page_size
 from kvtide.vllm._support import refuse_elastic
-
-HOST = "cpu"
 
 # The charge for a CUDA context or a communicator that cannot be measured. It is meant to err high.
 _UNMEASURED_BYTES = 1 << 30
@@ -59,7 +58,7 @@ class Host:
 
 
 class Gpu:
-    """A GPU or a MIG slice. A worker calls the methods in order, each while it holds the device."""
+    """A GPU or a MIG slice. A worker calls the methods in order, each with the device locked."""
 
     def __init__(self, ordinal: int) -> None:
         """This creates no CUDA context, since the neighbours have not yet made room for one."""
@@ -87,7 +86,7 @@ class Gpu:
             self._taken = _UNMEASURED_BYTES
 
     def after_rendezvous(self) -> None:
-        """The device was not held while the ranks met, so what changed then is the neighbours'."""
+        """The device was unlocked while the ranks met, so what changed then is the neighbours'."""
         self._free_with_context = current_platform.free_device_memory()
         # Only under this setting does the world group make its NCCL communicator at once.
         if envs.VLLM_DISTRIBUTED_USE_SPLIT_GROUP:

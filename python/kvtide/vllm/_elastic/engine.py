@@ -1,4 +1,4 @@
-"""An engine's life with elastic memory: start-up, idling and sleep. It never opens a ledger."""
+"""Elastic memory in the engine's process: start-up, idling and sleep. It never opens a ledger."""
 
 import queue
 import time
@@ -10,170 +10,171 @@ from typing import Any
 
 from vllm import envs
 from vllm.logger import init_logger
-from vllm.utils.math_utils import cdiv
 from vllm.v1.engine import EngineCoreOutputs
 
-from kvtide._sizes import format_size
-from kvtide.vllm import _patches
-from kvtide.vllm._elastic import waiting, worker
-from kvtide.vllm._elastic.controller import POLL_SECONDS, Controller, Send
-from kvtide.vllm._elastic.geometry import choose_extent_size
-from kvtide.vllm._elastic.share import Reply, Usage
-from kvtide.vllm._elastic.tenant import Place, Tenant
-from kvtide.vllm._options import Options, is_selected
-from kvtide.vllm._scheduler import Scheduler, blocks_for_a_step
+from kvtide._elastic import waiting
+from kvtide._elastic.client import DeviceClient, DeviceLocation
+from kvtide._elastic.controller import Controller
+from kvtide._elastic.geometry import choose_extent_size
+from kvtide._elastic.messages import POLL_SECONDS, BlockUsage, ExtentOp, Reply, Send
+from kvtide._sizes import cdiv, format_size
+from kvtide.vllm._cache.manager import CacheManager
+from kvtide.vllm._elastic import worker
 
 logger = init_logger("vllm.kvtide")
 
 
-def install() -> None:
-    _patches.filter_engine_attribute("scheduler", _once_the_cache_exists)
+def blocks_per_step(scheduler: Any) -> list[int]:
+    """For each group, the number of blocks that one step's tokens can fill."""
+    groups = scheduler.kv_cache_manager.layout.groups
+    return [cdiv(scheduler.max_num_scheduled_tokens, group.block_size) for group in groups]
 
 
 def make_elastic(
-    scheduler: Scheduler,
+    scheduler: Any,
     send: Send,
     extent_size: int,
-    floor: int,
+    min_extents: int,
     clock: Callable[[], float] = time.monotonic,
 ) -> Controller:
-    """Map the first `floor` extents. From now on the pool has only those that are mapped."""
-    replies = send([(0, True)], Usage(0, 0, floor, is_busy=False)).result()
-    if not all(reply.outcomes[0] for reply in replies):
-        raise MemoryError("The device has no memory left for the KV cache's first extent.")
-    core, for_a_step = scheduler.kv_cache_manager._core, blocks_for_a_step(scheduler)
-    scheduler._controller = Controller(core, send, extent_size, floor, for_a_step, clock)
-    scheduler._controller.tend(has_work=False)
-    return scheduler._controller
+    """Gives kvtide's scheduler a controller. From then on its pool has only the mapped extents."""
+    manager: CacheManager = scheduler.kv_cache_manager
+    per_step = blocks_per_step(scheduler)
+    manager.controller = Controller(manager.core, send, extent_size, min_extents, per_step, clock)
+    return manager.controller
 
 
-class Ranks:
-    """An engine's workers, by way of its executor."""
+class Workers:
+    """An engine's workers, reached through its executor."""
 
-    def __init__(self, executor: Any, places: list[Place]) -> None:
-        self._executor, self._places = executor, sorted(set(places))
+    def __init__(self, executor: Any, locations: list[DeviceLocation]) -> None:
+        self._executor, self._locations = executor, sorted(set(locations))
 
     def ask(self, method: Callable[..., object], *args: object) -> list[Any]:
-        """Call a method of each one's `Tenant`."""
-        answers: list[Any] = self._executor.collective_rpc(worker.ask_tenant, args=(method, *args))
+        """Calls a method of each worker's `DeviceClient`."""
+        answers: list[Any] = self._executor.collective_rpc(worker.ask_client, args=(method, *args))
         return answers
 
-    def send(self, commands: list[tuple[int, bool]], usage: Usage) -> Future[list[Reply]]:
+    def send(self, operations: list[ExtentOp], usage: BlockUsage) -> Future[list[Reply]]:
         timeout = envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
         replies: Future[list[Reply]] = self._executor.collective_rpc(
-            worker.carry_out, timeout, (commands, usage), non_block=True
+            worker.execute, timeout, (operations, usage), non_block=True
         )
         return replies
 
     def charge_first_extent(self) -> None:
-        """Under the hold if there is room, or the next engine's start would keep this one out."""
-        if not self._all(Tenant.charge_first_extent):
-            # Neighbours give nothing while they hold still, on any of their devices.
-            self.ask(Tenant.release)
-            waiting.until(partial(self._all, Tenant.charge_first_extent), "room")
+        """Charges the first extent, if possible before the devices are unlocked.
+
+        Otherwise the next engine to start could lock them, and keep this one waiting.
+        """
+        if not self._all(DeviceClient.charge_first_extent):
+            # Neighbours give nothing back while any of their devices is locked.
+            self.ask(DeviceClient.unlock)
+            waiting.until(partial(self._all, DeviceClient.charge_first_extent), "room")
 
     @contextmanager
-    def holding(self) -> Iterator[None]:
-        """vLLM measures the device as it sleeps, and a neighbour may be doing so as it starts."""
+    def locking_devices(self) -> Iterator[None]:
+        """Locks the devices. vLLM measures them as it sleeps, and so does an engine that starts."""
         try:
-            for place in self._places:
-                waiting.until(partial(self._all, Tenant.has_turn, place), "its turn")
+            for location in self._locations:
+                waiting.until(partial(self._all, DeviceClient.try_lock, location), "its turn")
             yield
         finally:
-            self.ask(Tenant.release)
+            self.ask(DeviceClient.unlock)
 
     def _all(self, method: Callable[..., bool], *args: object) -> bool:
         return all(self.ask(method, *args))
 
 
-def _once_the_cache_exists(engine: Any, scheduler: object) -> object:
-    config = engine.vllm_config.additional_config
-    if is_selected(config) and Options.of(config).is_elastic:
-        assert isinstance(scheduler, Scheduler)
-        try:
-            _move_in(engine, scheduler)
-        except BaseException:
-            # The workers hold their devices, and an engine's caller may live on.
-            engine.model_executor.shutdown()
-            raise
-    return scheduler
+def start(executor: Any, scheduler: Any) -> tuple[Workers, Controller]:
+    """Takes the KV memory over from vLLM, whose warm-up has just ended."""
+    try:
+        return _start(executor, scheduler)
+    except BaseException:
+        # The workers have their devices locked, and an engine's caller may live on.
+        executor.shutdown()
+        raise
 
 
-def _move_in(engine: Any, scheduler: Scheduler) -> None:
-    executor, num_blocks = engine.model_executor, scheduler.kv_cache_config.num_blocks
+def _start(executor: Any, scheduler: Any) -> tuple[Workers, Controller]:
+    num_blocks = scheduler.kv_cache_config.num_blocks
     reports: list[worker.Report] = executor.collective_rpc(worker.take_over, args=(num_blocks,))
-    ranks = Ranks(executor, [report.place for report in reports])
+    workers = Workers(executor, [report.location for report in reports])
     size = choose_extent_size(report.geometry for report in reports)
-    in_min = max(it.min_bytes // it.geometry.bytes_to_guarantee(1, size) for it in reports)
-    floor = max(cdiv(scheduler.kv_cache_manager.smallest_roomy_pool, size), in_min)
-    floor = min(floor, cdiv(num_blocks, size))
-    executor.collective_rpc(worker.set_terms, args=(size, floor, sum(blocks_for_a_step(scheduler))))
-    ranks.charge_first_extent()
-    controller = make_elastic(scheduler, ranks.send, size, floor)
-    ranks.ask(Tenant.release)
-    _follow_sleep(executor, ranks, controller)
-    # An engine in its caller's process has no loop.
-    if hasattr(engine, "input_queue"):
-        _follow_idling(engine, controller)
-    on_first_device = [it.geometry for it in reports if it.place == reports[0].place]
-    sizes = (sum(it.bytes_to_guarantee(n, size) for it in on_first_device) for n in (floor, 1))
+    for_option = max(it.min_bytes // it.geometry.bytes_to_guarantee(1, size) for it in reports)
+    for_request = cdiv(scheduler.kv_cache_manager.blocks_for_longest_request, size)
+    min_extents = min(max(for_request, for_option), cdiv(num_blocks, size))
+    step_blocks = sum(blocks_per_step(scheduler))
+    executor.collective_rpc(worker.set_quota, args=(size, min_extents, step_blocks))
+    workers.charge_first_extent()
+    controller = make_elastic(scheduler, workers.send, size, min_extents)
+    workers.ask(DeviceClient.unlock)
+
+    on_first_device = [it.geometry for it in reports if it.location == reports[0].location]
     logger.info(
-        "kvtide's memory is elastic: engine %r holds at least %s, and grows in steps of %s",
-        ranks.ask(Tenant.name)[0],
-        *map(format_size, sizes),
+        "kvtide's memory is elastic: engine %r holds at least %s, and grows in extents of %s",
+        workers.ask(DeviceClient.name)[0],
+        *(
+            format_size(sum(it.bytes_to_guarantee(count, size) for it in on_first_device))
+            for count in (min_extents, 1)
+        ),
     )
+    return workers, controller
 
 
-def _follow_idling(engine: Any, controller: Controller) -> None:
-    """A worker cannot call its engine, so an idle engine must keep asking."""
+class IdleHooks:
+    """Hooks that keep an idle engine polling, since a worker cannot call its engine."""
 
-    reported_bytes = controller.mapped_bytes
+    def __init__(self, engine: Any, controller: Controller) -> None:
+        self._engine, self._controller = engine, controller
+        self._reported_bytes = controller.mapped_bytes
 
-    def tend_if_idle() -> None:
-        nonlocal reported_bytes
-        has_steps = engine.scheduler.has_requests() or engine.batch_queue
-        if not has_steps and controller.has_chores() and engine.is_running():
-            controller.tend(has_work=False)
-            # vLLM tells routers and dashboards of changes only after a step.
-            engine.scheduler.publish_events()
-            if controller.mapped_bytes != reported_bytes:
-                reported_bytes = controller.mapped_bytes
-                if (stats := engine.scheduler.make_stats()) is not None:
-                    engine.output_queue.put_nowait((0, EngineCoreOutputs(scheduler_stats=stats)))
-
-    def get(stock: Callable[..., object], block: bool = True) -> object:
+    def get(self, stock: Callable[..., object], block: bool = True) -> object:
+        """Waits on the engine's input queue, and polls in between."""
         while block:
-            tend_if_idle()
+            self._poll_if_idle()
             with suppress(queue.Empty):
                 return stock(timeout=POLL_SECONDS)
         return stock(block=False)
 
-    def execute_dummy_batch(stock: Callable[[], None]) -> None:
-        # A rank of a mixture of experts never blocks while another has requests.
+    def execute_dummy_batch(self, stock: Callable[[], None]) -> None:
+        """Polls in a rank of a mixture of experts, which never waits while another has work."""
         stock()
-        tend_if_idle()
+        self._poll_if_idle()
 
-    _patches.wrap(engine.input_queue, "get", get)
-    _patches.wrap(engine, "execute_dummy_batch", execute_dummy_batch)
+    def _poll_if_idle(self) -> None:
+        engine, controller = self._engine, self._controller
+        has_steps = engine.scheduler.has_requests() or engine.batch_queue
+        if has_steps or not controller.is_poll_due() or not engine.is_running():
+            return
+        controller.poll(has_work=False)
+        # vLLM itself tells routers and dashboards of changes only after a step.
+        engine.scheduler.publish_events()
+        if controller.mapped_bytes != self._reported_bytes:
+            self._reported_bytes = controller.mapped_bytes
+            if (stats := engine.scheduler.make_stats()) is not None:
+                engine.output_queue.put_nowait((0, EngineCoreOutputs(scheduler_stats=stats)))
 
 
-def _follow_sleep(executor: Any, ranks: Ranks, controller: Controller) -> None:
-    def sleep(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with ranks.holding():
-            controller.sleep()
+class SleepHooks:
+    """Hooks on the executor that give the KV memory back for vLLM's sleep mode."""
+
+    def __init__(self, executor: Any, workers: Workers, controller: Controller) -> None:
+        self._executor, self._workers, self._controller = executor, workers, controller
+
+    def sleep(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self._workers.locking_devices():
+            self._controller.sleep()
             stock(*args, **kwargs)
 
-    def discard(stock: Callable[[tuple[str, ...]], None], tags: tuple[str, ...]) -> None:
-        with ranks.holding():
+    def discard(self, stock: Callable[[tuple[str, ...]], None], tags: tuple[str, ...]) -> None:
+        with self._workers.locking_devices():
             if "kv_cache" in tags:
-                controller.sleep()
+                self._controller.sleep()
             stock(tags)
 
-    def wake_up(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with ranks.holding():
+    def wake_up(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self._workers.locking_devices():
             stock(*args, **kwargs)
-            if "kv_cache" not in executor.sleeping_tags:
-                controller.wake()
-
-    for hook in (sleep, discard, wake_up):
-        _patches.wrap(executor, hook.__name__, hook)
+            if "kv_cache" not in self._executor.sleeping_tags:
+                self._controller.wake()

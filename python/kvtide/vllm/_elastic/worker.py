@@ -1,185 +1,191 @@
-"""In each worker: kvtide's backing under vLLM's extensible KV cache, and the engine's calls.
+"""Elastic memory in each worker: kvtide's buffer under vLLM's extensible KV cache.
 
 vLLM commits blocks as its warm-up needs them, and sizes the pool from what is left. Only its last
-commit, of the whole pool, is not carried out: from then on the engine says what is mapped.
+commit, of the whole pool, is not carried out. After that the engine's controller says what to map.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
-from vllm.v1.executor.multiproc_executor import WorkerProc
+import torch.distributed
+from vllm.distributed import get_world_group
 
 from kvtide import _arena
-from kvtide.vllm import _patches
-from kvtide.vllm._elastic.buffer import Buffer, cuda_index
-from kvtide.vllm._elastic.device import Gpu, device_of
-from kvtide.vllm._elastic.geometry import Geometry
-from kvtide.vllm._elastic.share import Reply, Usage
-from kvtide.vllm._elastic.tenant import Place, Tenant
+from kvtide._elastic.client import DeviceClient, DeviceLocation, SharingOptions
+from kvtide._elastic.geometry import BufferGeometry
+from kvtide._elastic.messages import BlockUsage, ExtentOp, Reply
+from kvtide.vllm._elastic.buffer import cuda_index
+from kvtide.vllm._elastic.device import Gpu, Host, device_of
 from kvtide.vllm._options import Options
 from kvtide.vllm._support import refuse_elastic
 
-# The workers' own modules are imported where they are used: the engine's process has no use
-# for them.
+# The ranks have only just connected, so one that takes this long to answer is not coming.
+_GATHER_TIMEOUT = timedelta(seconds=60)
+
+
+class WorkerHooks:
+    """Hooks for a worker's start and end. Each takes vLLM's function of the same name first.
+
+    The device is locked from before the worker first touches it until the engine has its cache.
+    """
+
+    device: Host | Gpu
+    client: DeviceClient
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self.rpc_queue: Any = None
+        """The queue on which the worker waits for calls, if it has a process of its own."""
+
+    def init_device(self, stock: Callable[[], None]) -> None:
+        # Only a worker's process has a use for the model runner's module.
+        from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+        config = self._worker.vllm_config
+        options = Options.of(config.additional_config)
+        name = options.name or str(config.model_config.served_model_name)
+        sharing = SharingOptions(options.pool, options.budget, options.min, options.max)
+        self.device = device_of(self._worker)
+        self.client = DeviceClient(name, sharing, self.device.name, self.device.total_bytes)
+        with self.client.leaving_on_error():
+            self.client.join()
+            self.device.before_context()
+            stock()
+            runner = getattr(self._worker, "model_runner", None)
+            if not isinstance(runner, GPUModelRunner):
+                kind = type(runner).__name__
+                refuse_elastic(f"the workers run {kind}, which has no extensible KV cache")
+            _arena.self_test(cuda_index(runner.device))
+
+    def init_distributed_environment(
+        self, stock: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        self.device.after_context()
+        if self._worker.vllm_config.parallel_config.world_size_across_dp > 1:
+            self.client.rejoin_with_ranks(partial(stock, *args, **kwargs), _WorldGroup())
+            self.device.after_rendezvous()
+        else:
+            stock(*args, **kwargs)
+
+    def load_model(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self.client.leaving_on_error():
+            stock(*args, **kwargs)
+
+    def determine_available_memory(self, stock: Callable[[], int]) -> int:
+        """The pool's size. On a GPU it is what fits, and on the host it is what was asked for."""
+        if isinstance(self.device, Host):
+            return self.client.max_bytes or stock()
+        fits = stock()
+        return min(fits, self.client.max_bytes or fits)
+
+    def initialize_kv_cache(self, stock: Callable[..., None], config: Any, **options: Any) -> None:
+        if not config.kv_cache_tensors:
+            refuse_elastic("the model has no KV cache")
+        is_measured = options.get("extensible", False)
+        if isinstance(self.device, Gpu) and not is_measured:
+            # The causes that a config shows were refused before the model loaded.
+            refuse_elastic("vLLM's extensible KV cache is off (its log says why)")
+        stock(config, **options | {"extensible": True})
+        if not is_measured:
+            _cache(self._worker).warmup_committable_blocks = config.num_blocks
+
+    def extend_kv_cache(self, stock: Callable[[int], None], num_blocks: int) -> None:
+        _cache(self._worker).buffer.end_warm_up()
+        stock(num_blocks)
+
+    def shutdown(self, stock: Callable[[], None]) -> None:
+        stock()
+        self.client.leave()
+
+
+class _WorldGroup:
+    """vLLM's world group, as the ledger's client needs it."""
+
+    def all_gather(self, own: object) -> list[Any]:
+        world = get_world_group()
+        try:
+            torch.distributed.monitored_barrier(world.cpu_group, _GATHER_TIMEOUT)
+        except RuntimeError as error:
+            raise RuntimeError(
+                "Not every rank has elastic memory. Start every node with the same "
+                "--kv-cache-backend and --kv-cache-backend-config."
+            ) from error
+        everyones: list[Any] = [None] * world.world_size
+        torch.distributed.all_gather_object(everyones, own, world.cpu_group)
+        return everyones
+
+    def barrier(self) -> None:
+        torch.distributed.barrier(get_world_group().cpu_group)
+
+
+# The engine calls the functions below through `collective_rpc`.
 
 
 @dataclass(frozen=True)
 class Report:
     """What the engine must know of a worker."""
 
-    place: Place
-    geometry: Geometry
+    location: DeviceLocation
+    geometry: BufferGeometry
     min_bytes: int
 
 
-def install(worker: Any) -> None:
-    """Makes a worker elastic, before it first touches its device."""
-    _patches.wrap(worker, "init_device", partial(_start, worker))
-    _note_queues()
-
-
-@functools.cache
-def _note_queues() -> None:
-    def note(process: Any, queue: object) -> object:
-        process.worker.kvtide_queue = queue
-        return queue
-
-    _patches.filter_assignments(WorkerProc, "rpc_broadcast_mq", note)
-
-
-def _start(worker: Any, init_device: Callable[[], None]) -> None:
-    """The device is held from before the worker first touches it until the engine has a cache."""
-    from vllm.v1.worker import gpu_worker
-
-    config = worker.vllm_config
-    options = Options.of(config.additional_config)
-    name = options.name or str(config.model_config.served_model_name)
-    device = worker.kvtide_device = device_of(worker)
-    tenant = worker.kvtide_tenant = Tenant(name, options, device.name, device.total_bytes)
-
-    def connect(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        device.after_context()
-        if config.parallel_config.world_size_across_dp > 1:
-            tenant.meet_other_ranks(stock, *args, **kwargs)
-            device.after_rendezvous()
-        else:
-            stock(*args, **kwargs)
-
-    def load_model(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with tenant.leaving_on_error():
-            stock(*args, **kwargs)
-
-    def shutdown(stock: Callable[[], None]) -> None:
-        stock()
-        tenant.leave()
-
-    with tenant.leaving_on_error():
-        tenant.arrive()
-        device.before_context()
-        hook = partial(connect, vars(gpu_worker)["init_distributed_environment"])
-        with _patches.lending(gpu_worker, "init_distributed_environment", hook):
-            init_device()
-        _prepare(worker, tenant.pool_bytes, on_gpu=isinstance(device, Gpu))
-    _patches.wrap(worker, "load_model", load_model)
-    _patches.wrap(worker, "shutdown", shutdown)
-
-
-def _prepare(worker: Any, pool_bytes: int | None, on_gpu: bool) -> None:
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-
-    runner = getattr(worker, "model_runner", None)
-    if not isinstance(runner, GPUModelRunner):
-        refuse_elastic(f"the workers run {type(runner).__name__}, which has no extensible KV cache")
-    _arena.self_test(cuda_index(runner.device))
-    _patches.wrap(runner, "initialize_kv_cache", partial(_initialize, runner, on_gpu))
-
-    def size_pool(measure: Callable[[], int]) -> int:
-        # A GPU's pool is what fits. The host's is what was asked for.
-        if not on_gpu:
-            return pool_bytes or measure()
-        fits = measure()
-        return min(fits, pool_bytes or fits)
-
-    def extend(stock: Callable[[int], None], num_blocks: int) -> None:
-        runner.extensible_kv_cache.buffer.come_under_command()  # type: ignore[union-attr]
-        stock(num_blocks)
-
-    _patches.wrap(worker, "determine_available_memory", size_pool)
-    _patches.wrap(worker, "extend_kv_cache", extend)
-
-
-def _initialize(
-    runner: Any, on_gpu: bool, initialize: Callable[..., None], config: Any, **options: Any
-) -> None:
-    from vllm.v1.worker import extensible_kv_cache
-
-    if options.get("is_profiling"):
-        initialize(config, **options)
-        return
-    if not config.kv_cache_tensors:
-        refuse_elastic("the model has no KV cache")
-    is_measured = options.get("extensible", False)
-    if on_gpu and not is_measured:
-        # The causes that a config shows were refused before the model loaded.
-        refuse_elastic("vLLM's extensible KV cache is off (its log says why)")
-    with _patches.lending(extensible_kv_cache, "ExtensibleTensor", Buffer):
-        initialize(config, **options | {"extensible": True})
-    if not is_measured:
-        runner.extensible_kv_cache.warmup_committable_blocks = config.num_blocks
-
-
 def take_over(worker: Any, num_blocks: int) -> Report:
-    """After warm-up. Nothing is mapped when this returns."""
-    cache, tenant = worker.model_runner.extensible_kv_cache, _tenant(worker)
-    _forget_stale_block_ids(worker)
-    cache.buffer.come_under_command()
+    """Unmaps what the warm-up has mapped, and describes the worker's buffer."""
+    cache, client = _cache(worker), _hooks(worker).client
+    _clear_stale_block_ids(worker)
+    cache.buffer.end_warm_up()
     cache.commit(num_blocks)
-    return Report(tenant.place, _geometry(cache), tenant.min_bytes)
+    return Report(client.location, _geometry(cache), client.min_bytes)
 
 
-def set_terms(worker: Any, extent_size: int, floor: int, step_blocks: int) -> None:
-    cache, tenant = worker.model_runner.extensible_kv_cache, _tenant(worker)
-    overhead, capacity = worker.kvtide_device.measure_and_cap(worker)
-    tenant.furnish(_geometry(cache), extent_size, cache.buffer)
-    tenant.set_terms(floor, step_blocks, overhead, capacity)
+def set_quota(worker: Any, extent_size: int, min_extents: int, step_blocks: int) -> None:
+    cache, hooks = _cache(worker), _hooks(worker)
+    overhead, capacity = hooks.device.measure_and_cap(worker)
+    hooks.client.attach_buffer(_geometry(cache), extent_size, cache.buffer)
+    hooks.client.set_quota(min_extents, step_blocks, overhead, capacity)
 
 
-def carry_out(worker: Any, commands: list[tuple[int, bool]], usage: Usage) -> Reply:
-    if not all(is_map for _, is_map in commands):
-        _forget_stale_block_ids(worker)
+def execute(worker: Any, operations: list[ExtentOp], usage: BlockUsage) -> Reply:
+    hooks = _hooks(worker)
+    if not all(is_map for _, is_map in operations):
+        _clear_stale_block_ids(worker)
     if not usage.is_busy:
-        _stop_spinning(worker)
-    return _tenant(worker).share.carry_out(commands, usage)
+        _stop_spinning(hooks.rpc_queue)
+    return hooks.client.mapper.execute(operations, usage)
 
 
-def ask_tenant(worker: Any, method: Callable[..., object], *args: object) -> object:
-    return method(_tenant(worker), *args)
+def ask_client(worker: Any, method: Callable[..., object], *args: object) -> object:
+    return method(_hooks(worker).client, *args)
 
 
-def _tenant(worker: Any) -> Tenant:
-    tenant: Tenant = worker.kvtide_tenant
-    return tenant
+def _hooks(worker: Any) -> WorkerHooks:
+    hooks: WorkerHooks = worker.kvtide_elastic
+    return hooks
 
 
-def _geometry(cache: Any) -> Geometry:
-    layers = tuple(zip(cache.segment_offsets, cache.segment_strides, strict=True))
+def _cache(worker: Any) -> Any:
+    return worker.model_runner.extensible_kv_cache
+
+
+def _geometry(cache: Any) -> BufferGeometry:
+    segments = tuple(zip(cache.segment_offsets, cache.segment_strides, strict=True))
     page_size, num_blocks = cache.buffer.granularity, cache.num_committed_blocks
-    return Geometry(page_size, num_blocks, layers, cache.min_committed_blocks)
+    return BufferGeometry(page_size, num_blocks, segments, cache.min_committed_blocks)
 
 
-def _stop_spinning(worker: Any) -> None:
-    """vLLM spins for a second after each call, so an idle engine's polls would burn a core."""
-    queue = vars(worker).get("kvtide_queue")
+def _stop_spinning(queue: Any) -> None:
+    """Ends vLLM's second of spinning after a call, or an idle engine's polls would burn a core."""
     if queue is not None and queue._spin_condition is not None:
         queue._spin_condition.last_read = 0
 
 
 @torch.inference_mode()
-def _forget_stale_block_ids(worker: Any) -> None:
-    """vLLM leaves old ids past the end of each row, where a kernel that loads whole tiles looks."""
+def _clear_stale_block_ids(worker: Any) -> None:
+    """Clears the old ids that vLLM leaves past each row's end, which tiled kernels read."""
     for table in worker.model_runner.block_tables.input_block_tables:
         table.zero_()

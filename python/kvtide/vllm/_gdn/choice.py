@@ -7,28 +7,26 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from kvtide._sizes import format_size
-from kvtide.vllm import _compat, _cpu, _patches
+from kvtide.vllm import _compat, _cpu
 from kvtide.vllm._compat import releases
 from kvtide.vllm._compat.features import GDN
-from kvtide.vllm._options import Options, is_selected
+from kvtide.vllm._options import Options
 
 logger = init_logger("vllm.kvtide")
 
 
-def install(config: VllmConfig) -> None:
+def require_supported_config(config: VllmConfig) -> None:
+    """Refuses `"gdn": "kvtide"` before the model loads, if the config alone rules it out."""
     if _is_wanted(config) and _insists(config) and (reason := _why_not(config)):
         raise _refusal(reason)
-    _patches.filter_engine_attribute("model_executor", _before_the_cache_is_planned)
 
 
-def _before_the_cache_is_planned(engine: Any, executor: Any) -> object:
-    config = engine.vllm_config
-    if not is_selected(config.additional_config):
-        return executor
+def choose_kernels(config: VllmConfig, executor: Any) -> None:
+    """Installs the kernels in every worker or in none. The KV cache is not yet planned."""
     if not (_is_wanted(config) and any(executor.collective_rpc(_has_layers))):
         if _insists(config):
             logger.info('"gdn" has no effect: no Gated DeltaNet layer has drafts to verify')
-        return executor
+        return
     reason = _why_not(config) or next(filter(None, executor.collective_rpc(_probe)), None)
     if reason is None:
         num_bytes = max(executor.collective_rpc(_install))
@@ -41,7 +39,6 @@ def _before_the_cache_is_planned(engine: Any, executor: Any) -> object:
         raise _refusal(reason)
     else:
         logger.warning("kvtide leaves Gated DeltaNet to vLLM's kernels: %s.", reason)
-    return executor
 
 
 def _insists(config: VllmConfig) -> bool:

@@ -72,7 +72,7 @@ class ReplayingModelState(MambaHybridModelState):
         vLLM brings each row's count to the layers in a buffer that CUDA graphs can read. The draft
         log knows the counts already, and the layers need the request numbers to index it.
         """
-        with _patches.lending(self, "num_accepted_tokens_gpu", self._request_numbers):
+        with _patches.patched(self, "num_accepted_tokens_gpu", self._request_numbers):
             return super().prepare_attn(*args, **kwargs)
 
     def postprocess_state(

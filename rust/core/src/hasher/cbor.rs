@@ -1,7 +1,7 @@
 //! A block in canonical CBOR (RFC 8949): definite lengths, and the shortest form of each number.
 
-use super::{Encoded, write_varying};
-use crate::BlockHash;
+use super::ints::{Encoded, write_varying};
+use crate::chain::BlockHash;
 
 const UNSIGNED: u8 = 0 << 5;
 const NEGATIVE: u8 = 1 << 5;

@@ -5,14 +5,15 @@
 //! pickles depend on object identity, so only Python can hash those.
 
 mod cbor;
+mod ints;
 mod pickle;
 
 use std::str::FromStr;
 
 use ring::digest::{SHA256, digest};
 
-use crate::error::ensure;
-use crate::{BlockHash, Error, Result};
+use crate::chain::BlockHash;
+use crate::error::{Error, Result, ensure};
 
 /// What vLLM hashes to get the parent of every first block, unless `PYTHONHASHSEED` is set.
 const DEFAULT_SEED: &str = "vllm-none-hash";
@@ -40,7 +41,15 @@ impl FromStr for Algorithm {
     }
 }
 
-/// Hashes runs of tokens, block by block.
+/// Hashes a request's tokens, block by block.
+///
+/// ```
+/// # use kvtide_core::{Algorithm, BlockHasher};
+/// let hasher = BlockHasher::new(Algorithm::Sha256, 2, 0)?;
+/// let hashes = hasher.hash(hasher.default_root(), &[1, 2, 3, 4, 5]);
+/// assert_eq!(hashes[1..], hasher.hash(hashes[0], &[3, 4]));
+/// # Ok::<(), kvtide_core::Error>(())
+/// ```
 #[derive(Debug, Clone, Copy)]
 pub struct BlockHasher {
     algorithm: Algorithm,
@@ -98,23 +107,6 @@ impl BlockHasher {
         });
         hashes.collect()
     }
-}
-
-/// An integer's bytes, and how many of them count.
-type Encoded = ([u8; 5], usize);
-
-/// Token ids vary in width at random. Writing five bytes for each and stepping by its real width
-/// leaves no branch to mispredict.
-fn write_varying(out: &mut Vec<u8>, ints: &[i32], encode: impl Fn(i32) -> Encoded) {
-    let mut end = out.len();
-    out.resize(end + 5 * ints.len(), 0);
-    let room = out.as_mut_slice();
-    for &int in ints {
-        let (bytes, width) = encode(int);
-        room[end..end + 5].copy_from_slice(&bytes);
-        end += width;
-    }
-    out.truncate(end);
 }
 
 fn sha256(bytes: &[u8]) -> BlockHash {

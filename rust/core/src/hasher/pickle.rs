@@ -1,7 +1,7 @@
 //! The opcodes that CPython's pickler picks for a block, under protocol 5.
 
-use super::write_varying;
-use crate::BlockHash;
+use super::ints::write_varying;
+use crate::chain::BlockHash;
 
 const PROTO: u8 = 0x80;
 const FRAME: u8 = 0x95;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use kvtide_core::{BlockHash, BlockId, Demand, Error, Result, Step};
+use kvtide_core::{AllocRequest, BlockHash, BlockId, Error, Result, Step};
 
 #[derive(Clone)]
 pub struct Request {
@@ -18,27 +18,27 @@ type Key = (usize, BlockHash);
 pub struct PlainCache {
     num_blocks: usize,
     block_sizes: Vec<usize>,
-    hash_size: usize,
+    hash_block_size: usize,
     pub requests: BTreeMap<String, Request>,
-    pub detached: Vec<Request>,
+    pub deferred: Vec<Request>,
     /// The next block to take is the last.
-    pub free: Vec<BlockId>,
+    pub empty: Vec<BlockId>,
     /// The next block to evict is the first.
-    pub idle: Vec<BlockId>,
+    pub evictable: Vec<BlockId>,
     /// Oldest first.
     published: Vec<(Key, BlockId)>,
 }
 
 impl PlainCache {
-    pub fn new(num_blocks: usize, block_sizes: &[usize], hash_size: usize) -> Self {
+    pub fn new(num_blocks: usize, block_sizes: &[usize], hash_block_size: usize) -> Self {
         Self {
             num_blocks,
             block_sizes: block_sizes.to_vec(),
-            hash_size,
+            hash_block_size,
             requests: BTreeMap::new(),
-            detached: Vec::new(),
-            free: (1..num_blocks as BlockId).rev().collect(),
-            idle: Vec::new(),
+            deferred: Vec::new(),
+            empty: (1..num_blocks as BlockId).rev().collect(),
+            evictable: Vec::new(),
             published: Vec::new(),
         }
     }
@@ -52,7 +52,7 @@ impl PlainCache {
             });
             Some((num_tokens, groups.collect::<Option<_>>()?))
         };
-        let lengths = 0..=max_tokens.min(chain.len() * self.hash_size);
+        let lengths = 0..=max_tokens.min(chain.len() * self.hash_block_size);
         let mut aligned = lengths.rev().filter(|&length| self.is_aligned(length));
         aligned.find_map(hit_of).expect("the empty prefix is a hit")
     }
@@ -61,15 +61,16 @@ impl PlainCache {
     pub fn allocate(
         &mut self,
         name: &str,
-        demand: Demand,
+        asked: AllocRequest,
         chain: &[BlockHash],
     ) -> Result<Vec<Vec<BlockId>>> {
         let mut next = self.clone();
-        let (wanted, (cached, blocks)) = (demand.num_reused, self.lookup(chain, demand.num_reused));
+        let (wanted, (cached, blocks)) = (asked.num_reused, self.lookup(chain, asked.num_reused));
         if cached < wanted {
             return Err(Error::PrefixNotCached { wanted, cached });
         }
-        next.idle.retain(|block| !blocks.concat().contains(block));
+        next.evictable
+            .retain(|block| !blocks.concat().contains(block));
         let mut request = next.requests.remove(name).unwrap_or(Request {
             blocks,
             num_published: cached,
@@ -82,11 +83,11 @@ impl PlainCache {
                 groups.map(|(&size, held)| num_tokens.div_ceil(size).saturating_sub(held.len()));
             each.collect()
         };
-        let Step { end, length, .. } = demand.step;
-        let to_fit = missing(&request, if demand.must_fit { length } else { end });
-        let revived = self.idle.len() - next.idle.len();
-        let needed = revived + to_fit.iter().sum::<usize>() + demand.headroom;
-        let available = self.free.len() + self.idle.len();
+        let Step { end, length, .. } = asked.step;
+        let to_fit = missing(&request, if asked.must_fit { length } else { end });
+        let revived = self.evictable.len() - next.evictable.len();
+        let needed = revived + to_fit.iter().sum::<usize>() + asked.headroom;
+        let available = self.empty.len() + self.evictable.len();
         if available < needed {
             return Err(Error::OutOfBlocks { needed, available });
         }
@@ -105,7 +106,7 @@ impl PlainCache {
 
     pub fn publish(&mut self, name: &str, num_tokens: usize, chain: &[BlockHash]) -> Result<()> {
         let mut request = self.request(name)?;
-        let end = self.align_down(num_tokens.min(chain.len() * self.hash_size));
+        let end = self.align_down(num_tokens.min(chain.len() * self.hash_block_size));
         for (group, size) in self.block_sizes.iter().enumerate() {
             for index in request.num_published / size..end / size {
                 let entry = (self.key(chain, group, index), request.blocks[group][index]);
@@ -146,18 +147,18 @@ impl PlainCache {
         Ok(ends.min().unwrap())
     }
 
-    pub fn detach(&mut self, name: &str) -> Result<()> {
-        self.detached.push(self.request(name)?);
+    pub fn defer_free(&mut self, name: &str) -> Result<()> {
+        self.deferred.push(self.request(name)?);
         self.requests.remove(name);
         Ok(())
     }
 
-    pub fn release(&mut self, index: usize) {
-        for blocks in self.detached.remove(index).blocks {
+    pub fn finish_free(&mut self, index: usize) {
+        for blocks in self.deferred.remove(index).blocks {
             for &block in blocks.iter().rev() {
                 match (self.holders(block), self.is_published(block)) {
-                    (0, true) => self.idle.push(block),
-                    (0, false) => self.free.push(block),
+                    (0, true) => self.evictable.push(block),
+                    (0, false) => self.empty.push(block),
                     _ => {}
                 }
             }
@@ -174,28 +175,28 @@ impl PlainCache {
     }
 
     pub fn reset(&mut self) -> Result<()> {
-        match self.num_blocks - 1 - self.free.len() - self.idle.len() {
+        match self.num_blocks - 1 - self.empty.len() - self.evictable.len() {
             0 => self
-                .idle
+                .evictable
                 .clone()
                 .iter()
                 .for_each(|&block| self.forget(block)),
-            held => return Err(Error::BlocksHeld(held)),
+            held => return Err(Error::BlocksInUse(held)),
         }
         Ok(())
     }
 
     fn take(&mut self) -> BlockId {
-        if self.free.is_empty() {
-            self.forget(self.idle[0]);
+        if self.empty.is_empty() {
+            self.forget(self.evictable[0]);
         }
-        self.free.pop().unwrap()
+        self.empty.pop().unwrap()
     }
 
     fn forget(&mut self, block: BlockId) {
         self.published.retain(|entry| entry.1 != block);
-        self.free
-            .extend(self.idle.extract_if(.., |idle| *idle == block));
+        self.empty
+            .extend(self.evictable.extract_if(.., |it| *it == block));
     }
 
     fn is_published(&self, block: BlockId) -> bool {
@@ -203,7 +204,7 @@ impl PlainCache {
     }
 
     fn holders(&self, block: BlockId) -> usize {
-        let requests = self.requests.values().chain(&self.detached);
+        let requests = self.requests.values().chain(&self.deferred);
         requests
             .filter(|request| request.blocks.concat().contains(&block))
             .count()
@@ -217,7 +218,7 @@ impl PlainCache {
     fn key(&self, chain: &[BlockHash], group: usize, index: usize) -> Key {
         (
             group,
-            chain[(index + 1) * self.block_sizes[group] / self.hash_size - 1],
+            chain[(index + 1) * self.block_sizes[group] / self.hash_block_size - 1],
         )
     }
 

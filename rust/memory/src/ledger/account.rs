@@ -115,7 +115,7 @@ impl Account {
     pub fn set_quota(&self, quota: Quota) -> Result<(), Error> {
         let Quota { min, max, .. } = quota;
         if min > max {
-            let message = format!("the floor of {min} bytes is above the ceiling of {max}");
+            let message = format!("the min of {min} bytes is above the max of {max}");
             return Err(Error::InvalidArgument(message));
         }
         let mut state = self.state();

@@ -1,0 +1,98 @@
+"""The arguments and results of the core's calls. Its types of these names document each field."""
+
+from typing import NamedTuple
+
+BlockIds = tuple[list[int], ...]
+"""A row of blocks for each group."""
+
+Step = tuple[int, int, int, int, int]
+"""A request's part in a step: `start`, `end`, `num_slots`, `num_confirmed` and `length`.
+
+It crosses for every request at every step, and a plain tuple is the cheapest to build.
+"""
+
+
+class Prompt(NamedTuple):
+    """The facts about a request that stay the same from its admission to its free."""
+
+    num_tokens: int
+    junction: int
+    num_encoder_tokens: int = 0
+
+
+class Hint(NamedTuple):
+    """What a client says of its request's blocks."""
+
+    priority: int
+    ttl_deadline: int | None = None
+    releases: bool = False
+    num_tokens: int | None = None
+
+
+class Hit(NamedTuple):
+    """A request's longest cached prefix."""
+
+    blocks: BlockIds
+    num_tokens: int
+    junction: int
+
+
+class RowPatch(NamedTuple):
+    """A remap: a request's row gets other blocks from this column on."""
+
+    request_id: str
+    group: int
+    column: int
+    blocks: list[int]
+
+
+class Checkpoint(NamedTuple):
+    """A recurrent state that the worker saves from this offset into the request's chunk."""
+
+    request_id: str
+    group: int
+    offset: int
+    block: int
+
+
+class SavedState(NamedTuple):
+    """A block with a request's recurrent state after exactly `position` tokens."""
+
+    group: int
+    block: int
+    position: int
+
+
+class BlockHashes(NamedTuple):
+    """The prefixes under which lookups find a block. Each hash is padded to 32 bytes."""
+
+    group: int
+    hash: bytes
+    num_tokens: int
+    partial_hash: bytes | None
+
+
+class Command(NamedTuple):
+    """A map or an unmap of one extent."""
+
+    number: int
+    extent: int
+    is_map: bool
+
+
+class Stored(NamedTuple):
+    """The event that a prefix of the request being published has gained its first block."""
+
+    group: int
+    position: int
+
+
+class Removed(NamedTuple):
+    """The event that a prefix has lost its last block."""
+
+    group: int
+    hash: bytes
+
+
+class Cleared(NamedTuple):
+    """The event that the cache was reset."""

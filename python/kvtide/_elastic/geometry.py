@@ -1,0 +1,62 @@
+"""Where an extent's bytes lie in a worker's KV buffer."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvtide._sizes import cdiv
+
+# Where blocks do not divide pages, an extent this long wastes at most a fifth of what it maps.
+_MAX_PAGES_PER_SEGMENT = 4
+# The least extent of a block-outermost layout, which is about that of a model with as many layers.
+# Each extent costs a command and a wait for the device, so one of a single page would be slow.
+_PAGES_IN_A_PACKED_EXTENT = 32
+
+
+@dataclass(frozen=True)
+class BufferGeometry:
+    page_size: int
+    num_blocks: int
+    segments: tuple[tuple[int, int], ...]
+    """Each of vLLM's segments: its offset, and its bytes for one block.
+
+    A segment is usually a layer. Under LHBNC it is one head, and a block-outermost layout has one.
+    """
+    min_blocks: int = 1
+    """The leading blocks that stay mapped. A block-outermost layout's kernels read past block 0."""
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(stride for _, stride in self.segments)
+
+    def ranges(self, extent: int, extent_size: int) -> list[tuple[int, int]]:
+        """An extent's offset and length in each segment."""
+        first = extent * extent_size
+        count = min(extent_size, self.num_blocks - first)
+        return [(offset + first * stride, count * stride) for offset, stride in self.segments]
+
+    def most_bytes(self, extent_size: int) -> int:
+        """The bytes that mapping an extent takes if it shares no page with another."""
+        page, num_pages = self.page_size, 0
+        for offset, stride in self.segments:
+            is_aligned = offset % page == 0 and extent_size * stride % page == 0
+            num_pages += cdiv(extent_size * stride, page) + (not is_aligned)
+        return num_pages * page
+
+    def bytes_to_guarantee(self, num_extents: int, extent_size: int) -> int:
+        """The bytes that are enough for any `num_extents` extents, wherever they lie."""
+        return min(num_extents * self.most_bytes(extent_size), self.most_bytes(self.num_blocks))
+
+
+def choose_extent_size(geometries: Iterable[BufferGeometry]) -> int:
+    """The fewest blocks that fill whole pages in the largest segment, unless that takes very many.
+
+    A block-outermost layout takes a multiple of that. The first extent, which is always mapped,
+    then holds its `min_blocks`.
+    """
+    ranks = list(geometries)
+    stride, page = max((stride, it.page_size) for it in ranks for _, stride in it.segments)
+    size = min(math.lcm(stride, page) // stride, cdiv(_MAX_PAGES_PER_SEGMENT * page, stride))
+    if (min_blocks := max(it.min_blocks for it in ranks)) > 1:
+        size *= cdiv(max(min_blocks, cdiv(_PAGES_IN_A_PACKED_EXTENT * page, stride)), size)
+    return size

@@ -1,0 +1,40 @@
+"""Where an engine waits for its neighbours. A scheduler step never does."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from kvtide._elastic.messages import POLL_SECONDS
+from kvtide._native import Account
+
+# vLLM shows only the loggers under its own name.
+logger = logging.getLogger("vllm.kvtide")
+
+# How long a starting engine waits for a neighbour that does not give, such as one that is stopped.
+_PATIENCE_SECONDS = 10
+# Starting takes minutes, and two engines cannot measure a device at once.
+_TIMEOUT_SECONDS = 1800
+
+
+def reclaim(account: Account) -> None:
+    """Has the neighbours give up their caches. This account owns the device's lock."""
+    account.lock_device(reclaim=True)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while account.reclaimable() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    account.lock_device(reclaim=False)
+
+
+def until(is_done: Callable[[], bool], what: str) -> None:
+    """Polls until a condition holds. `what` names the thing awaited, for the log."""
+    start, has_said = time.monotonic(), False
+    while not is_done():
+        waited = time.monotonic() - start
+        if waited > _TIMEOUT_SECONDS:
+            raise TimeoutError(
+                f"kvtide waited {_TIMEOUT_SECONDS} s for {what}. See `kvtide status`."
+            )
+        if waited > 1 and not has_said:
+            logger.info("kvtide is waiting for %s on the device. See `kvtide status`.", what)
+            has_said = True
+        time.sleep(POLL_SECONDS)

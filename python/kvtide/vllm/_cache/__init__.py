@@ -1,0 +1,1 @@
+"""vLLM's `KVCacheManager` and its block pool, answered by the Rust core."""

@@ -1,0 +1,261 @@
+"""Every hook that kvtide puts into vLLM, in the order in which a starting engine meets them.
+
+| When | Hook | For |
+|---|---|---|
+| The plugin loads | `EngineArgs.add_cli_args`, `.from_cli_args` | The flags |
+| A config is complete | `VllmConfig.__post_init__`, `EngineCore.vllm_config` | The choice |
+| A worker is created | `WorkerWrapperBase.worker`, then the worker's methods | Elastic memory |
+| The model is loaded | `EngineCore.model_executor` | The Gated DeltaNet kernels |
+| The scheduler is built | Its module's name `KVCacheManager` | The cache manager |
+| The scheduler exists | `EngineCore.scheduler` | Metrics, elastic memory and dedup |
+| The hasher is made | `EngineCore.request_block_hasher` | Hashing in Rust |
+| The loggers are made | `StatLoggerManager.stat_loggers` | Metrics, in the front end |
+
+vLLM has no extension point for any of these. An engine without kvtide is left as it was.
+`_compat.features` lists what each hook relies on. Imports are late, because the first hooks go into
+any vLLM, and a feature's modules may be imported only once its checks have passed.
+"""
+
+import functools
+import sys
+import threading
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kvtide.vllm._options import Options, is_selected
+from kvtide.vllm._patches import on_assignment, patched, wrap, wrap_all
+
+_manager_lock = threading.RLock()
+
+
+@functools.cache
+def hook_config(
+    add_flags: Callable[[ArgumentParser], None],
+    on_flags: Callable[[Namespace], None],
+    on_config: Callable[[Any], None],
+) -> None:
+    """Calls back when a parser is built, when its result is read, and when a config is complete."""
+    from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+    # `AsyncEngineArgs.add_cli_args` would be too late: it is already running when plugins load.
+    stock_add_cli_args = EngineArgs.add_cli_args
+    stock_from_cli_args = vars(EngineArgs)["from_cli_args"].__func__
+    stock_post_init: Callable[..., None] = VllmConfig.__post_init__
+
+    @functools.wraps(stock_add_cli_args)
+    def add_cli_args(*args: Any, **kwargs: Any) -> ArgumentParser:
+        parser = stock_add_cli_args(*args, **kwargs)
+        add_flags(parser)
+        return parser
+
+    @functools.wraps(stock_from_cli_args)
+    def from_cli_args(cls: type, args: Namespace, *more: Any, **kwargs: Any) -> Any:
+        on_flags(args)
+        return stock_from_cli_args(cls, args, *more, **kwargs)
+
+    @functools.wraps(stock_post_init)
+    def post_init(config: Any, *args: Any, **kwargs: Any) -> None:
+        stock_post_init(config, *args, **kwargs)
+        on_config(config)
+
+    def on_engine_config(engine: object, config: Any) -> Any:
+        on_config(config)
+        return config
+
+    for owner, name, hook in (
+        (EngineArgs, "add_cli_args", staticmethod(add_cli_args)),
+        (EngineArgs, "from_cli_args", classmethod(from_cli_args)),
+        (VllmConfig, "__post_init__", post_init),
+    ):
+        setattr(owner, name, hook)
+    # A config that was built by hand can be older than the plugin, which its engine then loads.
+    if engine := getattr(sys.modules.get("vllm.v1.engine.core"), "EngineCore", None):
+        on_assignment(engine, "vllm_config", on_engine_config)
+
+
+def has_hooked_config() -> bool:
+    return hook_config.cache_info().currsize > 0
+
+
+@functools.cache
+def hook_engine_and_workers() -> None:
+    """Hooks the constructors of engines and workers. Each hook checks whether it applies."""
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    on_assignment(WorkerWrapperBase, "worker", _on_worker)
+    on_assignment(EngineCore, "model_executor", _on_executor)
+    on_assignment(EngineCore, "scheduler", _on_scheduler)
+    on_assignment(EngineCore, "request_block_hasher", _on_hasher)
+
+
+def _on_worker(wrapper: Any, worker: object) -> object:
+    from kvtide.vllm._compat import features, require
+
+    if _is_elastic(chosen := wrapper.vllm_config.additional_config):
+        # A worker on another host may have another vLLM.
+        require(features.ELASTIC, chosen)
+        _hook_elastic_worker(wrapper)
+    return worker
+
+
+def _hook_elastic_worker(worker: Any) -> None:
+    from vllm.v1.worker import extensible_kv_cache, gpu_worker
+
+    from kvtide.vllm._elastic.buffer import Buffer
+    from kvtide.vllm._elastic.worker import WorkerHooks
+
+    hooks = worker.kvtide_elastic = WorkerHooks(worker)
+
+    def init_device(stock: Callable[[], None]) -> None:
+        name = "init_distributed_environment"
+        connect = functools.partial(hooks.init_distributed_environment, getattr(gpu_worker, name))
+        with patched(gpu_worker, name, connect):
+            hooks.init_device(stock)
+        wrap_all(worker, hooks, "load_model", "determine_available_memory")
+        wrap(worker.model_runner, "initialize_kv_cache", initialize_kv_cache)
+        wrap_all(worker, hooks, "extend_kv_cache", "shutdown")
+
+    def initialize_kv_cache(stock: Callable[..., None], config: object, **options: Any) -> None:
+        if options.get("is_profiling"):
+            stock(config, **options)
+            return
+        with patched(extensible_kv_cache, "ExtensibleTensor", Buffer):
+            hooks.initialize_kv_cache(stock, config, **options)
+
+    wrap(worker, "init_device", init_device)
+    _hook_worker_processes()
+
+
+@functools.cache
+def _hook_worker_processes() -> None:
+    from vllm.v1.executor.multiproc_executor import WorkerProc
+
+    def on_queue(process: Any, queue: object) -> object:
+        if hooks := vars(process.worker).get("kvtide_elastic"):
+            hooks.rpc_queue = queue
+        return queue
+
+    on_assignment(WorkerProc, "rpc_broadcast_mq", on_queue)
+
+
+def _on_executor(engine: Any, executor: Any) -> object:
+    from kvtide.vllm._gdn import choice
+
+    if is_selected(engine.vllm_config.additional_config):
+        # This changes the classes of the workers' Gated DeltaNet layers and model state.
+        choice.choose_kernels(engine.vllm_config, executor)
+    return executor
+
+
+@contextmanager
+def building_manager_with(factory: Callable[..., object]) -> Iterator[None]:
+    """Makes vLLM's scheduler build its manager with `factory`, on this thread only."""
+    from vllm.v1.core.sched import scheduler
+
+    with _manager_lock:
+        stock, thread = vars(scheduler)["KVCacheManager"], threading.get_ident()
+
+        def build(**arguments: Any) -> object:
+            return (factory if threading.get_ident() == thread else stock)(**arguments)
+
+        with patched(scheduler, "KVCacheManager", build):
+            yield
+
+
+def _on_scheduler(engine: Any, scheduler: Any) -> object:
+    if not _has_kvtide(scheduler):
+        return scheduler
+    chosen = engine.vllm_config.additional_config
+    if scheduler.collect_stats and _exports_metrics(chosen):
+        from kvtide.vllm._metrics import Reporter
+
+        wrap_all(scheduler, Reporter(scheduler.kv_cache_manager), "make_stats")
+    if _is_elastic(chosen):
+        _hook_elastic_engine(engine, scheduler)
+    if scheduler.kv_cache_manager.uses_dedup:
+        # A worker that ignored a remap would read freed blocks, so every one of them must agree.
+        for reason in filter(None, engine.model_executor.collective_rpc(hook_remaps)):
+            scheduler.kv_cache_manager.disable_dedup(reason)
+    return scheduler
+
+
+def _hook_elastic_engine(engine: Any, scheduler: object) -> None:
+    from kvtide.vllm._elastic.engine import IdleHooks, SleepHooks, start
+
+    executor = engine.model_executor
+    workers, controller = start(executor, scheduler)
+    wrap_all(executor, SleepHooks(executor, workers, controller), "sleep", "discard", "wake_up")
+    # An engine in its caller's process has no loop to idle in.
+    if hasattr(engine, "input_queue"):
+        idling = IdleHooks(engine, controller)
+        wrap_all(engine.input_queue, idling, "get")
+        wrap_all(engine, idling, "execute_dummy_batch")
+
+
+def hook_remaps(worker: Any) -> str | None:
+    """Makes a worker apply remaps, or returns the reason why it cannot. It runs in the worker."""
+    from kvtide.vllm._cache import remaps
+
+    if (reason := remaps.why_not(worker)) is None:
+        runner = worker.model_runner
+        wrap(runner, "update_requests", functools.partial(remaps.update_requests, runner))
+    return reason
+
+
+def _on_hasher(engine: Any, stock: Any) -> object:
+    from kvtide.vllm._compat import can_run, features
+
+    config, scheduler = engine.vllm_config, engine.scheduler
+    if stock and _has_kvtide(scheduler) and can_run(features.HASHING, config.additional_config):
+        from kvtide.vllm._hashing import hash_in_rust
+
+        algorithm = config.cache_config.prefix_caching_hash_algo
+        lookahead = scheduler.num_hash_lookahead_tokens
+        return hash_in_rust(stock, algorithm, scheduler.hash_block_size, lookahead)
+    return stock
+
+
+def hook_front_end(additional_config: object) -> None:
+    """Makes this process's loggers export kvtide's metrics, if its engines will send them."""
+    if _exports_metrics(additional_config):
+        _hook_loggers()
+
+
+@functools.cache
+def _hook_loggers() -> None:
+    from vllm.v1.metrics.loggers import StatLoggerManager
+
+    from kvtide.vllm._metrics import Exporter
+
+    def on_loggers(manager: object, loggers: list[Any]) -> object:
+        wrap_all(manager, Exporter(loggers), "record")
+        return loggers
+
+    on_assignment(StatLoggerManager, "stat_loggers", on_loggers)
+
+
+def _has_kvtide(scheduler: object) -> bool:
+    from kvtide.vllm._cache.manager import CacheManager
+
+    return isinstance(getattr(scheduler, "kv_cache_manager", None), CacheManager)
+
+
+def _is_elastic(additional_config: object) -> bool:
+    return is_selected(additional_config) and Options.of(additional_config).is_elastic
+
+
+def _exports_metrics(additional_config: object) -> bool:
+    from vllm import envs
+
+    from kvtide.vllm._compat import can_run, features
+
+    # vLLM's Rust front end would not know to take kvtide's figures out of the statistics.
+    return (
+        is_selected(additional_config)
+        and can_run(features.METRICS, additional_config)
+        and not envs.VLLM_USE_RUST_FRONTEND
+    )

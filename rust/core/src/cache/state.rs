@@ -1,0 +1,215 @@
+//! The cache's parts, and the operations on it as a whole.
+
+use hashbrown::HashSet;
+
+use crate::blocks::Usage;
+use crate::clock::{StepClock, StepId};
+use crate::config::Layout;
+use crate::dedup::{Dedup, DedupState};
+use crate::elastic::{Elastic, ElasticState};
+use crate::error::{Error, Result};
+use crate::eviction::Eviction;
+use crate::history::{History, Misses};
+use crate::ids::BlockId;
+use crate::index::Event;
+use crate::pins::Pins;
+use crate::requests::{Conversations, Table, Tables};
+use crate::store::Store;
+use crate::worker_ops::{Offers, PendingOps};
+
+/// A paged KV cache with prefix sharing.
+///
+/// ```
+/// use kvtide_core::{Algorithm, AllocRequest, BlockHasher, Cache, Layout};
+///
+/// let mut cache = Cache::new(Layout::dense(100, 4)?);
+/// let hasher = BlockHasher::new(Algorithm::Sha256, 4, 0)?;
+/// let hash = |tokens: &[i32]| hasher.hash(hasher.default_root(), tokens);
+///
+/// // The first request computes its ten tokens, and publishes its two full blocks.
+/// let first = hash(&[1, 2, 3, 4, 5, 6, 7, 8, 9, 10]);
+/// cache.allocate("first", &AllocRequest::tokens(0, 10), &first)?;
+/// cache.publish("first", 10, &first)?;
+/// cache.free("first")?;
+///
+/// // The second shares six tokens with it, so it hits one block and needs one more.
+/// let second = hash(&[1, 2, 3, 4, 5, 6, 0, 0]);
+/// let hit = cache.lookup(&second, 7, 8)?;
+/// assert_eq!((hit.num_tokens, hit.blocks), (4, vec![vec![1]]));
+/// cache.allocate("second", &AllocRequest::tokens(hit.num_tokens, 8), &second)?;
+/// assert_eq!(cache.blocks("second")?, [[1, 3]]);
+/// # Ok::<(), kvtide_core::Error>(())
+/// ```
+pub struct Cache {
+    pub(super) layout: Layout,
+    pub(super) store: Store,
+    pub(super) tables: Tables,
+    pub(super) history: Option<History>,
+    pub(super) conversations: Conversations,
+    pub(super) clock: StepClock,
+    pub(super) step: StepInProgress,
+    pub(super) pending: PendingOps,
+    pub(super) offers: Offers,
+    pub(super) dedup: DedupState,
+    pub(super) pins: Pins,
+    elastic: ElasticState,
+}
+
+/// What the cache knows of the step being built.
+#[derive(Default)]
+pub(super) struct StepInProgress {
+    /// The blocks that the step has published, and that a hit would read before they are written.
+    pub unwritten: HashSet<BlockId>,
+    /// The tokens that the step has given to prefills. They are counted only if there are states.
+    pub num_prefill_tokens: usize,
+    /// The most blocks that any refused request has asked for.
+    pub shortfall: usize,
+}
+
+impl StepInProgress {
+    #[cold]
+    pub fn note_refusal(&mut self, error: &Error) {
+        if let &Error::OutOfBlocks { needed, .. } = error {
+            self.shortfall = self.shortfall.max(needed);
+        }
+    }
+}
+
+impl Cache {
+    /// An empty cache that evicts by LRU, and has no history.
+    pub fn new(layout: Layout) -> Self {
+        Self::from_parts(Eviction::Lru, None, layout)
+    }
+
+    /// An empty cache that remembers past requests, and so can tell why a request missed.
+    pub fn with_history(layout: Layout, eviction: Eviction) -> Self {
+        if layout.cached_groups().next().is_none() {
+            return Self::new(layout);
+        }
+        Self::from_parts(eviction, Some(History::new(&layout)), layout)
+    }
+
+    fn from_parts(eviction: Eviction, history: Option<History>, layout: Layout) -> Self {
+        Self {
+            store: Store::new(&layout, eviction),
+            tables: Tables::new(layout.groups.len()),
+            history,
+            conversations: Conversations::default(),
+            clock: StepClock::default(),
+            step: StepInProgress::default(),
+            pending: PendingOps::default(),
+            offers: Offers::default(),
+            dedup: DedupState::default(),
+            pins: Pins::default(),
+            elastic: ElasticState::default(),
+            layout,
+        }
+    }
+
+    /// The cache's shape.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// How many blocks are in each state.
+    #[inline]
+    pub fn usage(&self) -> Usage {
+        self.store.blocks().usage()
+    }
+
+    /// How many cached blocks have been evicted to make room.
+    pub fn num_evicted(&self) -> u64 {
+        self.store.num_evicted()
+    }
+
+    /// How many duplicates have been freed in favour of a canonical block.
+    pub fn num_merged(&self) -> u64 {
+        self.dedup.num_merged()
+    }
+
+    /// What admitted requests have missed so far. Without a history, nothing is counted.
+    pub fn misses(&self) -> Misses {
+        (self.history.as_ref().map(History::misses)).unwrap_or_default()
+    }
+
+    /// The most blocks that a request was refused in the latest step.
+    pub fn shortfall(&self) -> usize {
+        self.step.shortfall
+    }
+
+    /// Starts to build a step. The one before has been dispatched, so its states can be hit.
+    pub fn begin_step(&mut self) -> StepId {
+        self.step.unwritten.clear();
+        (self.step.num_prefill_tokens, self.step.shortfall) = (0, 0);
+        self.clock.next_step()
+    }
+
+    /// The step being built, if a duplicate or an extent needs it to be [acknowledged](Cache::ack).
+    pub fn step_to_ack(&self) -> Option<StepId> {
+        (self.dedup.awaits_ack() || self.elastic.awaits_ack()).then_some(self.clock.current())
+    }
+
+    /// Records that the workers have run a step with its remaps, and so every step before it.
+    pub fn ack(&mut self, step: StepId) {
+        self.clock.ack(step);
+        self.dedup.on_ack(step, &mut self.store);
+    }
+
+    /// The operations on duplicate blocks.
+    pub fn dedup(&mut self) -> Dedup<'_> {
+        Dedup {
+            state: &mut self.dedup,
+            store: &mut self.store,
+            tables: &mut self.tables,
+            clock: &mut self.clock,
+        }
+    }
+
+    /// The operations on an elastic pool's extents.
+    pub fn elastic(&mut self) -> Elastic<'_> {
+        Elastic {
+            state: &mut self.elastic,
+            store: &mut self.store,
+            clock: &self.clock,
+        }
+    }
+
+    /// Starts to record KV events.
+    pub fn record_events(&mut self) {
+        self.store.events().start();
+    }
+
+    /// The events since the last call. They name no request, so take them after each publish.
+    pub fn take_events(&mut self) -> Vec<Event> {
+        self.store.events().take()
+    }
+
+    /// Hides these blocks from lookups. A request that uses one keeps it.
+    pub fn evict(&mut self, ids: &[usize]) -> Result<()> {
+        let blocks = ids.iter().map(|&id| self.store.blocks().checked_id(id));
+        for block in blocks.collect::<Result<Vec<_>>>()? {
+            self.store.unpublish(block);
+        }
+        Ok(())
+    }
+
+    /// Forgets every cached prefix. No block may be in use.
+    pub fn reset(&mut self) -> Result<()> {
+        match self.usage().in_use {
+            0 => self.store.evict_all(),
+            in_use => return Err(Error::BlocksInUse(in_use)),
+        }
+        Ok(())
+    }
+
+    /// Checks that the tables, the blocks, the tree and the policy all agree. Takes linear time.
+    pub fn check_integrity(&self) -> Result<()> {
+        let block_refs = (self.tables.iter().flat_map(Table::blocks))
+            .chain(self.dedup.blocks())
+            .chain(self.pending.blocks())
+            .chain(self.pins.blocks());
+        let node_refs = self.tables.iter().map(|table| table.last_node);
+        self.store.check_integrity(block_refs, node_refs)?;
+        self.elastic.check_integrity(self.store.blocks())
+    }
+}

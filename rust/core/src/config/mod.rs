@@ -1,0 +1,16 @@
+//! The cache's configuration, and the pure rules that follow from it. Nothing here has state.
+
+mod checkpoints;
+mod kinds;
+mod layout;
+mod retention;
+mod settings;
+mod split;
+mod step;
+
+pub use checkpoints::Snapshot;
+pub use kinds::{Group, LayerKind, Window};
+pub use layout::Layout;
+pub use settings::{Settings, StateRetention};
+pub use split::aligned_split;
+pub use step::{Prompt, Step, floor_to, prefill_end};

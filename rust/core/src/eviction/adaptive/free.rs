@@ -1,0 +1,182 @@
+//! Which queue each of an ended request's blocks joins, and in what order.
+//!
+//! Each segment of the request's tokens goes to the queue of its class. For example, a chat turn
+//! with a shared system prompt frees two batches: its own tokens with its answer, from the last
+//! block to the first, and then the system prompt.
+
+use std::cmp::Reverse;
+
+use hashbrown::HashSet;
+
+use super::policy::{Adaptive, LateBlock};
+use super::runs::scored_queue;
+use crate::eviction::messages::{Batch, Context, EndedRequest, FreePlan, Queue};
+use crate::history::Class;
+use crate::ids::{BlockId, Key, NULL_BLOCK};
+use crate::index::PrefixTree;
+
+struct FreedBlock {
+    /// The position at which the block's tokens end.
+    end: usize,
+    /// Whether it is a state or a window, and not dense attention.
+    is_sparse: bool,
+    block: BlockId,
+}
+
+impl Adaptive {
+    pub fn on_free(&mut self, request: &EndedRequest<'_>, context: &mut Context<'_>) -> FreePlan {
+        let queues = self.queues_by_position(request, context.tree);
+        self.update_waiters(request.path, context);
+        self.follow_hint(request, context);
+
+        let outgrown = self.outgrown_blocks(request, context);
+        let adopted = outgrown.iter().map(|it| it.block).collect();
+        let mut freed = self.blocks_in_rows(request);
+        freed.extend(outgrown);
+        // Tails are evicted first, and a state before the attention that it depends on.
+        freed.sort_by_key(|it| Reverse((it.end, it.is_sparse)));
+
+        let (mut freed, mut batches) = (freed.into_iter().peekable(), Vec::new());
+        for (start, queue) in queues.into_iter().rev() {
+            let in_segment = std::iter::from_fn(|| freed.next_if(|it| it.end > start));
+            let blocks = in_segment.map(|it| it.block).collect();
+            batches.push(Batch { queue, blocks });
+        }
+        self.note_late_blocks(&batches, request.is_pinned);
+        FreePlan { adopted, batches }
+    }
+
+    /// Puts unpinned blocks where their requests would have, in whatever order they come back.
+    pub fn on_unpin(&mut self, blocks: Vec<BlockId>) -> Vec<Batch> {
+        let with_places = blocks
+            .into_iter()
+            .map(|it| (self.late_blocks.remove(&it), it));
+        let mut sorted: Vec<_> = with_places.collect();
+        sorted.sort_by_key(|&(late, _)| late);
+
+        let batch_in = |queue| Batch {
+            queue,
+            blocks: Vec::new(),
+        };
+        let (mut batches, mut next_in_batch) = (vec![batch_in(Queue::FreedMidRequest)], None);
+        for (late, block) in sorted {
+            if let Some(LateBlock { free_order, queue }) = late
+                && next_in_batch.replace(free_order + 1) != Some(free_order)
+            {
+                batches.push(batch_in(queue));
+            }
+            (batches.last_mut().expect("there is a batch").blocks).push(block);
+        }
+        batches
+    }
+
+    fn note_late_blocks(&mut self, batches: &[Batch], is_pinned: impl Fn(BlockId) -> bool) {
+        for &Batch { queue, ref blocks } in batches {
+            // A skipped number parts this batch from the one before.
+            self.next_free_order += 1;
+            for &block in blocks.iter().filter(|&&block| is_pinned(block)) {
+                let free_order = self.next_free_order;
+                self.next_free_order += 1;
+                (self.late_blocks).insert(block, LateBlock { free_order, queue });
+            }
+        }
+    }
+
+    /// Each queue that takes some of the request's blocks, with the position at which they start.
+    fn queues_by_position(
+        &self,
+        request: &EndedRequest<'_>,
+        tree: &PrefixTree,
+    ) -> Vec<(usize, Queue)> {
+        let (mut queues, mut start) = (Vec::new(), 0);
+        for segment in request.segments {
+            // An answer that the next turn will repeat is as valuable as its prompt.
+            let joins_prompt = segment.class == Class::ANSWER && request.are_answers_reused;
+            if !joins_prompt || queues.is_empty() {
+                queues.push((start, scored_queue(segment.class, request.hint.priority)));
+            }
+            start = (segment.end).saturating_mul(self.layout.settings.hash_block_size);
+        }
+        if let Some(start) = self.released_from(request, tree) {
+            queues.retain(|it| it.0 < start);
+            queues.push((start, Queue::EvictFirst));
+        }
+        queues
+    }
+
+    /// The position from which the client has released the request's tokens, if it has.
+    fn released_from(&self, request: &EndedRequest<'_>, tree: &PrefixTree) -> Option<usize> {
+        let hint = request.hint;
+        let by_default = || match hint.ttl_deadline {
+            Some(_) => request.table.prompt.num_tokens,
+            None => shared_depth(request, tree) * self.layout.settings.hash_block_size,
+        };
+        (hint.releases).then(|| hint.num_tokens.unwrap_or_else(by_default))
+    }
+
+    fn follow_hint(&mut self, request: &EndedRequest<'_>, context: &mut Context<'_>) {
+        let (hint, path) = (request.hint, request.path);
+        if !hint.releases && hint.ttl_deadline.is_none() {
+            return;
+        }
+        let depth_of = |position: usize| path.len().min(self.layout.depth_of(position));
+        let first_own = shared_depth(request, context.tree);
+        let pinned = depth_of(hint.num_tokens.unwrap_or(request.table.prompt.num_tokens));
+        if let Some(released) = self.released_from(request, context.tree).map(depth_of) {
+            self.end_ttl_pins(&path[released..], context);
+        }
+        if let Some(deadline) = hint.ttl_deadline {
+            self.add_ttl_pin(&path[..pinned], first_own, deadline, context);
+        }
+    }
+
+    fn blocks_in_rows(&self, request: &EndedRequest<'_>) -> Vec<FreedBlock> {
+        let (mut freed, table) = (Vec::new(), request.table);
+        for (group, row) in self.layout.groups.iter().zip(&table.rows) {
+            let columns = row.blocks.iter().copied().zip(1..);
+            let in_use = columns.filter(|&(block, _)| block != NULL_BLOCK);
+            freed.extend(in_use.map(|(block, number)| FreedBlock {
+                end: (number * group.block_size).min(table.num_published).max(1),
+                is_sparse: !group.is_dense(),
+                block,
+            }));
+        }
+        freed
+    }
+
+    /// The evictable states and windows that the request restored or computed and then outgrew.
+    /// They are scored with the attention that they serve. Those before its hit are left alone.
+    fn outgrown_blocks(
+        &self,
+        request: &EndedRequest<'_>,
+        context: &Context<'_>,
+    ) -> Vec<FreedBlock> {
+        let (mut freed, mut seen, hit) = (Vec::new(), HashSet::new(), request.table.num_reused);
+        for (id, group) in self.layout.cached_groups().filter(|(_, it)| !it.is_dense()) {
+            let first_read = group.needed_by_hit(hit, hit + 1).start * group.block_size;
+            let nodes = request.path.iter().zip(1..);
+            for (&node, depth) in nodes.skip(self.layout.depth_of(first_read)) {
+                // A block with two keys is found twice.
+                if let Some(block) = context.tree.block(Key { node, group: id })
+                    && context.blocks.is_evictable(block)
+                    && seen.insert(block)
+                {
+                    freed.push(FreedBlock {
+                        end: depth * self.layout.settings.hash_block_size,
+                        is_sparse: true,
+                        block,
+                    });
+                }
+            }
+        }
+        freed
+    }
+}
+
+/// The number of the request's first hashes that other prompts have shared.
+fn shared_depth(request: &EndedRequest<'_>, tree: &PrefixTree) -> usize {
+    let shared = request.segments.iter().rfind(|it| it.class.is_shared());
+    // The history mistakes a long document with short questions for one conversation.
+    let branch_point = (request.path.iter()).rposition(|&it| tree.is_branch_point(it));
+    (shared.map_or(0, |it| it.end)).max(branch_point.map_or(0, |it| it + 1))
+}

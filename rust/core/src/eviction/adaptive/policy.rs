@@ -1,0 +1,141 @@
+//! The adaptive policy's state, and its choice of a victim.
+
+use hashbrown::HashMap;
+
+use super::dependants::Dependants;
+use super::runs::Runs;
+use super::soft_pins::SoftPins;
+use crate::blocks::Blocks;
+use crate::config::Layout;
+use crate::error::{Result, ensure};
+use crate::eviction::messages::{Context, Queue};
+use crate::history::History;
+use crate::ids::{BlockId, Key, NodeId, ROOT};
+use crate::index::PrefixTree;
+
+/// The number of admissions between updates of the hit densities, after the first few hundred.
+const UPDATE_EVERY: u64 = 32;
+
+pub struct Adaptive {
+    pub(super) layout: Layout,
+    runs: Runs,
+    dependants: Dependants,
+    pub(super) soft_pins: SoftPins,
+    /// Where each block belongs that a connector still pinned when its request ended.
+    pub(super) late_blocks: HashMap<BlockId, LateBlock>,
+    pub(super) next_free_order: u64,
+}
+
+/// The place that a pinned block would have had among its request's freed blocks.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct LateBlock {
+    /// Its number in the order of freeing. Only blocks of one batch have consecutive numbers.
+    pub free_order: u64,
+    pub queue: Queue,
+}
+
+impl Adaptive {
+    pub fn new(layout: &Layout) -> Self {
+        Self {
+            layout: layout.clone(),
+            runs: Runs::new(layout.num_blocks),
+            dependants: Dependants::new(layout),
+            soft_pins: SoftPins::default(),
+            late_blocks: HashMap::new(),
+            next_free_order: 0,
+        }
+    }
+
+    pub fn insert(&mut self, block: BlockId, queue: Queue) {
+        self.runs.insert(block, queue);
+    }
+
+    pub fn end_batch(&mut self) {
+        self.runs.end_run();
+    }
+
+    pub fn remove(&mut self, block: BlockId) {
+        self.runs.remove(block);
+    }
+
+    pub fn demote(&mut self, block: BlockId) {
+        self.runs.demote(block);
+    }
+
+    pub fn order(&self) -> Vec<BlockId> {
+        self.runs.order()
+    }
+
+    /// Ages every block by one admission, and now and then takes up what the history has learned.
+    pub fn on_admit(&mut self, history: &mut History) {
+        let now = history.now();
+        if now.is_multiple_of((now / 8 + 1).next_power_of_two().min(UPDATE_EVERY)) {
+            self.runs.set_hit_density(history.hit_density());
+        }
+        self.runs.set_time(now as u32, history.horizon());
+    }
+
+    pub fn choose_victim(&mut self, context: &mut Context<'_>) -> Option<BlockId> {
+        loop {
+            if let Some(block) = self.runs.lowest_tail() {
+                if !self.dependants.exist(block, context.blocks, context.tree) {
+                    return Some(block);
+                }
+                self.runs.set_blocked(block, true);
+            } else if let Some(node) = self.soft_pins.drop_weakest() {
+                self.move_node_ref(node, ROOT, context);
+            } else {
+                return self.runs.blocked_tails().next();
+            }
+        }
+    }
+
+    /// Unblocks the runs whose tails have lost their last dependant with this node.
+    pub fn on_node_released(&mut self, node: NodeId, context: &Context<'_>) {
+        let (blocks, tree) = (context.blocks, &*context.tree);
+        let node = tree.nearest_live(node);
+        for (group, _) in self.layout.numbered_groups() {
+            // Only the oldest copy needs a look: nothing depends on a block that has a copy.
+            if let Some(block) = tree.block(Key { node, group })
+                && blocks.is_evictable(block)
+                && !self.dependants.exist(block, blocks, tree)
+            {
+                if self.dependants.is_unreachable(block, blocks, tree) {
+                    self.runs.demote(block);
+                }
+                self.runs.set_blocked(block, false);
+            }
+        }
+    }
+
+    pub fn on_reset(&mut self, context: &mut Context<'_>) {
+        while let Some(node) = self.soft_pins.drop_weakest() {
+            self.move_node_ref(node, ROOT, context);
+        }
+    }
+
+    /// Moves a soft pin's reference from one node to another.
+    pub(super) fn move_node_ref(&mut self, from: NodeId, to: NodeId, context: &mut Context<'_>) {
+        context.tree.move_ref(from, to);
+        if from != ROOT {
+            self.on_node_released(from, context);
+        }
+    }
+
+    pub fn node_refs(&self) -> Vec<NodeId> {
+        self.soft_pins.nodes().collect()
+    }
+
+    /// Checks that no run is blocked for nothing, which would keep it from ever being evicted.
+    pub fn check_integrity(&self, blocks: &Blocks, tree: &PrefixTree) -> Result<()> {
+        for block in self.runs.blocked_tails() {
+            let has_copies = (blocks.keys(block)).is_some_and(|it| tree.has_copies(it.longest()));
+            ensure!(
+                self.dependants.exist(block, blocks, tree) || has_copies,
+                Corrupt,
+                "block {block} is kept from eviction, but nothing depends on it"
+            );
+        }
+        Ok(())
+    }
+}

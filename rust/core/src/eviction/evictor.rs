@@ -1,0 +1,192 @@
+//! The interface of an eviction policy. It is an enum, so that the hot calls are not virtual.
+
+use std::str::FromStr;
+
+use super::adaptive::Adaptive;
+use super::lru::Lru;
+use super::messages::{Batch, Context, EndedRequest, FreePlan, Queue, WaitingRequest};
+use crate::blocks::Blocks;
+use crate::config::Layout;
+use crate::error::{Error, Result};
+use crate::history::History;
+use crate::ids::{BlockId, NodeId, ROOT};
+use crate::index::PrefixTree;
+
+/// The choice of an eviction policy. It parses from the values of the option `eviction`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Eviction {
+    /// Evict the block that has been free longest.
+    Lru,
+    /// Evict the block that promises the fewest hits for the time that it would stay.
+    Adaptive,
+}
+
+impl FromStr for Eviction {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "lru" => Ok(Self::Lru),
+            "adaptive" => Ok(Self::Adaptive),
+            _ => Err(Error::InvalidArgument(format!(
+                "eviction is \"adaptive\" or \"lru\", not {name:?}"
+            ))),
+        }
+    }
+}
+
+/// An order over the evictable blocks. It only chooses, and the store evicts.
+pub enum Evictor {
+    Lru(Lru),
+    Adaptive(Box<Adaptive>),
+}
+
+impl Evictor {
+    pub fn new(eviction: Eviction, layout: &Layout) -> Self {
+        match eviction {
+            Eviction::Lru => Self::Lru(Lru::new(layout.num_blocks)),
+            Eviction::Adaptive => Self::Adaptive(Box::new(Adaptive::new(layout))),
+        }
+    }
+
+    // Blocks
+
+    /// Adds a block that has become evictable to the current batch, which is in `queue`.
+    #[inline(never)]
+    pub fn insert(&mut self, block: BlockId, queue: Queue) {
+        match self {
+            Self::Lru(lru) => lru.insert(block),
+            Self::Adaptive(adaptive) => adaptive.insert(block, queue),
+        }
+    }
+
+    /// Ends the current batch: the next block to become evictable is unrelated to those before.
+    pub fn end_batch(&mut self) {
+        if let Self::Adaptive(adaptive) = self {
+            adaptive.end_batch();
+        }
+    }
+
+    /// Removes a block that has been reused or evicted.
+    #[inline(never)]
+    pub fn remove(&mut self, block: BlockId) {
+        match self {
+            Self::Lru(lru) => lru.remove(block),
+            Self::Adaptive(adaptive) => adaptive.remove(block),
+        }
+    }
+
+    /// Makes an evictable block the next victim.
+    pub fn demote(&mut self, block: BlockId) {
+        match self {
+            Self::Lru(lru) => lru.demote(block),
+            Self::Adaptive(adaptive) => adaptive.demote(block),
+        }
+    }
+
+    /// Hears that a node has lost a block or a reference, and may be gone from the tree.
+    #[inline]
+    pub fn on_node_released(&mut self, node: NodeId, context: &Context<'_>) {
+        if let Self::Adaptive(adaptive) = self
+            && node != ROOT
+        {
+            adaptive.on_node_released(node, context);
+        }
+    }
+
+    /// Puts blocks that have lost their last pin in order. There is at least one batch.
+    pub fn on_unpin(&mut self, blocks: Vec<BlockId>) -> Vec<Batch> {
+        let queue = Queue::FreedMidRequest;
+        match self {
+            Self::Lru(_) => vec![Batch { queue, blocks }],
+            Self::Adaptive(adaptive) => adaptive.on_unpin(blocks),
+        }
+    }
+
+    /// The block to evict next. At least one must be evictable.
+    pub fn choose_victim(&mut self, context: &mut Context<'_>) -> BlockId {
+        let victim = match self {
+            Self::Lru(lru) => lru.victim(),
+            Self::Adaptive(adaptive) => adaptive.choose_victim(context),
+        };
+        victim.expect("a block is evictable")
+    }
+
+    /// Every evictable block, from the least valued.
+    pub fn order(&self) -> Vec<BlockId> {
+        match self {
+            Self::Lru(lru) => lru.order(),
+            Self::Adaptive(adaptive) => adaptive.order(),
+        }
+    }
+
+    // Requests
+
+    /// Whether the policy takes notice of waiting requests, priorities and hints.
+    pub fn heeds_requests(&self) -> bool {
+        matches!(self, Self::Adaptive(_))
+    }
+
+    pub fn on_enqueue(&mut self, name: &str, request: WaitingRequest, context: &mut Context<'_>) {
+        if let Self::Adaptive(adaptive) = self {
+            adaptive.on_enqueue(name, request, context);
+        }
+    }
+
+    #[inline]
+    pub fn on_dequeue(&mut self, name: &str, context: &mut Context<'_>) {
+        if let Self::Adaptive(adaptive) = self {
+            adaptive.on_dequeue(name, context);
+        }
+    }
+
+    /// Hears that the history has recorded an admission.
+    pub fn on_admit(&mut self, history: &mut History) {
+        if let Self::Adaptive(adaptive) = self {
+            adaptive.on_admit(history);
+        }
+    }
+
+    /// Plans how to free an ended request's blocks. With no plan, each row is freed from its tail.
+    pub fn on_free(
+        &mut self,
+        request: &EndedRequest<'_>,
+        context: &mut Context<'_>,
+    ) -> Option<FreePlan> {
+        match self {
+            Self::Lru(_) => None,
+            Self::Adaptive(adaptive) => Some(adaptive.on_free(request, context)),
+        }
+    }
+
+    /// Hears the engine's time, so that TTLs can end.
+    pub fn on_time(&mut self, now: u64, context: &mut Context<'_>) {
+        if let Self::Adaptive(adaptive) = self {
+            adaptive.on_time(now, context);
+        }
+    }
+
+    /// Hears that every block is about to be evicted.
+    pub fn on_reset(&mut self, context: &mut Context<'_>) {
+        if let Self::Adaptive(adaptive) = self {
+            adaptive.on_reset(context);
+        }
+    }
+
+    // Integrity
+
+    /// The nodes that the policy holds a reference to.
+    pub fn node_refs(&self) -> Vec<NodeId> {
+        match self {
+            Self::Lru(_) => Vec::new(),
+            Self::Adaptive(adaptive) => adaptive.node_refs(),
+        }
+    }
+
+    pub fn check_integrity(&self, blocks: &Blocks, tree: &PrefixTree) -> Result<()> {
+        match self {
+            Self::Lru(_) => Ok(()),
+            Self::Adaptive(adaptive) => adaptive.check_integrity(blocks, tree),
+        }
+    }
+}

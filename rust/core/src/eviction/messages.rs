@@ -1,0 +1,75 @@
+//! What the cache tells an eviction policy, and what the policy answers.
+
+use crate::blocks::Blocks;
+use crate::chain::BlockHash;
+use crate::history::{Class, Segment};
+use crate::ids::{BlockId, NodeId};
+use crate::index::PrefixTree;
+use crate::requests::Table;
+
+/// What a policy may look at. It may also hold references to the tree's nodes.
+pub struct Context<'a> {
+    pub blocks: &'a Blocks,
+    pub tree: &'a mut PrefixTree,
+}
+
+/// What a client says of its request's blocks. It takes effect when they are freed.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Hint {
+    /// The request's priority. As in vLLM, a lower number is more important.
+    pub priority: i16,
+    /// The time until which to protect the prefix, on the clock that
+    /// [`Cache::expire_ttl_pins`](crate::Cache::expire_ttl_pins) is given.
+    pub ttl_deadline: Option<u64>,
+    /// Whether what follows the prefix will not be needed again, whatever was hinted before.
+    pub releases: bool,
+    /// The prefix's length. By default a TTL is for the whole prompt, and a release is for all
+    /// that other prompts have not shared.
+    pub num_tokens: Option<usize>,
+}
+
+/// A request that has joined the scheduler's queue.
+pub struct WaitingRequest {
+    pub hashes: Vec<BlockHash>,
+    pub length: usize,
+    pub priority: i16,
+    pub is_preempted: bool,
+}
+
+/// A request whose blocks are about to be freed.
+pub struct EndedRequest<'a> {
+    pub table: &'a Table,
+    /// The nodes of its published prefixes, from the shortest.
+    pub path: &'a [NodeId],
+    /// Its tokens, as the history classified them at its admission.
+    pub segments: &'a [Segment],
+    pub hint: Hint,
+    /// Whether recent conversations have repeated their answers in their next prompts.
+    pub are_answers_reused: bool,
+    /// Whether a connector has pinned a block, which then outlives the request.
+    pub is_pinned: &'a dyn Fn(BlockId) -> bool,
+}
+
+/// The eviction queue that a block joins as it becomes evictable. LRU has one queue for all.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Queue {
+    /// Blocks that are not expected to be hit. They are evicted before all others.
+    EvictFirst,
+    /// Blocks that are scored by their class, and by a level that their priority sets.
+    Scored(Class, i8),
+    /// Blocks that a running request has outgrown. It moves them to another queue when it ends.
+    FreedMidRequest,
+}
+
+/// Blocks that become evictable together. They will be evicted in this order.
+pub struct Batch {
+    pub queue: Queue,
+    pub blocks: Vec<BlockId>,
+}
+
+/// How to drop the references that an ended request's rows hold.
+pub struct FreePlan {
+    /// Evictable blocks to take a reference to first, so that the batches can place them again.
+    pub adopted: Vec<BlockId>,
+    pub batches: Vec<Batch>,
+}

@@ -1,0 +1,173 @@
+//! Follows each request from its admission to its end, for the ghost cache and the miss counts.
+
+use std::mem;
+
+use hashbrown::HashMap;
+
+use super::ghosts::{GhostCache, Matches};
+use super::hazard::HitDensity;
+use super::misses::{GivenAway, Misses};
+use super::segment::Segment;
+use crate::chain::{BlockHash, Chain};
+use crate::config::Layout;
+use crate::error::Result;
+use crate::requests::{PerTable, TableId};
+
+/// What the cache has of a request that is being admitted, in tokens.
+#[derive(Clone, Copy)]
+pub struct Admission {
+    pub length: usize,
+    /// The length of its hit.
+    pub hit: usize,
+    /// The length of the prefix that full attention has. It is at least the hit.
+    pub cached: usize,
+    /// The length of the longest hit that the request could have had. It is at least `cached`.
+    pub reusable: usize,
+    /// Whether its misses count.
+    pub is_counted: bool,
+}
+
+/// An admission, compared with the history.
+pub struct Comparison {
+    admission: Admission,
+    matches: Matches,
+    /// The length of the prefix that some request has had before.
+    seen: usize,
+    /// The hashes from the hit up to `seen`, if any prefix has been given away.
+    maybe_given_away: Vec<BlockHash>,
+}
+
+#[derive(Default)]
+struct Running {
+    segments: Vec<Segment>,
+    is_preempted: bool,
+}
+
+pub struct History {
+    ghosts: GhostCache,
+    given_away: GivenAway,
+    misses: Misses,
+    running: PerTable<Running>,
+    /// The segments of preempted requests, by name. To resume is no sign of reuse, so a request
+    /// keeps the classes of its first admission.
+    preempted: HashMap<String, Vec<Segment>>,
+}
+
+impl History {
+    pub fn new(layout: &Layout) -> Self {
+        Self {
+            ghosts: GhostCache::new(layout),
+            given_away: GivenAway::new(layout.num_blocks),
+            misses: Misses::default(),
+            running: PerTable::default(),
+            preempted: HashMap::new(),
+        }
+    }
+
+    /// The number of requests that have been admitted.
+    pub fn now(&self) -> u64 {
+        self.ghosts.now()
+    }
+
+    /// The age past which nothing is remembered.
+    pub fn horizon(&self) -> u32 {
+        self.ghosts.horizon()
+    }
+
+    pub fn hit_density(&mut self) -> HitDensity {
+        self.ghosts.hit_density()
+    }
+
+    pub fn are_answers_reused(&self) -> bool {
+        self.ghosts.are_answers_reused()
+    }
+
+    pub fn misses(&self) -> Misses {
+        self.misses
+    }
+
+    pub fn on_given_away(&mut self, hashes: &[BlockHash]) {
+        hashes.iter().for_each(|hash| self.given_away.insert(hash));
+    }
+
+    /// The first half of an admission. It reads the chain, which can fail, and changes nothing.
+    pub fn compare(
+        &self,
+        layout: &Layout,
+        chain: &(impl Chain + ?Sized),
+        it: Admission,
+    ) -> Result<Comparison> {
+        let depth = chain.num_hashes().min(layout.depth_of(it.length));
+        let matches = self.ghosts.find(chain, depth, layout.depth_of(it.cached))?;
+        let matched = layout.align_down(matches.depth() * layout.settings.hash_block_size);
+        let seen = matched.clamp(it.cached, it.reusable);
+        let suspects = match self.given_away.is_empty() {
+            true => 0..0,
+            false => layout.depth_of(it.hit)..layout.depth_of(seen),
+        };
+        let suspects = suspects.map(|depth| chain.hash_at(depth));
+        Ok(Comparison {
+            maybe_given_away: suspects.collect::<Result<_>>()?,
+            admission: it,
+            matches,
+            seen,
+        })
+    }
+
+    /// The second half of an admission. It learns from the request, and counts its misses.
+    pub fn on_admit(&mut self, layout: &Layout, name: &str, table: TableId, found: Comparison) {
+        let (it, seen) = (found.admission, found.seen);
+        let resumed = self.preempted.remove(name);
+        let admit = || (self.ghosts).admit(&found.matches, layout.depth_of(it.cached), it.length);
+        self.running.entry(table).segments = resumed.unwrap_or_else(admit);
+
+        // The first block that was given away makes all after it useless.
+        let mut given_from = seen;
+        for (index, hash) in found.maybe_given_away.iter().enumerate() {
+            if self.given_away.remove(hash) {
+                let position = it.hit + index * layout.settings.hash_block_size;
+                given_from = given_from.min(layout.align_down(position));
+            }
+        }
+        if it.is_counted {
+            let cached = it.cached.min(given_from);
+            self.misses.state_missing += (cached - it.hit) as u64;
+            self.misses.evicted += (given_from - cached) as u64;
+            self.misses.given_away += (seen - given_from) as u64;
+            self.misses.never_seen += (it.reusable - seen) as u64;
+            self.misses.unaligned_tail += it.length.saturating_sub(it.reusable) as u64;
+        }
+    }
+
+    /// Hears that a running request is about to be freed, and will be admitted again.
+    pub fn on_preempt(&mut self, name: &str, table: TableId) {
+        let running = self.running.entry(table);
+        running.is_preempted = true;
+        (self.preempted).insert(name.to_owned(), running.segments.clone());
+    }
+
+    /// Hears that a request waits no longer.
+    #[inline]
+    pub fn on_dequeue(&mut self, name: &str) {
+        self.preempted.remove(name);
+    }
+
+    /// Whether a table is a request's. Other tables only hold blocks for the worker.
+    pub fn follows(&self, table: TableId) -> bool {
+        (self.running.get(table)).is_some_and(|it| !it.segments.is_empty())
+    }
+
+    /// Hears that a request is freed with `depth` hashes published, and returns its segments.
+    pub fn on_free<'a>(
+        &mut self,
+        table: TableId,
+        depth: usize,
+        hash_at: impl Fn(usize) -> &'a BlockHash,
+    ) -> Vec<Segment> {
+        let running = mem::take(self.running.entry(table));
+        if !running.is_preempted {
+            self.ghosts.insert(&running.segments, depth, hash_at);
+        }
+        running.segments
+    }
+}

@@ -1,0 +1,195 @@
+//! Finding a request's longest cached prefix. Nothing here changes the cache.
+//!
+//! Every group must serve the hit, and a shorter hit can need other blocks of a window or a state.
+//! So the groups are asked in turn, each for its longest hit within the last answer, until all
+//! agree. For example, attention has 900 tokens of a prompt, and states exist at 512 and at 1,024.
+//! Attention answers 900, the states 512, and attention agrees. The hit is 512, and 900 is a
+//! *junction*: a prefix that requests share, at which a state would be worth publishing.
+
+use super::tree::PrefixTree;
+use crate::chain::Chain;
+use crate::config::{Group, Layout, floor_to};
+use crate::error::Result;
+use crate::ids::{BlockId, GroupId, Key, NULL_BLOCK, NodeId, ROOT};
+
+/// The longest cached prefix that every group can serve.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Hit {
+    /// The prefix's length.
+    pub num_tokens: usize,
+    /// Each group's row of blocks for the prefix. A group that is not cached has an empty row.
+    pub blocks: Vec<Vec<BlockId>>,
+    /// The end of a longer prefix that another request has shared but some group lacks, or 0.
+    /// Publishing there lets the next request with that prefix start from it.
+    pub junction: usize,
+}
+
+/// Where a waiting request's hit last ended. It holds nothing in the cache, so it can be dropped.
+#[derive(Debug, Default)]
+pub struct LookupCursor {
+    num_tokens: usize,
+    node: NodeId,
+}
+
+impl LookupCursor {
+    /// Moves to the end of the request's hit in the leading groups, and returns that position.
+    pub(crate) fn advance(
+        &mut self,
+        layout: &Layout,
+        tree: &PrefixTree,
+        chain: &(impl Chain + ?Sized),
+        max_tokens: usize,
+    ) -> Result<usize> {
+        let depth = layout.depth_of(self.num_tokens);
+        let max_depth = chain.num_hashes().min(layout.depth_of(max_tokens));
+        let is_unchanged = depth <= max_depth
+            && (depth == 0 || tree.is_live_with(self.node, &chain.hash_at(depth - 1)?))
+            && (depth == max_depth || tree.child(self.node, &chain.hash_at(depth)?).is_none());
+        if !is_unchanged {
+            let path = Path::find(
+                layout,
+                tree,
+                chain,
+                max_tokens,
+                max_tokens.saturating_add(1),
+            )?;
+            self.num_tokens = path.longest_shared();
+            self.node = path.node_at(self.num_tokens);
+        }
+        Ok(self.num_tokens)
+    }
+}
+
+/// The nodes of a request's prefixes, as far as the tree has them.
+pub struct Path<'a> {
+    layout: &'a Layout,
+    tree: &'a PrefixTree,
+    nodes: Vec<NodeId>,
+    /// The request's length.
+    length: usize,
+}
+
+impl<'a> Path<'a> {
+    /// Walks the tree along the first `max_tokens` tokens of a request of `length` tokens.
+    pub fn find(
+        layout: &'a Layout,
+        tree: &'a PrefixTree,
+        chain: &(impl Chain + ?Sized),
+        max_tokens: usize,
+        length: usize,
+    ) -> Result<Self> {
+        let mut nodes = vec![ROOT];
+        for depth in 0..chain.num_hashes().min(layout.depth_of(max_tokens)) {
+            match tree.child(nodes[depth], &chain.hash_at(depth)?) {
+                Some(node) => nodes.push(node),
+                None => break,
+            }
+        }
+        Ok(Self {
+            layout,
+            tree,
+            nodes,
+            length,
+        })
+    }
+
+    pub fn num_tokens(&self) -> usize {
+        (self.nodes.len() - 1) * self.layout.settings.hash_block_size
+    }
+
+    pub fn node_at(&self, position: usize) -> NodeId {
+        self.nodes[self.layout.depth_of(position)]
+    }
+
+    pub fn hit(&self) -> Hit {
+        let shared = self.longest_shared();
+        let num_tokens = self.longest_agreed(self.layout.cached_groups(), shared);
+        let rows = self.layout.numbered_groups().map(|(id, group)| {
+            let row = group.is_cached.then(|| self.row(id, num_tokens, 0));
+            row.map_or_else(Vec::new, |row| row.expect("every group serves the hit"))
+        });
+        Hit {
+            num_tokens,
+            blocks: rows.collect(),
+            junction: if shared > num_tokens { shared } else { 0 },
+        }
+    }
+
+    /// The length of the hit, without the cost of listing its blocks.
+    pub fn hit_length(&self) -> usize {
+        self.longest_agreed(self.layout.cached_groups(), self.num_tokens())
+    }
+
+    /// The hit of the leading groups, which publish the most: full attention, if there is any.
+    pub fn longest_shared(&self) -> usize {
+        let groups = self.layout.cached_groups();
+        let lead = groups.clone().min_by_key(|(_, group)| !group.is_dense());
+        let alike = groups.filter(|&(_, group)| lead.is_some_and(|(_, lead)| lead == group));
+        self.longest_agreed(alike, self.num_tokens())
+    }
+
+    /// A group's row for a hit, with no blocks before `first_column`, or `None` if one is missing.
+    pub fn row(&self, id: GroupId, hit: usize, first_column: usize) -> Option<Vec<BlockId>> {
+        let needed = self.layout.group(id).needed_by_hit(hit, self.length);
+        let mut row = vec![NULL_BLOCK; needed.start.max(first_column)];
+        row.reserve(needed.len());
+        for column in row.len()..needed.end {
+            row.push(self.block(id, column, hit).ok()?);
+        }
+        Some(row)
+    }
+
+    fn longest_agreed(
+        &self,
+        groups: impl Iterator<Item = (GroupId, &'a Group)> + Clone,
+        mut hit: usize,
+    ) -> usize {
+        let (num_groups, mut num_agreed) = (groups.clone().count(), 0);
+        for (id, _) in groups.cycle() {
+            let served = self.longest_served(id, hit);
+            num_agreed = if served == hit { num_agreed + 1 } else { 1 };
+            hit = served;
+            if num_agreed == num_groups {
+                break;
+            }
+        }
+        hit
+    }
+
+    fn longest_served(&self, id: GroupId, limit: usize) -> usize {
+        let unit = match self.layout.is_near_capacity(self.length) {
+            true => self.layout.common_boundary,
+            false => self.layout.alignment,
+        };
+        let (mut hit, mut checked_from) = (floor_to(limit, unit), usize::MAX);
+        loop {
+            let needed = self.layout.group(id).needed_by_hit(hit, self.length);
+            let mut unchecked = needed.start..needed.end.min(checked_from);
+            match unchecked.find_map(|column| self.block(id, column, hit).err()) {
+                Some(cached_to) => (hit, checked_from) = (floor_to(cached_to, unit), needed.start),
+                None => return hit,
+            }
+        }
+    }
+
+    /// The block for one column of a hit, or else the position up to which that column is cached.
+    fn block(&self, id: GroupId, column: usize, hit: usize) -> std::result::Result<BlockId, usize> {
+        let group = self.layout.group(id);
+        let (start, end) = (column * group.block_size, (column + 1) * group.block_size);
+        // Attention can use the first part of a longer block, but a state must be the very one.
+        let known_to = match group.is_state() {
+            true => hit,
+            false => self.num_tokens(),
+        };
+        let mut position = end.min(known_to);
+        while position > start {
+            let node = self.node_at(position);
+            match self.tree.block(Key { node, group: id }) {
+                Some(block) if position >= end.min(hit) => return Ok(block),
+                Some(_) => return Err(position),
+                None => position = position.saturating_sub(self.layout.alignment),
+            }
+        }
+        Err(start)
+    }
+}

@@ -1,0 +1,343 @@
+//! The block store: the one place where a block changes state.
+//!
+//! A block's state, its keys in the prefix tree and its place in the eviction policy must always
+//! agree. So the store owns all three, lets others only read them, and changes them together. The
+//! policy names victims, but the store evicts them, so no policy can leave a stale hash behind.
+
+use std::mem;
+use std::ops::Range;
+
+use crate::blocks::Blocks;
+use crate::chain::BlockHash;
+use crate::config::Layout;
+use crate::error::{Error, Result, ensure};
+use crate::eviction::{Batch, Context, Eviction, Evictor, FreePlan, Queue};
+use crate::ids::{BlockId, Key, Keys, NodeId};
+use crate::index::{EventLog, PrefixTree};
+
+pub struct Store {
+    blocks: Blocks,
+    tree: PrefixTree,
+    evictor: Evictor,
+    num_evicted: u64,
+    /// The hashes of the blocks that were evicted because an elastic pool gave their memory away.
+    given_away: Vec<BlockHash>,
+}
+
+impl Store {
+    pub fn new(layout: &Layout, eviction: Eviction) -> Self {
+        Self {
+            blocks: Blocks::new(layout.num_blocks),
+            tree: PrefixTree::new(layout),
+            evictor: Evictor::new(eviction, layout),
+            num_evicted: 0,
+            given_away: Vec::new(),
+        }
+    }
+
+    pub fn blocks(&self) -> &Blocks {
+        &self.blocks
+    }
+
+    pub fn tree(&self) -> &PrefixTree {
+        &self.tree
+    }
+
+    pub fn evictor(&self) -> &Evictor {
+        &self.evictor
+    }
+
+    /// The evictor with what it may look at, to tell it of a request. It changes no block.
+    #[inline]
+    pub fn evictor_mut(&mut self) -> (&mut Evictor, Context<'_>) {
+        let (blocks, tree) = (&self.blocks, &mut self.tree);
+        (&mut self.evictor, Context { blocks, tree })
+    }
+
+    pub fn events(&mut self) -> &mut EventLog {
+        self.tree.events()
+    }
+
+    pub fn enable_hash_index(&mut self) -> Result<()> {
+        self.tree.enable_hash_index()
+    }
+
+    /// How many blocks have been evicted to make room.
+    pub fn num_evicted(&self) -> u64 {
+        self.num_evicted
+    }
+
+    /// The evictable blocks, from the next victim to the last.
+    pub fn eviction_order(&self) -> Vec<BlockId> {
+        self.evictor.order()
+    }
+
+    pub fn take_given_away(&mut self) -> Vec<BlockHash> {
+        mem::take(&mut self.given_away)
+    }
+
+    // References
+
+    /// Refuses unless [`Store::alloc`] can be called this many times.
+    #[inline]
+    pub fn require_free(&self, needed: usize) -> Result<()> {
+        match self.blocks.usage().free() {
+            available if available < needed => Err(Error::OutOfBlocks { needed, available }),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns a block with one reference. It evicts only when no block is empty.
+    #[inline(always)]
+    pub fn alloc(&mut self) -> BlockId {
+        if self.blocks.usage().empty == 0 {
+            self.evict_victim();
+            self.num_evicted += 1;
+        }
+        self.blocks.alloc()
+    }
+
+    /// Adds a reference to a block that is in use or evictable.
+    #[inline]
+    pub fn incref(&mut self, block: BlockId) {
+        if self.blocks.incref(block) {
+            self.evictor.remove(block);
+        }
+    }
+
+    /// Adds a reference to any mapped block. An empty one has its old contents until it is reused.
+    pub fn incref_even_if_empty(&mut self, block: BlockId) {
+        match self.blocks.is_empty(block) {
+            true => self.blocks.alloc_by_id(block),
+            false => self.incref(block),
+        }
+    }
+
+    /// Drops a reference. After the last one, a published block stays cached.
+    #[inline(always)]
+    pub fn decref(&mut self, block: BlockId) {
+        self.decref_into(block, Queue::FreedMidRequest);
+    }
+
+    #[inline(always)]
+    fn decref_into(&mut self, block: BlockId, queue: Queue) {
+        if self.blocks.decref(block) {
+            self.evictor.insert(block, queue);
+            if self.blocks.is_draining(block) {
+                self.give_away(block);
+            }
+        }
+    }
+
+    /// Drops the references of a request that has ended, as the evictor has planned.
+    pub fn decref_as_planned(&mut self, plan: FreePlan) {
+        plan.adopted.iter().for_each(|&block| self.incref(block));
+        for Batch { queue, blocks } in plan.batches {
+            self.evictor.end_batch();
+            for block in blocks {
+                self.decref_into(block, queue);
+                self.demote_spare_copy(block);
+            }
+        }
+        self.evictor.end_batch();
+    }
+
+    /// Drops the references that pins held. The evictor decides their order.
+    pub fn decref_unpinned(&mut self, blocks: Vec<BlockId>) {
+        for Batch { queue, blocks } in self.evictor.on_unpin(blocks) {
+            blocks.iter().for_each(|&it| self.decref_into(it, queue));
+            self.evictor.end_batch();
+        }
+    }
+
+    /// Moves a request's reference from one node of the tree to another.
+    #[inline]
+    pub fn move_node_ref(&mut self, from: NodeId, to: NodeId) {
+        self.tree.move_ref(from, to);
+        let (evictor, context) = self.evictor_mut();
+        evictor.on_node_released(from, &context);
+    }
+
+    // Keys
+
+    /// Finds or adds the node for a longer prefix. The caller gives a new node a block or a child.
+    #[inline]
+    pub fn descend(&mut self, parent: NodeId, hash: &BlockHash) -> NodeId {
+        self.tree.descend(parent, hash)
+    }
+
+    /// Adds keys to a block that is in use, so that lookups find it.
+    #[inline]
+    pub fn publish(&mut self, block: BlockId, added: Keys) {
+        let old = self.blocks.keys(block);
+        let new = Some(old.map_or(added, |old| old.and(added)));
+        self.blocks.set_keys(block, new);
+        self.tree.rekey(block, old, new);
+    }
+
+    /// Lets lookups find `to` in place of `from`. Both are in use.
+    pub fn move_keys(&mut self, from: BlockId, to: BlockId) {
+        if let Some(keys) = self.blocks.keys(from) {
+            self.publish(to, keys);
+            self.unpublish(from);
+        }
+    }
+
+    /// Hides a block from lookups. If it is evictable, that evicts it.
+    pub fn unpublish(&mut self, block: BlockId) {
+        if self.blocks.is_evictable(block) {
+            self.evict(block);
+        } else if let Some(keys) = self.blocks.keys(block) {
+            self.blocks.set_keys(block, None);
+            self.remove_keys(block, keys);
+        }
+    }
+
+    #[inline(never)]
+    fn remove_keys(&mut self, block: BlockId, keys: Keys) {
+        self.tree.rekey(block, Some(keys), None);
+        let (evictor, context) = self.evictor_mut();
+        evictor.on_node_released(keys.full, &context);
+        evictor.on_node_released(keys.partial, &context);
+    }
+
+    // Eviction
+
+    /// Makes the block with this key the next victim, if it is evictable.
+    pub fn demote(&mut self, key: Key) {
+        if let Some(block) = (self.tree.block(key)).filter(|&it| self.blocks.is_evictable(it)) {
+            self.evictor.demote(block);
+        }
+    }
+
+    /// Demotes one of two copies of a prefix: the one that is evictable, or the older if both are.
+    fn demote_spare_copy(&mut self, block: BlockId) {
+        if self.blocks.is_evictable(block)
+            && let Some(keys) = self.blocks.keys(block)
+            && let Some(oldest) = self.tree.block(keys.longest())
+            && oldest != block
+        {
+            let is_oldest_spare = self.blocks.is_evictable(oldest);
+            (self.evictor).demote(if is_oldest_spare { oldest } else { block });
+        }
+    }
+
+    /// Evicts every evictable block. Subscribers get one event for it all.
+    pub fn evict_all(&mut self) {
+        let was_recording = self.events().stop();
+        let (evictor, mut context) = self.evictor_mut();
+        evictor.on_reset(&mut context);
+        while self.blocks.usage().evictable > 0 {
+            self.evict_victim();
+        }
+        if was_recording {
+            self.events().restart_cleared();
+        }
+    }
+
+    #[inline(never)]
+    fn evict_victim(&mut self) {
+        let (evictor, mut context) = self.evictor_mut();
+        let victim = evictor.choose_victim(&mut context);
+        self.evict(victim);
+    }
+
+    /// Evicts a block, and removes the keys that it loses from the tree.
+    fn evict(&mut self, block: BlockId) {
+        let keys = self.blocks.evict(block);
+        self.evictor.remove(block);
+        self.remove_keys(block, keys);
+    }
+
+    // Elastic memory
+
+    /// Stops allocating these blocks. Each is evicted now, or when its last reference is dropped.
+    pub fn start_draining(&mut self, ranges: &[Range<BlockId>]) {
+        for block in self.blocks.start_draining(ranges) {
+            self.give_away(block);
+        }
+    }
+
+    pub fn mark_mapped(&mut self, blocks: Range<BlockId>) {
+        self.blocks.mark_mapped(blocks);
+    }
+
+    pub fn prefer_full_extents(&mut self, extent_size: usize) {
+        self.blocks.prefer_full_extents(extent_size);
+    }
+
+    #[cold]
+    fn give_away(&mut self, block: BlockId) {
+        let keys = self.blocks.keys(block).expect("the block is evictable");
+        self.given_away.push(*self.tree.hash(keys.longest().node));
+        self.evict(block);
+    }
+
+    /// Checks the blocks, the tree and the policy against each other, and against the references
+    /// that the rest of the cache holds to blocks and to nodes.
+    pub fn check_integrity(
+        &self,
+        block_refs: impl Iterator<Item = BlockId>,
+        node_refs: impl Iterator<Item = NodeId>,
+    ) -> Result<()> {
+        let usage = self.blocks.usage();
+        let num_blocks = 1 + usage.in_use + usage.free() + usage.unmapped;
+        let mut refs = vec![0; num_blocks];
+        block_refs.for_each(|block| refs[block as usize] += 1);
+        let node_refs: Vec<_> = node_refs.chain(self.evictor.node_refs()).collect();
+        let mut keys = vec![None::<Keys>; num_blocks];
+        for (block, found) in self.tree.check_integrity(&node_refs)? {
+            let known = &mut keys[block as usize];
+            let both = known.map_or(found, |known| known.and(found));
+            ensure!(
+                known.is_none_or(|known| found.and(known) == both),
+                Corrupt,
+                "block {block} is in the tree twice"
+            );
+            *known = Some(both);
+        }
+        self.blocks.check_integrity(&refs, &keys)?;
+
+        let mut ordered = self.evictor.order();
+        ordered.sort_unstable();
+        let evictable = (0..num_blocks as BlockId).filter(|&it| self.blocks.is_evictable(it));
+        ensure!(
+            evictable.eq(ordered),
+            Corrupt,
+            "the eviction policy's blocks are not the evictable blocks"
+        );
+        self.evictor.check_integrity(&self.blocks, &self.tree)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::iter::empty;
+
+    use super::*;
+    use crate::ids::ROOT;
+
+    /// What the check says of a store with block 1 evictable and block 2 in use, after `damage`.
+    fn verdict(damage: impl FnOnce(&mut Store)) -> String {
+        let mut store = Store::new(&Layout::dense(4, 1).unwrap(), Eviction::Lru);
+        let (cached, in_use) = (store.alloc(), store.alloc());
+        let node = store.descend(ROOT, &[1; 32]);
+        store.publish(cached, Keys::one(Key { node, group: 0 }, false));
+        store.decref(cached);
+        assert_eq!(store.check_integrity([in_use].into_iter(), empty()), Ok(()));
+        damage(&mut store);
+        let result = store.check_integrity([in_use].into_iter(), empty());
+        result.unwrap_err().to_string()
+    }
+
+    #[test]
+    fn the_check_names_each_kind_of_damage() {
+        let stale_hash = verdict(|store| _ = store.blocks.evict(1));
+        assert!(stale_hash.contains("1 is Empty, but it has 0 references and the tree has Some"));
+        assert!(verdict(|store| store.decref(2)).contains("2 is Empty, but it has 1 references"));
+        assert!(verdict(|store| store.incref(1)).contains("but it has 0 references"));
+        assert!(verdict(|store| store.evictor.remove(1)).contains("policy"));
+        assert!(verdict(|store| store.tree.move_ref(ROOT, 1)).contains("references"));
+        assert!(verdict(|store| _ = store.descend(ROOT, &[2; 32])).contains("leaked"));
+    }
+}

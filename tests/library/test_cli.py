@@ -1,0 +1,141 @@
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from kvtide._native import Account
+from kvtide.cli import main
+from support.ledger_processes import Neighbour
+
+GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def folder(ledger):
+    return ledger
+
+
+@pytest.fixture
+def kvtide(capsys):
+    def run(*arguments, status=0):
+        assert main(arguments) == status
+        out, err = capsys.readouterr()
+        return err if status else out
+
+    return run
+
+
+def engine(name="org/model", device="cpu", pool="default"):
+    account = Account(device, pool, name, 16 * GIB)
+    account.set_quota(GIB, 12 * GIB, 0, 80 * GIB)
+    assert account.charge(4 * GIB)
+    account.report(GIB, 2 * GIB, GIB, False)
+    return account
+
+
+def test_with_no_engines(kvtide, folder):
+    assert json.loads(kvtide("status", "--json"))["engines"] == []
+    assert "No elastic engines" in kvtide("status")
+    assert "No elastic engines" in kvtide("top")
+    assert not folder.exists()
+
+
+def test_status_has_a_row_for_each_live_engine_on_each_device(kvtide):
+    _engines = [engine(device="GPU-0"), engine(device="GPU-1"), engine("b", pool="other")]
+    Neighbour("cpu", "default", "dead", None).kill()
+    rows = json.loads(kvtide("status", "--json"))["engines"]
+    assert [(it["name"], it["device"], it["pool"]) for it in rows] == [
+        ("org/model", "GPU-0", "default"),
+        ("org/model", "GPU-1", "default"),
+        ("b", "cpu", "other"),
+    ]
+    sizes = [rows[0][f"{key}_bytes"] for key in ("mapped", "in_use", "cached", "limit")]
+    assert sizes == [4 * GIB, GIB, 2 * GIB, None]
+    last = " ".join(kvtide("status").splitlines()[3].split())
+    assert last == f"b cpu other {os.getpid()} idle 4 GiB 1 GiB 2 GiB 1 GiB 12 GiB - 16 GiB"
+
+
+def test_status_warns_of_a_record_that_it_cannot_read(kvtide, folder):
+    _engine = engine()
+    next(folder.iterdir()).write_bytes(b"")
+    (warning,) = json.loads(kvtide("status", "--json"))["warnings"]
+    assert "is cut short" in warning
+
+
+@pytest.mark.parametrize("command", ["status", "top"])
+def test_names_stay_text(kvtide, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "160")
+    _engine = engine("[red]a[/b]:smile:\x1b[2J", device="[/x]", pool="[/y]")
+    output = kvtide(command)
+    assert all(text in output for text in [r"[red]a[/b]:smile:\u{1b}[2J", "[/x]", "[/y]"])
+    assert "\x1b" not in output
+
+
+def test_top_draws_bars_to_scale(kvtide, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "96")
+    _engine = engine()
+    assert kvtide("top").count(f" ██▒▒▒▒░░{'·' * 24}  4 GiB of 16 GiB") == 2
+
+
+def test_top_follows_changes_on_a_terminal_until_interrupted(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    account = engine()
+    ours, theirs = pty.openpty()
+    code = (
+        "import signal, sys; from kvtide.cli import main;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler); signal.alarm(60);"
+        "sys.exit(main())"
+    )
+    with (
+        subprocess.Popen([sys.executable, "-c", code, "top"], stdout=theirs) as top,
+        os.fdopen(ours, "rb", buffering=0) as screen,
+    ):
+        os.close(theirs)
+        for figure in (b"4 GiB of", b"5 GiB of"):
+            seen = b""
+            while figure not in seen:
+                seen += screen.read(4096)
+            assert account.charge(GIB)
+        top.send_signal(signal.SIGINT)
+        assert top.wait() == 0
+
+
+def test_a_limit_reaches_an_idle_engine_and_can_be_lifted(kvtide, folder):
+    account = engine()
+    assert kvtide("limit", "org/model", "2g") == "org/model on cpu is limited to 2 GiB.\n"
+    assert (account.charge(1), account.target()) == (False, 2 * GIB)
+    shutil.rmtree(folder)
+    assert account.target() == 2 * GIB
+    kvtide("limit", "org/model", "50%")
+    assert (account.charge(4 * GIB), account.charge(1)) == (True, False)
+    kvtide("limit", "org/model", "none")
+    assert account.charge(1)
+
+
+def test_a_limit_does_not_pass_to_a_later_engine(kvtide):
+    with Neighbour("cpu", "default", "org/model", None):
+        kvtide("limit", "org/model", "2g")
+    assert engine().target() == 4 * GIB
+
+
+def test_a_limit_covers_all_devices_of_one_engine(kvtide):
+    accounts = [engine(device="GPU-0"), engine(device="GPU-1")]
+    kvtide("limit", "org/model", "2g")
+    assert [account.target() for account in accounts] == [2 * GIB] * 2
+
+
+def test_limit_says_what_is_wrong(kvtide):
+    account = engine()
+    assert "Running: org/model on cpu" in kvtide("limit", "model", "2g", status=1)
+    assert '"min" of org/model, which is 1 GiB' in kvtide("limit", "org/model", "0", status=1)
+    assert "not a size" in kvtide("limit", "org/model", "lots", status=1)
+    with Neighbour("GPU-0", "default", "org/model", None):
+        assert "Choose with --device" in kvtide("limit", "org/model", "2g", status=1)
+        assert account.target() == 4 * GIB
+        kvtide("limit", "org/model", "2g", "--device", "cpu")
+    assert account.target() == 2 * GIB

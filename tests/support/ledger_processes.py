@@ -1,0 +1,148 @@
+"""Engines in processes of their own, for the ledger's tests. It imports little, to start fast.
+
+`serve` answers calls on one account. `kill N` kills and stops busy engines at random.
+"""
+
+import contextlib
+import json
+import mmap
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+import traceback
+
+from kvtide._native import Account
+
+NUM_ENGINES, BUDGET = 8, 16
+
+
+class Neighbour:
+    """An `Account` in another process."""
+
+    def __init__(self, *arguments):
+        command = [sys.executable, __file__, "serve", json.dumps(arguments)]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        self.name = json.loads(self.process.stdout.readline())
+
+    def __getattr__(self, method):
+        def call(*arguments):
+            print(json.dumps([method, *arguments]), file=self.process.stdin, flush=True)
+            return json.loads(self.process.stdout.readline())
+
+        return call
+
+    def stop(self):
+        stop(self.process.pid)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        with self.process:
+            self.process.kill()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+def stop(pid):
+    os.kill(pid, signal.SIGSTOP)
+    assert os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]), "an engine failed"
+
+
+def serve(arguments):
+    account = Account(*json.loads(arguments))
+    print(json.dumps(account.name), flush=True)
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        print(json.dumps(getattr(account, method)(*arguments)), flush=True)
+
+
+def churn(held, index, parent):
+    """Keeps its byte of `held` at what it would really have mapped, and checks everyone's sum."""
+    while os.getppid() == parent:
+        account = Account("cpu", "pool", "engine", BUDGET)
+        for _ in range(random.randrange(200)):
+            n = random.randint(1, 4)
+            if random.random() < 0.6 and account.charge(n):
+                held[index] += n
+                # One aligned read of eight bytes sees all engines at one instant.
+                everyone = memoryview(held).cast("Q")[0].to_bytes(8)
+                assert sum(everyone) <= BUDGET, f"over budget: {list(everyone)}"
+            elif n <= held[index]:
+                held[index] -= n
+                account.credit(n)
+        held[index] = 0
+        account.close()
+
+
+def kill_at_random(num_kills):
+    held = mmap.mmap(-1, NUM_ENGINES)
+    pids = {}
+
+    def start(index):
+        parent = os.getpid()
+        pids[index] = os.fork()
+        if pids[index] == 0:
+            try:
+                churn(held, index, parent)
+            except BaseException:
+                traceback.print_exc()
+            os._exit(1)
+
+    def kill(index):
+        # Its memory goes before its seat does, as when a process exits.
+        stop(pids[index])
+        held[index] = 0
+        os.kill(pids[index], signal.SIGKILL)
+        os.waitpid(pids.pop(index), 0)
+
+    def check_while_all_are_stopped():
+        for pid in pids.values():
+            stop(pid)
+        probe = Account("cpu", "pool", "probe", None)
+        claimed = sum(held[:])
+        in_flight = 4 * NUM_ENGINES
+        assert not probe.charge(BUDGET - claimed + 1)
+        probe.close()
+        # Another pool shows that nobody is in doubt, or has claimed more than one charge ahead.
+        probe = Account("cpu", "other", "probe", None)
+        probe.set_quota(0, 2**40, 0, 1000)
+        assert probe.charge(1000 - claimed - in_flight)
+        probe.close()
+        for pid in pids.values():
+            os.kill(pid, signal.SIGCONT)
+
+    try:
+        for index in range(NUM_ENGINES):
+            start(index)
+        for number in range(num_kills):
+            time.sleep(random.uniform(0, 0.004))
+            index = random.randrange(NUM_ENGINES)
+            kill(index)
+            start(index)
+            if number % 4 == 0:
+                check_while_all_are_stopped()
+        for index in range(NUM_ENGINES):
+            kill(index)
+    finally:
+        for pid in pids.values():
+            # One that failed has been waited for already, and its id is no longer ours.
+            with contextlib.suppress(ChildProcessError):
+                if os.waitpid(pid, os.WNOHANG)[0] == 0:
+                    os.kill(pid, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "serve":
+        serve(sys.argv[2])
+    else:
+        kill_at_random(int(sys.argv[2]))
