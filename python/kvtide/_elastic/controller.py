@@ -61,7 +61,7 @@ class Activity(Enum):
 
 
 class Supply(Enum):
-    """How the engine's memory stands. Each answer from the workers decides this anew."""
+    """Whether the engine gets the memory that it asks for. Each answer decides this anew."""
 
     FLOWING = auto()
     """The engine gets what it asks for, so a step that is short of blocks waits for a map."""
@@ -102,7 +102,7 @@ class Controller:
         self.activity, self.supply = Activity.IDLE, Supply.FLOWING
         self._in_flight: _Call | None = None
         # The worst of the ranks' latest allowances.
-        self._allowance = Allowance(min_extents, num_obtainable=0, is_device_locked=False)
+        self._allowance = Allowance(min_extents, num_obtainable=0, is_frozen=False)
         self._last_work = self._next_poll = self._next_trim = -_LINGER_SECONDS
         # These are for the metrics. The queue is bounded, since they may never be read.
         self.mapped_bytes, self.map_seconds = 0, deque[float](maxlen=100)
@@ -211,7 +211,7 @@ class Controller:
         """Brings the pool within an allowance that has just arrived, and returns the commands."""
         core, fewest, is_busy = self._core, self._fewest_extents(), self.activity.is_busy
         is_over = core.num_mapped_extents > self._most_extents()
-        if self._allowance.is_device_locked:
+        if self._allowance.is_frozen:
             self.supply = Supply.REFUSED
             return []
         if self.supply is Supply.SETTLED and not (is_busy or is_over):
@@ -258,7 +258,7 @@ class Controller:
         self._in_flight, self.mapped_bytes = None, replies[0].mapped_bytes
         for command, has_succeeded in results:
             self._core.complete(command.number, has_succeeded)
-        allowed, obtainable, are_locked = zip(*(it.allowance for it in replies), strict=True)
+        allowed, obtainable, are_frozen = zip(*(it.allowance for it in replies), strict=True)
         # After a failure, the next attempt waits for the next poll.
-        self._allowance = Allowance(min(allowed), 0 if undo else min(obtainable), any(are_locked))
+        self._allowance = Allowance(min(allowed), 0 if undo else min(obtainable), any(are_frozen))
         return True

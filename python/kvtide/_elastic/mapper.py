@@ -87,9 +87,9 @@ class ExtentMapper:
 
     def _allowance(self) -> Allowance:
         account = self.account
-        headroom = account.target() - account.mapped
-        num_allowed = len(self._charged) + headroom // (self._extent_size * self._block_bytes)
-        room = min(headroom, account.max_charge())
+        unused_share = account.target() - account.mapped
+        num_allowed = len(self._charged) + unused_share // (self._extent_size * self._block_bytes)
+        room = min(unused_share, account.max_charge())
         return Allowance(num_allowed, self._num_that_fit(room), account.is_frozen())
 
     def _num_that_fit(self, room: int) -> int:

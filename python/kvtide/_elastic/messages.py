@@ -28,10 +28,10 @@ class Allowance(NamedTuple):
     """What a worker's ledger allows it, in extents."""
 
     num_allowed: int
-    """The worker's fair share."""
+    """The worker's fair share, which the ledger calls its target."""
     num_obtainable: int
     """The number that it could add now. Its neighbours may still have the rest of its share."""
-    is_device_locked: bool
+    is_frozen: bool
     """Whether a neighbour needs all mappings on the device to stay as they are."""
 
 

@@ -1,4 +1,4 @@
-"""Where an engine waits for its neighbours. A scheduler step never does."""
+"""The loops in which an engine waits for its neighbours. A scheduler step never waits."""
 
 import logging
 import time

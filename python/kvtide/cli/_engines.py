@@ -23,6 +23,7 @@ class Engine:
     pid: int
     pid_namespace: int
     seat: str
+    """The id of the worker's account in the ledger."""
     is_busy: bool
     mapped_bytes: int
     in_use_bytes: int
@@ -47,7 +48,7 @@ class Placement:
     """An engine on a device, and its workers there. On a GPU it has one."""
 
     engine: Engine
-    seats: list[str]
+    member_ids: list[str]
     identity: object
     """A value that is the same on all the engine's devices."""
 

@@ -11,8 +11,8 @@ def limit(name: str, size: str, device: str | None) -> int:
     found = _find(name, device)
     limits = [None if wanted is None else _bytes(wanted, it.engine) for it in found]
     for placement, n in zip(found, limits, strict=True):
-        for seat in placement.seats:
-            _native.set_limit(seat, None if n is None else n // len(placement.seats))
+        for member_id in placement.member_ids:
+            _native.set_limit(member_id, None if n is None else n // len(placement.member_ids))
         outcome = "has no limit" if n is None else f"is limited to {format_size(n)}"
         print(f"{name} on {placement.engine.device} {outcome}.")
     return 0

@@ -9,7 +9,8 @@
 //! 3. The engine acknowledges the step that carried the remap, and the duplicate is freed.
 //!
 //! So no call frees a duplicate that a row still names. If the request ends in between, its
-//! duplicates are freed with its other blocks.
+//! duplicates are freed with its other blocks. Under vLLM, an older copy that no request uses is
+//! evicted before stage 2, so the canonical block is the oldest copy in use.
 
 use std::collections::BTreeSet;
 
@@ -50,7 +51,7 @@ struct Progress {
 #[derive(Default)]
 pub struct DedupState {
     progress: PerTable<Progress>,
-    /// The tables that may have duplicates in either stage.
+    /// The tables that may have duplicates that are not yet freed.
     pending: BTreeSet<TableId>,
     num_merged: u64,
 }

@@ -1,8 +1,8 @@
 //! Growing and shrinking an elastic pool. The cache chooses extents, and the engine maps them.
 //!
-//! To shrink, extents are ranked by `(blocks in use, recency score)`, and the lowest drain first.
-//! An extent's recency score is the sum of its evictable blocks' places in the eviction order. So
-//! of two extents with nothing in use, one that holds the next two victims scores 1 + 2 and drains
+//! To shrink, extents are ranked by `(blocks in use, eviction cost)`, and the lowest drain first.
+//! An extent's eviction cost is the sum of its evictable blocks' places in the eviction order. So
+//! of two extents with nothing in use, one that holds the next two victims costs 1 + 2 and drains
 //! before one that holds only the tenth.
 
 use std::cmp::Reverse;
@@ -71,7 +71,7 @@ pub struct Elastic<'a> {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Ranked {
     num_in_use: usize,
-    recency_score: u64,
+    eviction_cost: u64,
     /// Of equals the last goes first, so that what stays is contiguous and shares its pages.
     extent: Reverse<usize>,
 }
@@ -132,7 +132,7 @@ impl Elastic<'_> {
     pub fn trim_to(&mut self, count: usize) {
         let num_surplus = self.num_mapped().saturating_sub(count);
         let ranked = self.ranked().into_iter();
-        let unused = ranked.filter(|it| it.num_in_use == 0 && it.recency_score == 0);
+        let unused = ranked.filter(|it| it.num_in_use == 0 && it.eviction_cost == 0);
         self.drain(unused.take(num_surplus).map(|it| it.extent.0).collect());
         (self.store).prefer_full_extents(self.state.extents.extent_size());
     }
@@ -194,7 +194,7 @@ impl Elastic<'_> {
         }
         let rank = |extent| Ranked {
             num_in_use: (self.store.blocks()).num_in_use_among(extents.blocks_of(extent)),
-            recency_score: scores[extent],
+            eviction_cost: scores[extent],
             extent: Reverse(extent),
         };
         let candidates = extents.select(|it| matches!(it, Mapped | Draining));

@@ -1,7 +1,7 @@
 //! A paged KV cache as a state machine, with no Python, I/O, threads or wall clock.
 //!
-//! [`Cache`] is the entry point. An engine looks a request's prefix up, allocates blocks for each of
-//! its steps, publishes the blocks that it computes so that lookups find them, and frees it.
+//! [`Cache`] is the entry point. An engine looks a request's prefix up, allocates blocks for each
+//! of its steps, publishes the blocks that it computes so that lookups find them, and frees it.
 //!
 //! | Module | Job |
 //! |---|---|

@@ -61,7 +61,8 @@ impl Links {
         }
     }
 
-    /// The ring's blocks, oldest first. The walk is bounded, so that a broken ring cannot hang a check.
+    /// The ring's blocks, oldest first. The walk is bounded, so that a broken ring cannot hang a
+    /// check.
     pub fn iter(&self, ring: Ring) -> impl Iterator<Item = BlockId> {
         successors(ring.oldest(), move |&block| {
             Some(self.0[block as usize].next).filter(|&next| next != ring.0)

@@ -67,7 +67,7 @@ impl Store {
         self.num_evicted
     }
 
-    /// The evictable blocks, from the next victim to the last.
+    /// The evictable blocks, from the least valued.
     pub fn eviction_order(&self) -> Vec<BlockId> {
         self.evictor.order()
     }

@@ -319,7 +319,7 @@ class CacheManager:
     def get_computed_blocks_for_connector(
         self, request: Request, max_cache_hit_length: int | None = None
     ) -> tuple[Blocks, int, int, bool]:
-        """The same hit. It never counts on the connector for a state, so it is always whole."""
+        """The local hit. It never counts on the connector for a state, so it is always whole."""
         return *self.get_computed_blocks(request, max_cache_hit_length), False
 
     def truncate_computed_blocks(self, blocks: Blocks, num_computed_tokens: int) -> Blocks:
@@ -415,6 +415,7 @@ class CacheManager:
         return True
 
     def take_events(self) -> list[KVCacheEvent]:
+        """No events. An engine that publishes them has an `EventManager`."""
         return []
 
     def check_integrity(self) -> None:

@@ -9,7 +9,8 @@
 //! ```
 //!
 //! A block's keys are a part of its state, `Empty` has no field for them, and `recycle` is the only
-//! way back to `Empty`. So a block that returns to the allocator has no hash.
+//! way out of the states that have. So a block that returns to the allocator has no hash. In an
+//! elastic pool, an empty block can also become `Unmapped`, and then empty again.
 
 use std::cmp::Reverse;
 use std::mem;
@@ -221,7 +222,7 @@ impl Blocks {
         self.recycle(block).expect("an evictable block has keys")
     }
 
-    /// Returns a block to the allocator. This is the only way back.
+    /// Returns a block to the allocator. A block that has been used has no other way back.
     #[inline(always)]
     fn recycle(&mut self, block: BlockId) -> Option<Keys> {
         let old = mem::replace(&mut self.slots[block as usize], Slot::Empty);

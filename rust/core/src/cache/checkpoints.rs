@@ -44,7 +44,8 @@ impl Cache {
         found.map(|it| it.checkpoint.block)
     }
 
-    /// Cancels a request's pending checkpoints past `num_written`, because their chunk will not run.
+    /// Cancels a request's pending checkpoints past `num_written`, because their chunk will not
+    /// run.
     #[inline]
     pub(super) fn cancel_checkpoints(&mut self, id: TableId, num_written: usize) {
         self.pending.checkpoints.retain(|it| {

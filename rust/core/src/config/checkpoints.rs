@@ -1,6 +1,6 @@
-//! Where the worker saves a checkpoint: a recurrent state from inside a prefill chunk.
+//! Where the worker saves a mid-chunk checkpoint: a recurrent state from inside a prefill chunk.
 //!
-//! A checkpoint lets a chunk run past a position where a later request may start.
+//! Such a checkpoint lets a chunk run past a position where a later request may start.
 
 use super::kinds::{Group, LayerKind};
 use super::layout::Layout;

@@ -24,7 +24,8 @@ pub enum LayerKind {
     DraftWindow {
         /// The window that a draft reads.
         window: Window,
-        /// The distance from a step's end back to the window's, if every draft in flight is rejected.
+        /// The distance from a step's end back to the window's, if every draft in flight is
+        /// rejected.
         tail: usize,
     },
     /// The earlier tokens of a token's own chunk.

@@ -92,7 +92,8 @@ impl Layout {
         self.numbered_groups().filter(|(_, group)| group.is_cached)
     }
 
-    /// The number of whole hashes in `num_tokens` tokens, which is their prefix's depth in the tree.
+    /// The number of whole hashes in `num_tokens` tokens, which is their prefix's depth in the
+    /// tree.
     #[inline]
     pub(crate) fn depth_of(&self, num_tokens: usize) -> usize {
         num_tokens / self.settings.hash_block_size

@@ -44,8 +44,8 @@ pub struct Prompt {
     pub num_encoder_tokens: usize,
 }
 
-/// The position at which the prefill of a request of `length` tokens ends. After a preemption it takes in the
-/// output as well, all but the last token, which is an ordinary decode.
+/// The position at which the prefill of a request of `length` tokens ends. After a preemption it
+/// takes in the output as well, all but the last token, which is an ordinary decode.
 pub fn prefill_end(num_prompt_tokens: usize, length: usize) -> usize {
     num_prompt_tokens.max(length.saturating_sub(1))
 }

@@ -94,7 +94,7 @@ impl Evictor {
         }
     }
 
-    /// Puts blocks that have lost their last pin in order. There is at least one batch.
+    /// Sorts blocks that have lost their last pin into batches, of which there is at least one.
     pub fn on_unpin(&mut self, blocks: Vec<BlockId>) -> Vec<Batch> {
         let queue = Queue::FreedMidRequest;
         match self {

@@ -7,7 +7,7 @@ use crate::ids::{BlockId, NodeId};
 use crate::index::PrefixTree;
 use crate::requests::Table;
 
-/// What a policy may look at. It may also hold references to the tree's nodes.
+/// The parts of the store that a policy may read. It may also hold references to the tree's nodes.
 pub struct Context<'a> {
     pub blocks: &'a Blocks,
     pub tree: &'a mut PrefixTree,
@@ -57,7 +57,8 @@ pub enum Queue {
     EvictFirst,
     /// Blocks that are scored by their class, and by a level that their priority sets.
     Scored(Class, i8),
-    /// Blocks that a running request has outgrown. It moves them to another queue when it ends.
+    /// Blocks that were freed with no plan, mostly because a running request has outgrown them.
+    /// That request moves them to another queue when it ends.
     FreedMidRequest,
 }
 

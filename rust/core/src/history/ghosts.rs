@@ -7,8 +7,8 @@
 //!
 //! For example, a first turn leaves entries for hashes 0..40 (its prompt) and 40..50 (its answer).
 //! The second turn comes 30 admissions later and matches both to their ends. Both count as reused
-//! at the age of 30, and the new prompt is classed as a second turn. Had it matched only 0..10, those
-//! hashes would be classed as a shared start, and 10..40 would stay behind as abandoned.
+//! at the age of 30, and the new prompt is classed as a second turn. Had it matched only 0..10,
+//! those hashes would be classed as a shared start, and 10..40 would stay behind as abandoned.
 
 use std::collections::VecDeque;
 use std::mem;

@@ -14,9 +14,9 @@
 //!               d   sum(k = b..=d) S(k) * width(k) * (1 - h(k) / 2)
 //! ```
 //!
-//! For example, nothing is reused at age 0, and half of the segments are at age 1. Both bins are one
-//! admission wide. A block of age 1 has the density 0.5 / 0.75 = 0.67. One of age 0 must first wait
-//! an admission, so it has 0.5 / 1.75 = 0.29.
+//! For example, nothing is reused at age 0, and half of the segments are at age 1. Both bins are
+//! one admission wide. A block of age 1 has the density 0.5 / 0.75 = 0.67. One of age 0 must first
+//! wait an admission, so it has 0.5 / 1.75 = 0.29.
 
 use std::array;
 
@@ -118,8 +118,9 @@ impl Hazards {
         }
     }
 
-    /// Estimates each hazard in three stages, each shrunk toward the one before: that of all classes
-    /// together, that scaled by how this class compares at nearby ages, and this very bin's.
+    /// Estimates each hazard in three stages, each shrunk toward the one before: that of all
+    /// classes together, that scaled by how this class compares at nearby ages, and this very
+    /// bin's.
     fn estimate(&self, num_own_reuses: f32) -> HitDensity {
         let overall: ByAge<f32> = array::from_fn(|bin| {
             let sum =

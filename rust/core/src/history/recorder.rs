@@ -90,7 +90,8 @@ impl History {
         hashes.iter().for_each(|hash| self.given_away.insert(hash));
     }
 
-    /// The first half of an admission. It reads the chain, which can fail, and changes nothing.
+    /// Compares a request with the history. It reads the chain, which can fail, and changes
+    /// nothing.
     pub fn compare(
         &self,
         layout: &Layout,
@@ -114,7 +115,7 @@ impl History {
         })
     }
 
-    /// The second half of an admission. It learns from the request, and counts its misses.
+    /// Learns from an admitted request's comparison, and counts its misses.
     pub fn on_admit(&mut self, layout: &Layout, name: &str, table: TableId, found: Comparison) {
         let (it, seen) = (found.admission, found.seen);
         let resumed = self.preempted.remove(name);

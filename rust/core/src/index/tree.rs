@@ -2,8 +2,8 @@
 //!
 //! A node stands for a prefix, and its edge is the chained hash of that prefix. As in any radix
 //! tree, only forks cost a search: a node links straight to its first child, and further children
-//! go into a hash table. So an unbranched path is a linked list. It grows, shrinks and forks without
-//! being split or copied, and node ids stay valid throughout.
+//! go into a hash table. So an unbranched path is a linked list. It grows, shrinks and forks
+//! without being split or copied, and node ids stay valid throughout.
 //!
 //! For example, the prompts `abc` and `abd` make four nodes. `a`, `ab` and `abc` are each a first
 //! child, and only `abd` is in the hash table.
@@ -29,7 +29,7 @@ struct Node {
     first_child: NodeId,
     /// The number of other children.
     forks: u32,
-    /// The number of references, from requests that will publish below it and from soft refs.
+    /// The number of references, from requests that will publish below it and from soft pins.
     refs: u32,
 }
 
@@ -90,7 +90,8 @@ impl PrefixTree {
         Ok(nodes.find_map(|node| self.block(Key { node, group })))
     }
 
-    /// The number of hashes that lead to `node`. It takes as many steps, unless there is a hash index.
+    /// The number of hashes that lead to `node`. It takes as many steps, unless there is a hash
+    /// index.
     pub fn depth(&self, node: NodeId) -> usize {
         let hash_index = self.hash_index.as_ref();
         hash_index.map_or_else(|| self.upwards(node).count(), |it| it.depth(node))

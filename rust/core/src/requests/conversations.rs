@@ -1,8 +1,9 @@
 //! Conversation checkpoints: which recurrent states a conversation has left behind.
 //!
 //! Each turn starts from the state that the turn before ended with. The latest state serves the
-//! next turn, and the one before it serves a retry. Older states are of no use, unless conversations
-//! have forked there. So when turn 3 ends, the state of turn 1 is the next to be evicted.
+//! next turn, and the one before it serves a retry. Older states are of no use, unless
+//! conversations have forked there. So when turn 3 ends, the state of turn 1 is the next to be
+//! evicted.
 
 use std::mem;
 

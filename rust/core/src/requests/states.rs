@@ -12,7 +12,8 @@ use crate::config::{Group, Layout, Snapshot, Step};
 pub struct States {
     /// The states that prefill chunks have left behind.
     snapshots: Vec<Snapshot>,
-    /// The tokens that have been decoded since. Decoding leaves the state of each boundary in its own column.
+    /// The tokens that have been decoded since. Decoding leaves the state of each boundary in its
+    /// own column.
     decoded: Range<usize>,
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A charge is optimistic, and uses the store-then-load handshake of Dekker's algorithm:
 //!
-//! 1. Publish the size of the charge as `pending`.
+//! 1. Write the size of the charge as `pending`.
 //! 2. Read every live neighbour's record.
 //! 3. Add the size to `mapped` if `mapped + pending <= max_mapped`, a bound that counts the
 //!    neighbours' pending charges too (see `bounds.rs`). Either way, clear `pending`.

@@ -133,7 +133,7 @@ impl Runs {
         self.blocked.iter().filter_map(|&(_, id)| self.tail(id))
     }
 
-    /// The tail of the run with the lowest score, of those that are not blocked.
+    /// The tail of the lowest-scoring run, of those at the ends of the queues.
     pub fn lowest_tail(&mut self) -> Option<BlockId> {
         self.lowest = self.lowest.or_else(|| self.find_lowest());
         self.tail(self.lowest?)

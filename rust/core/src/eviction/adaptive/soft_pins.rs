@@ -89,7 +89,8 @@ impl SoftPins {
 
     /// Drops the weakest soft pin, and returns the node whose reference the caller must drop.
     ///
-    /// A hint is only a forecast, so TTL pins go first, and then the requests that will wait longest.
+    /// A hint is only a forecast, so TTL pins go first, and then the requests that will wait
+    /// longest.
     pub fn drop_weakest(&mut self) -> Option<NodeId> {
         if let Some((_, node)) = self.first_ttl_pin() {
             self.remove_ttl_pin(node);
