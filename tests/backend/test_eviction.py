@@ -131,6 +131,10 @@ def test_attention_that_no_state_can_serve_goes_first():
     for _ in range(3):
         engine.step()
     engine.scheduler.finish_requests("aborted", RequestStatus.FINISHED_ABORTED)
+    for end in (96, 64, 32):
+        probe = new_request("probe", text(2, end + 1), 1, stock_hasher(16))
+        _, states = engine.manager.get_computed_blocks(probe)[0].get_block_ids()
+        engine.manager.evict_blocks(states[-1:])
     engine.serve(text(3, 128))
     assert engine.manager.num_evicted >= 4
     assert cached(engine, text(1, 64)) == 64

@@ -35,7 +35,8 @@ def test_the_tiny_models_pass_every_row_that_applies(capsys):
     assert main(["verify", "--json"]) == 0
     dense, window, hybrid = map(statuses, json.loads(capsys.readouterr().out)["models"])
     assert set(hybrid.values()) == {"passed"}
-    assert dense == window == hybrid | {"gdn": "skipped"}
+    assert window == hybrid | {"gdn": "skipped"}
+    assert dense == window | {"checkpoint": "skipped"}
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,7 @@ def test_the_tiny_models_pass_every_row_that_applies(capsys):
     [
         ("FreeBeforeRemap", "dense", "dedup"),
         ("StateUnderWrongPosition", "hybrid", "hit"),
+        ("StateUnderWrongPosition", "hybrid", "checkpoint"),
         ("GatesSkipTheIndex", "hybrid", "gdn"),
     ],
 )

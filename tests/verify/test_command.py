@@ -37,6 +37,7 @@ def verify(*arguments):
 def test_a_model_passes_and_the_hosts_ledger_is_left_alone(model, ledger, temporary_folder):
     status, rows = verify(model)
     assert (status, rows.pop("gdn")["status"]) == (0, "skipped"), rows
+    assert rows.pop("checkpoint")["status"] == "skipped"
     assert all(row["status"] == "passed" and row["num_tokens"] for row in rows.values())
     assert not ledger.exists()
     assert not list(temporary_folder.glob("kvtide-verify-*"))

@@ -20,6 +20,7 @@ STARTED = Started(
     max_model_len=128,
     has_prefix_caching=True,
     uses_dedup=True,
+    has_extra_checkpoints=True,
     has_gdn_layers=True,
     can_draft=True,
     pipeline_stages=1,

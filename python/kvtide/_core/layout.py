@@ -85,6 +85,8 @@ class Layout:
     partial_hash_hits: bool
     shared_prefix_checkpoint: bool
     retention_interval: int | None
+    extra_checkpoints: bool
+    """Whether an interval of 0 stands for the core's `StateRetention::AsRoomAllows`."""
     min_last_chunk: int
     max_steps_in_flight: int
     eviction: str

@@ -74,6 +74,7 @@ class Geometry:
             partial_hash_hits=False,
             shared_prefix_checkpoint=False,
             retention_interval=0,
+            extra_checkpoints=eviction == "adaptive",
             min_last_chunk=0,
             max_steps_in_flight=1,
             eviction=eviction,

@@ -12,9 +12,9 @@ from kvtide.verify._messages import NUM_CANDIDATES, Job
 from kvtide.vllm._options import BACKEND_KEY, OPTIONS_KEY, Options
 
 _SHARING_OPTIONS = ("pool", "budget", "min", "max")
-# The default contexts leave room for a row's four blocks. A longer one only raises an elastic
+# The default contexts leave room for a row's five blocks. A longer one only raises an elastic
 # engine's `min`, which its row has to outgrow.
-_CPU_LENGTH, _LENGTH = 128, 8192
+_CPU_LENGTH, _LENGTH = 160, 8192
 _TINY_CPU_BYTES, _TINY_GPU_BYTES = 64 << 20, 6 << 30
 
 

@@ -49,7 +49,7 @@ class Engine:
 
     def describe(self) -> Started:
         config, is_cpu = self._config, current_platform.is_cpu()
-        graphs = config.compilation_config.cudagraph_mode
+        graphs, manager = config.compilation_config.cudagraph_mode, self.scheduler.kv_cache_manager
         return Started(
             device="CPU" if is_cpu else current_platform.get_device_name(),
             dtype=str(config.model_config.dtype).removeprefix("torch."),
@@ -57,7 +57,8 @@ class Engine:
             block_size=self.block_size,
             max_model_len=self.max_model_len,
             has_prefix_caching=config.cache_config.enable_prefix_caching,
-            uses_dedup=self.is_kvtide and self.scheduler.kv_cache_manager.uses_dedup,
+            uses_dedup=self.is_kvtide and manager.uses_dedup,
+            has_extra_checkpoints=self.is_kvtide and manager.core.has_extra_checkpoints,
             has_gdn_layers=any(self.ask_workers(_probes.has_gdn_layers)),
             can_draft=self._is_tiny or self.num_drafts > 0,
             pipeline_stages=config.parallel_config.pipeline_parallel_size,
@@ -75,7 +76,7 @@ class Engine:
         return self._random.choices(range(vocabulary // 16, vocabulary), k=length)
 
     def add(self, prompt: Sequence[int], num_tokens: int) -> Answer:
-        """Queue a request. Its answer fills in as the engine steps."""
+        """Queues a request. Its answer fills in as the engine steps."""
         if (length := len(prompt) + num_tokens + self.num_drafts) > self.max_model_len:
             raise ValueError(
                 f"With blocks of {self.block_size}, this row needs a context of {length} tokens, "
@@ -89,6 +90,18 @@ class Engine:
         answer = self._unfinished[name] = Answer(list(prompt))
         self._answers.append(answer)
         return answer
+
+    def abort_once_computed(self, prompt: Sequence[int], num_tokens: int) -> int:
+        """Aborts a prefill once it has computed this many tokens, and returns how many it has."""
+        name = next(self._names)
+        self._engine.add_request(name, tokens_input(list(prompt)), SamplingParams(max_tokens=1))
+        (request,) = self.scheduler.waiting
+        num_confirmed = 0
+        while num_confirmed < num_tokens:
+            self._engine.step()
+            num_confirmed = request.num_computed_tokens - request.num_in_flight_tokens
+        self._engine.abort_request([name])
+        return num_confirmed
 
     def step(self) -> None:
         outputs: list[Any] = self._engine.step()
@@ -173,7 +186,7 @@ class Engine:
 
     @contextmanager
     def watching(self, observe: Callable[[SchedulerOutput], None]) -> Iterator[None]:
-        """Call `observe` with each step, once it is scheduled and before it runs."""
+        """Calls `observe` with each step, once it is scheduled and before it runs."""
         schedule = self.scheduler.schedule
 
         def observed(*args: Any, **kwargs: Any) -> Any:
@@ -187,8 +200,18 @@ class Engine:
             self.scheduler.schedule = schedule
 
     @contextmanager
+    def chunks_of(self, num_tokens: int) -> Iterator[None]:
+        """Keeps steps to this many tokens, so that a short prompt is split as a long one is."""
+        budget = self.scheduler.max_num_scheduled_tokens
+        self.scheduler.max_num_scheduled_tokens = min(budget, num_tokens)
+        try:
+            yield
+        finally:
+            self.scheduler.max_num_scheduled_tokens = budget
+
+    @contextmanager
     def full_pool(self) -> Iterator[None]:
-        """Give every free block to requests that never run, so that a pool of any size is full."""
+        """Gives every free block to requests that never run, so that a pool of any size is full."""
         manager, holders = self.scheduler.kv_cache_manager, []
         groups = tuple(range(len(manager.layout.groups)))
         length = min(self.max_model_len - 1, self.scheduler.max_num_scheduled_tokens)

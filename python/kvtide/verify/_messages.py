@@ -64,6 +64,7 @@ class Started:
     max_model_len: int
     has_prefix_caching: bool
     uses_dedup: bool
+    has_extra_checkpoints: bool
     has_gdn_layers: bool
     can_draft: bool
     pipeline_stages: int

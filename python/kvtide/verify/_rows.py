@@ -33,6 +33,13 @@ def _needs_prefix_caching(engine: Started) -> str | None:
     return None if engine.has_prefix_caching else "prefix caching is off"
 
 
+def _needs_extra_checkpoints(engine: Started) -> str | None:
+    if engine.has_extra_checkpoints:
+        return None
+    reason = "the model has no states or windows, or the flags leave their checkpoints as stock's"
+    return _needs_prefix_caching(engine) or reason
+
+
 def _needs_dedup(engine: Started) -> str | None:
     if engine.uses_dedup:
         return None
@@ -65,6 +72,7 @@ def _needs_kernels(engine: Started) -> str | None:
 ROWS = (
     Row("cold", _FIXED, _scenarios.cold),
     Row("hit", _FIXED, _scenarios.hit, _needs_prefix_caching),
+    Row("checkpoint", _FIXED, _scenarios.checkpoint, _needs_extra_checkpoints),
     Row("preemption", _FIXED, _scenarios.preemption),
     Row("dedup", _FIXED, _scenarios.dedup, _needs_dedup),
     Row("elastic", _ELASTIC, _scenarios.elastic, _needs_elastic_memory, _declines_elastic_memory),

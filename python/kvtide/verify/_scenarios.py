@@ -11,7 +11,7 @@ from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 from kvtide import _native
-from kvtide._sizes import format_size
+from kvtide._sizes import cdiv, format_size
 from kvtide.verify import _probes
 
 if TYPE_CHECKING:
@@ -52,6 +52,42 @@ def hit(engine: Engine) -> str:
     if not all(hits):
         raise UnprovenError(evidence)
     return evidence
+
+
+def checkpoint(engine: Engine) -> str:
+    """Hits on each kind of checkpoint that stock lacks, as far as the context has room for it."""
+    core, block = engine.scheduler.kv_cache_manager.core, engine.block_size
+    spacing = core.checkpoint_spacing
+    hits: dict[str, int] = {}
+
+    def branch(kind: str, tokens: list[int], position: int) -> None:
+        # A drafter's hashes cover a few tokens past their blocks.
+        shared = tokens[: position + engine.num_drafts]
+        (answer,) = engine.generate([shared + engine.prompt(2)], 4)
+        hits[kind] = answer.num_cached_tokens
+        if hits[kind] < position:
+            raise UnprovenError(f"{kind} hit {hits[kind]} tokens, and not {position}")
+
+    def fits(num_tokens: int) -> bool:
+        return num_tokens + 2 * engine.num_drafts + 2 <= engine.max_model_len
+
+    with engine.chunks_of(block):
+        num_computed = engine.abort_once_computed(prompt := engine.prompt(4 * block + 2), block)
+    branch("a retry", prompt, num_computed - num_computed % block)
+
+    (turn,) = engine.generate([engine.prompt(3 * block - 2)], 6 + engine.num_drafts)
+    branch("a next turn", turn.prompt + turn.tokens, 3 * block)
+
+    if fits(length := spacing + 2 * block + 6):
+        with engine.chunks_of(spacing):
+            engine.generate([prompt := engine.prompt(length)], 1)
+        branch("a fork", prompt, spacing)
+
+    before_tail = max(cdiv(core.min_tokens_before_tail, block), 3) * block
+    if fits(length := before_tail + block + 2):
+        engine.generate([prompt := engine.prompt(length + engine.num_drafts)], 1)
+        branch("an edit", prompt, before_tail)
+    return ", ".join(f"{kind} hit {num_tokens}" for kind, num_tokens in hits.items())
 
 
 def preemption(engine: Engine) -> str:
@@ -132,7 +168,7 @@ def elastic(engine: Engine) -> str:
 
 
 def _outgrow(engine: Engine, num_bytes: int) -> int:
-    """Serve until requests have used more blocks than fit in `num_bytes`. Returns what is mapped.
+    """Serves until requests have used more blocks than fit in `num_bytes`. Returns what is mapped.
 
     Mapping alone would not do, since an engine maps ahead of use.
     """

@@ -10,6 +10,8 @@ from kvtide._sizes import Size
 
 BACKEND_KEY = "kv_cache_backend"
 OPTIONS_KEY = "kv_cache_backend_config"
+# The plugin sets this private key, since vLLM's config cannot tell a 0 that was given from its own.
+INTERVAL_KEY = "_kvtide_retention_interval_is_set"
 
 # "default" lets a command line turn off what a config file turned on.
 BACKENDS = ("default", "kvtide")
@@ -103,6 +105,11 @@ def is_selected(additional_config: object) -> bool:
             f'or offline "{BACKEND_KEY}": "kvtide" in additional_config.'
         )
     return backend == "kvtide"
+
+
+def is_interval_set(additional_config: object) -> bool:
+    """Whether the command line had --prefix-cache-retention-interval."""
+    return INTERVAL_KEY in _as_mapping(additional_config)
 
 
 def _as_mapping(additional_config: object) -> Mapping[str, Any]:

@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from kvtide.vllm import _install
-from kvtide.vllm._options import BACKEND_KEY, BACKENDS, OPTIONS_KEY, Options, is_selected
+from kvtide.vllm._options import (
+    BACKEND_KEY,
+    BACKENDS,
+    INTERVAL_KEY,
+    OPTIONS_KEY,
+    Options,
+    is_selected,
+)
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -33,6 +40,8 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     # A later --additional-config would overwrite what the flags have put there.
     if stock := parser._option_string_actions.get("--additional-config"):
         stock.__class__ = _StoreAndCarry
+    if stock := parser._option_string_actions.get("--prefix-cache-retention-interval"):
+        stock.__class__ = _StoreInterval
 
 
 class _StoreAndCarry(argparse.Action):
@@ -56,6 +65,20 @@ class _StoreAndCarry(argparse.Action):
             raise argparse.ArgumentError(self, str(error)) from None
 
 
+class _StoreInterval(_StoreAndCarry):
+    """Notes that the user has chosen the checkpoints, even if the value is vLLM's default."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        setattr(namespace, INTERVAL_KEY, True)
+        super().__call__(parser, namespace, values, option_string)
+
+
 def _checked_options(text: str) -> str:
     try:
         Options.parse(text)
@@ -75,6 +98,10 @@ def _carry_flags(args: argparse.Namespace) -> None:
         if not isinstance(others, Mapping):
             raise ValueError(f"kvtide needs --additional-config to be a JSON object: {others!r}")
         args.additional_config = {**others, **given}
+    chosen = getattr(args, "additional_config", None)
+    has_chosen = isinstance(chosen, Mapping) and chosen.get(BACKEND_KEY) == "kvtide"
+    if has_chosen and hasattr(args, INTERVAL_KEY):
+        args.additional_config = {**args.additional_config, INTERVAL_KEY: True}
 
 
 def _apply_choice(config: "VllmConfig") -> None:

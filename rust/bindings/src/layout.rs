@@ -15,6 +15,7 @@ pub struct LayoutArgument {
     partial_hash_hits: bool,
     shared_prefix_checkpoint: bool,
     retention_interval: Option<Count>,
+    extra_checkpoints: bool,
     min_last_chunk: Count,
     max_steps_in_flight: Count,
     eviction: String,
@@ -42,6 +43,7 @@ impl LayoutArgument {
             shared_prefix_checkpoint: self.shared_prefix_checkpoint,
             retention: match self.retention_interval {
                 None => StateRetention::All,
+                Some(Count(0)) if self.extra_checkpoints => StateRetention::AsRoomAllows,
                 Some(Count(0)) => StateRetention::ReplayBoundaries,
                 Some(Count(interval)) => StateRetention::Every(interval),
             },

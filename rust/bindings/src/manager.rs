@@ -89,6 +89,21 @@ impl Manager {
         self.0.layout().blocks_to_serve(length.0)
     }
 
+    #[getter]
+    fn has_extra_checkpoints(&self) -> bool {
+        self.0.layout().has_extra_checkpoints()
+    }
+
+    #[getter]
+    fn checkpoint_spacing(&self) -> usize {
+        self.0.layout().checkpoint_spacing()
+    }
+
+    #[getter]
+    fn min_tokens_before_tail(&self) -> usize {
+        self.0.layout().min_tokens_before_tail()
+    }
+
     fn evict(&mut self, block_ids: BlockIds) -> PyResult<()> {
         self.0.evict(&block_ids.0).or_raise()
     }

@@ -189,6 +189,7 @@ impl Store {
             self.evict(block);
         } else if let Some(keys) = self.blocks.keys(block) {
             self.blocks.set_keys(block, None);
+            self.evictor.forget_extra(block);
             self.remove_keys(block, keys);
         }
     }

@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 from kvtide._core import layout
 from kvtide._core.layout import Group, LayerKind, Layout
 from kvtide.vllm._compat import releases
-from kvtide.vllm._options import Options
+from kvtide.vllm._options import Options, is_interval_set
 from kvtide.vllm._support import refuse
 
 
@@ -69,6 +69,7 @@ def describe(config: VllmConfig, cache: KVCacheConfig, hash_block_size: int) -> 
     is_aligned = any(
         releases.prefill_chunk_alignment(group.manager_config.params) > 1 for group in stock_groups
     )
+    eviction = Options.of(config.additional_config).eviction
     return Layout(
         num_blocks=cache.num_blocks,
         groups=groups,
@@ -77,9 +78,11 @@ def describe(config: VllmConfig, cache: KVCacheConfig, hash_block_size: int) -> 
         partial_hash_hits=partial_hash_hits,
         shared_prefix_checkpoint=config.cache_config.enable_mamba_shared_prefix_checkpoint,
         retention_interval=cache.prefix_cache_retention_interval,
+        # LRU would evict useful blocks to keep them.
+        extra_checkpoints=eviction == "adaptive" and not is_interval_set(config.additional_config),
         min_last_chunk=max(config.num_prefill_lookahead_tokens, 2 if is_aligned else 0),
         max_steps_in_flight=config.max_concurrent_batches,
-        eviction=Options.of(config.additional_config).eviction,
+        eviction=eviction,
         detached_checkpoints=releases.HAS_DETACHED_CHECKPOINTS,
     )
 

@@ -132,7 +132,7 @@ impl Cache {
             "request {:?} is already allocated, so it cannot reuse a prefix",
             self.tables[id].name()
         );
-        self.trim_table(id, asked.step.num_confirmed);
+        self.trim_table(id, asked.step.num_confirmed, false);
         let (groups, rows) = (&self.layout.groups, &self.tables[id].rows);
         let num_copies = self.num_states_to_move(id, &asked.step);
         self.require_room(asked, num_copies, |it| RowSize::of(&groups[it], &rows[it]))?;
@@ -178,8 +178,9 @@ impl Cache {
         let comparison = history.compare(&self.layout, chain, admission)?;
 
         let (request, id) = (name.name, self.tables.open(name));
-        history.on_admit(&self.layout, request, id, comparison);
-        self.store.evictor_mut().0.on_admit(history);
+        let outcome = history.on_admit(&self.layout, request, id, comparison);
+        let (evictor, context) = self.store.evictor_mut();
+        evictor.on_admit(history, outcome, &context);
         Ok(id)
     }
 
@@ -224,6 +225,9 @@ impl Cache {
                 });
             }
             row.blocks.push(own);
+        }
+        if self.layout.has_extra_checkpoints() {
+            self.promote_checkpoint(id, asked.num_reused);
         }
         Ok(id)
     }

@@ -58,6 +58,9 @@ impl Cache {
                 self.demote_old_turn(table);
             }
         }
+        if self.layout.has_extra_checkpoints() {
+            self.publish_last_checkpoint(table, &ending);
+        }
         self.dedup.on_end(table);
         self.cancel_checkpoints(table, 0);
         self.offers.remove_those_of(table);
@@ -95,13 +98,15 @@ impl Cache {
         let (table, tree) = (&self.tables[id], self.store.tree());
         let history = self.history.as_mut().expect("the caller has checked");
         let path = tree.path_to(table.last_node);
-        let segments = history.on_free(id, path.len(), |depth| tree.hash(path[depth]));
+        let room = self.layout.tokens_in(self.store.blocks().usage().free());
+        let segments = history.on_free(id, path.len(), room, |depth| tree.hash(path[depth]));
         let request = EndedRequest {
             table,
             path: &path,
             segments: &segments,
             hint,
             are_answers_reused: history.are_answers_reused(),
+            has_pool_overflowed: history.has_overflowed(),
             is_pinned: &|block| self.pins.contains(block),
         };
         let (evictor, mut context) = self.store.evictor_mut();

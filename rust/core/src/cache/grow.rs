@@ -12,6 +12,9 @@ use crate::ids::{BlockId, NULL_BLOCK};
 use crate::requests::{Row, TableId};
 use crate::worker_ops::BlockCopy;
 
+/// A request holds on to a block that it can do without only while this part of the pool is free.
+const ROOM_DIVISOR: usize = 16;
+
 /// The blocks that an allocation has appended to each of a request's rows.
 #[derive(Clone, Copy)]
 pub struct NewBlocks<'a>(&'a [Row]);
@@ -85,8 +88,10 @@ fn checkpoint_column(
     prompt: &Prompt,
 ) -> Option<usize> {
     let column = layout.checkpoint_in_row(group, step)?.column;
-    let is_wanted = layout.settings.retention != StateRetention::ReplayBoundaries
-        || step.end >= prefill_end(prompt.num_tokens, step.length);
+    let is_wanted = matches!(
+        layout.settings.retention,
+        StateRetention::All | StateRetention::Every(_)
+    ) || step.end >= prefill_end(prompt.num_tokens, step.length);
     // The worker writes even an unwanted checkpoint, if it knows of a block in that column.
     (is_wanted || column < length).then_some(column)
 }
@@ -117,7 +122,6 @@ impl Cache {
     pub fn advance(&mut self, request: &str, step: &Step) -> Result<NewBlocks<'_>> {
         let id = self.tables.require(request)?;
         self.tables[id].is_near_capacity = self.layout.is_near_capacity(step.length);
-        self.trim_table(id, step.num_confirmed);
         let (layout, table) = (&self.layout, &self.tables[id]);
         let mut needed = self.num_states_to_move(id, step);
         for (group, row) in layout.groups.iter().zip(&table.rows) {
@@ -130,18 +134,29 @@ impl Cache {
             let growth = Growth::plan(layout, group, length, num_speculative, step, &table.prompt);
             needed = needed.saturating_add(growth.num_blocks());
         }
+        let has_room =
+            || self.usage().free() >= needed.saturating_add(layout.num_blocks / ROOM_DIVISOR);
+        let holds_last_window = layout.has_extra_checkpoints() && has_room();
+        self.trim_table(id, step.num_confirmed, holds_last_window);
         (self.store.require_free(needed)).inspect_err(|error| self.step.note_refusal(error))?;
         Ok(self.grow(id, step, &[]))
     }
 
     /// Frees the blocks that a request reads no more once `num_confirmed` tokens are computed.
     pub fn trim(&mut self, request: &str, num_confirmed: usize) -> Result<()> {
-        self.trim_table(self.tables.require(request)?, num_confirmed);
+        self.trim_table(self.tables.require(request)?, num_confirmed, false);
         Ok(())
     }
 
+    /// With `holds_last_window`, a request keeps the window for a checkpoint in case its next
+    /// token is its last. That takes a block more only if hits are not aligned with the window.
     #[inline]
-    pub(super) fn trim_table(&mut self, id: TableId, num_confirmed: usize) {
+    pub(super) fn trim_table(
+        &mut self,
+        id: TableId,
+        num_confirmed: usize,
+        holds_last_window: bool,
+    ) {
         let (layout, table) = (&self.layout, &mut self.tables[id]);
         for (group, row) in layout.groups.iter().zip(&mut table.rows) {
             let outgrown = group.outgrown(num_confirmed, &table.prompt);
@@ -152,6 +167,10 @@ impl Cache {
                 let boundary = layout.answer_boundary(num_confirmed, &table.prompt);
                 let column = boundary.and_then(|it| row.states.column_holding(group, it));
                 end = end.min(column.unwrap_or(end));
+            }
+            if start < end && holds_last_window && group.lookback().is_some() {
+                let hit = layout.align_down(num_confirmed + 1);
+                end = end.min(group.needed_by_hit(hit, hit + 1).start);
             }
             if start < end {
                 for block in row.blocks[start..end].iter_mut().rev() {

@@ -5,6 +5,7 @@
 mod allocate;
 mod checkpoints;
 mod connector;
+mod extra_checkpoints;
 mod free;
 mod grow;
 mod lookup;

@@ -130,7 +130,8 @@ impl Cache {
                 "cannot publish {end} tokens of request {request:?}: it has slots for {allocated}"
             );
         }
-        let (start, last_node) = (table.num_published, table.last_node);
+        let (start, last_node, last_state) =
+            (table.num_published, table.last_node, table.last_state);
         let depths = self.layout.depth_of(start)..self.layout.depth_of(end);
         ensure!(
             start == 0 || chain.hash_at(depths.start - 1)? == *self.store.tree().hash(last_node),
@@ -153,6 +154,9 @@ impl Cache {
         self.store.move_node_ref(last_node, node);
         let table = &mut self.tables[id];
         (table.num_published, table.last_node) = (end, node);
+        if self.layout.has_extra_checkpoints() && start < table.prompt.num_tokens {
+            self.publish_extra_checkpoints(id, start, last_state);
+        }
         Ok(())
     }
 
@@ -173,24 +177,34 @@ impl Cache {
     #[inline]
     pub(super) fn publish_at(&mut self, id: TableId, key: Key, position: usize) {
         let checkpoint = self.pending_checkpoint(id, key.group, position);
-        let (group, table) = (self.layout.group(key.group), &mut self.tables[id]);
+        let (group, table) = (self.layout.group(key.group), &self.tables[id]);
         let row = &table.rows[key.group as usize];
         let Some(block) = checkpoint.or_else(|| row.block_holding(group, position)) else {
             return;
         };
-        let is_partial = !group.is_boundary(position);
-        let is_first_copy = self.store.tree().block(key).is_none();
         if group.is_state() {
             if self.store.blocks().is_published(block) {
                 return;
             }
-            if is_first_copy {
-                self.conversations.forget(key.node);
-            }
             // The next step overwrites a running state, which is offered once it has been copied.
             let column = row.states.column_holding(group, position);
-            if !(is_partial && column.is_some_and(|it| row.states.is_running(it))) {
+            if group.is_boundary(position) || !column.is_some_and(|it| row.states.is_running(it)) {
                 self.offers.add(id, key, block, position);
+            }
+        }
+        self.publish_block(id, key, position, block);
+    }
+
+    /// Publishes a request's block for the prefix of `position` tokens, without offering it to a
+    /// connector.
+    #[inline]
+    pub(super) fn publish_block(&mut self, id: TableId, key: Key, position: usize, block: BlockId) {
+        let (group, table) = (self.layout.group(key.group), &mut self.tables[id]);
+        let is_partial = !group.is_boundary(position);
+        let is_first_copy = self.store.tree().block(key).is_none();
+        if group.is_state() {
+            if is_first_copy {
+                self.conversations.forget(key.node);
             }
             table.last_state = table.last_state.max(position);
         }

@@ -190,6 +190,7 @@ impl Cache {
         for block in blocks.collect::<Result<Vec<_>>>()? {
             self.store.unpublish(block);
         }
+        self.tables.note_eviction_by_id();
         Ok(())
     }
 

@@ -146,6 +146,14 @@ impl Group {
         matches!(self.kind, LayerKind::State { .. })
     }
 
+    /// The earlier tokens that a token reads, if this is a sliding window.
+    pub(crate) fn lookback(&self) -> Option<usize> {
+        match self.kind {
+            LayerKind::SlidingWindow(window) => Some(window.lookback),
+            _ => None,
+        }
+    }
+
     /// Whether two published blocks with one key can stand for each other in a running request.
     pub(crate) fn allows_dedup(&self) -> bool {
         // A state is rewritten in place, and no hash says where a request's prompt ends.

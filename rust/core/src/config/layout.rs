@@ -22,6 +22,9 @@ pub struct Layout {
     pub(crate) alignment: usize,
     /// The block size of the cached states, if there are any.
     pub(crate) state_block_size: Option<usize>,
+    /// The tokens whose full attention takes as much memory as one checkpoint, or 0 if a hit needs
+    /// no checkpoint.
+    pub(crate) checkpoint_size: usize,
     /// The shortest request that is [near the pool's capacity](Self::is_near_capacity).
     near_capacity_from: usize,
 }
@@ -53,10 +56,12 @@ impl Layout {
                 false => common_boundary,
             },
             state_block_size: state_block_size(&groups)?,
+            checkpoint_size: 0,
             near_capacity_from: usize::MAX,
             groups,
             settings,
         };
+        layout.checkpoint_size = layout.tokens_in(layout.blocks_per_checkpoint());
         if layout.state_block_size.is_some() {
             layout.near_capacity_from = layout.shortest_near_capacity();
         }
@@ -114,6 +119,27 @@ impl Layout {
     /// and its last hash needs the tokens ahead.
     pub(crate) fn longest_reusable(&self, length: usize) -> usize {
         self.align_down(length.saturating_sub(self.settings.hash_lookahead.max(1)))
+    }
+
+    /// The tokens whose full attention fits in this many blocks. A model that has none counts as if
+    /// it had one group of it.
+    pub(crate) fn tokens_in(&self, num_blocks: usize) -> usize {
+        let dense = self.cached_groups().filter(|(_, it)| it.is_dense());
+        let per_boundary = dense.map(|(_, it)| self.common_boundary / it.block_size);
+        num_blocks.saturating_mul(self.common_boundary) / per_boundary.sum::<usize>().max(1)
+    }
+
+    /// The groups whose blocks make up a checkpoint.
+    pub(crate) fn checkpoint_groups(&self) -> impl Iterator<Item = (GroupId, &Group)> + Clone {
+        self.cached_groups()
+            .filter(|(_, it)| it.is_state() || it.lookback().is_some())
+    }
+
+    fn blocks_per_checkpoint(&self) -> usize {
+        let each = self
+            .checkpoint_groups()
+            .map(|(_, it)| it.blocks_for(it.lookback().unwrap_or(1)));
+        each.fold(0, usize::saturating_add)
     }
 
     /// The position of the last state that a prefill of `length` tokens publishes, or 0.

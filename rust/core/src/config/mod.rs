@@ -1,6 +1,7 @@
 //! The cache's configuration, and the pure rules that follow from it. Nothing here has state.
 
 mod checkpoints;
+mod extra_checkpoints;
 mod kinds;
 mod layout;
 mod retention;

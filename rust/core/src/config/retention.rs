@@ -78,7 +78,7 @@ impl Layout {
         match self.settings.retention {
             StateRetention::All => Some(position.next_multiple_of(self.alignment)),
             StateRetention::Every(interval) => Some(position.next_multiple_of(interval)),
-            StateRetention::ReplayBoundaries => None,
+            StateRetention::ReplayBoundaries | StateRetention::AsRoomAllows => None,
         }
     }
 }

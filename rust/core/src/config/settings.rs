@@ -10,6 +10,9 @@ pub enum StateRetention {
     /// At the replay boundaries, where a later request is likely to start: the end of the prompt
     /// and a junction. A state is published at the end of the answer too.
     ReplayBoundaries,
+    /// At the replay boundaries and wherever a request stops, and at extra checkpoints along each
+    /// prompt. Only adaptive eviction knows to evict those first.
+    AsRoomAllows,
     /// At the replay boundaries, and at every multiple of this many tokens.
     Every(usize),
 }

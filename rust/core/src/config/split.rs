@@ -33,6 +33,13 @@ impl Layout {
             return offer.end - start;
         }
 
+        let before_tail = self
+            .stop_before_tail(start, prompt)
+            .filter(|&stop| !is_near_capacity && stop + self.settings.min_last_chunk <= length);
+        let offer = &Step {
+            end: offer.end.min(before_tail.unwrap_or(usize::MAX)),
+            ..*offer
+        };
         let is_last = offer.end >= prefill_end;
         let aligned_end = offer.end - offer.end % block_size;
         let reaches_boundary = aligned_end > start;

@@ -8,7 +8,7 @@ use super::messages::{Batch, Context, EndedRequest, FreePlan, Queue, WaitingRequ
 use crate::blocks::Blocks;
 use crate::config::Layout;
 use crate::error::{Error, Result};
-use crate::history::History;
+use crate::history::{Class, History, Outcome};
 use crate::ids::{BlockId, NodeId, ROOT};
 use crate::index::PrefixTree;
 
@@ -76,6 +76,22 @@ impl Evictor {
         }
     }
 
+    /// Hears that these blocks, which are still in use, make up an extra checkpoint for tokens of
+    /// `class`. One of its blocks is worth `worth` of theirs.
+    pub fn on_extra_checkpoint(&mut self, blocks: &[BlockId], class: Class, worth: f32) {
+        if let Self::Adaptive(adaptive) = self {
+            adaptive.on_extra_checkpoint(blocks, class, worth);
+        }
+    }
+
+    /// Hears that a block in use is no part of an extra checkpoint, since it was hit or
+    /// unpublished.
+    pub fn forget_extra(&mut self, block: BlockId) {
+        if let Self::Adaptive(adaptive) = self {
+            adaptive.forget_extra(block);
+        }
+    }
+
     /// Makes an evictable block the next victim.
     pub fn demote(&mut self, block: BlockId) {
         match self {
@@ -140,10 +156,15 @@ impl Evictor {
         }
     }
 
-    /// Hears that the history has recorded an admission.
-    pub fn on_admit(&mut self, history: &mut History) {
+    /// Hears that the history has recorded an admission. A request that resumes has no outcome.
+    pub fn on_admit(
+        &mut self,
+        history: &mut History,
+        outcome: Option<Outcome>,
+        context: &Context<'_>,
+    ) {
         if let Self::Adaptive(adaptive) = self {
-            adaptive.on_admit(history);
+            adaptive.on_admit(history, outcome, context);
         }
     }
 

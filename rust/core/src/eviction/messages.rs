@@ -46,6 +46,8 @@ pub struct EndedRequest<'a> {
     pub hint: Hint,
     /// Whether recent conversations have repeated their answers in their next prompts.
     pub are_answers_reused: bool,
+    /// Whether the pool has ever been too small for all that has been requested.
+    pub has_pool_overflowed: bool,
     /// Whether a connector has pinned a block, which then outlives the request.
     pub is_pinned: &'a dyn Fn(BlockId) -> bool,
 }
@@ -56,10 +58,46 @@ pub enum Queue {
     /// Blocks that are not expected to be hit. They are evicted before all others.
     EvictFirst,
     /// Blocks that are scored by their class, and by a level that their priority sets.
-    Scored(Class, i8),
+    Scored {
+        class: Class,
+        level: i8,
+        reserve: Option<Reserve>,
+    },
+    /// The blocks of extra checkpoints. They score as their class does, halved a number of times.
+    ExtraCheckpoint { class: Class, num_halvings: u8 },
     /// Blocks that were freed with no plan, mostly because a running request has outgrown them.
     /// That request moves them to another queue when it ends.
     FreedMidRequest,
+}
+
+/// A kind of block that new prompts do not displace merely by being newer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reserve {
+    /// Prefixes that have been repeated many times.
+    Hot,
+    /// Prefixes that have been repeated a few times.
+    Warm,
+    /// Prefixes that were repeated before the pool first filled, when nothing had yet gone cold.
+    Early,
+    /// Extra checkpoints, which would otherwise never survive in a full pool.
+    Checkpoints,
+}
+
+impl Queue {
+    pub fn level(self) -> Option<i8> {
+        match self {
+            Self::Scored { level, .. } => Some(level),
+            _ => None,
+        }
+    }
+
+    pub fn reserve(self) -> Option<Reserve> {
+        match self {
+            Self::Scored { reserve, .. } => reserve,
+            Self::ExtraCheckpoint { .. } => Some(Reserve::Checkpoints),
+            Self::EvictFirst | Self::FreedMidRequest => None,
+        }
+    }
 }
 
 /// Blocks that become evictable together. They will be evicted in this order.

@@ -22,11 +22,13 @@ impl Class {
     /// The class of a prompt's own tokens, after `num_turns` earlier turns of its conversation.
     ///
     /// The first two turns are told apart by how many tokens they added. By the third, the
-    /// conversation has shown its `log_gap`: the mean base-2 logarithm of its inter-turn gaps.
+    /// conversation has shown its `log_gap`: the mean base-2 logarithm of its inter-turn gaps. But
+    /// an early turn that adds thousands of tokens may be new work, and counts as a second turn.
     pub fn own(num_turns: u8, num_added: usize, log_gap: f32) -> Self {
         let size = (num_added / 256).max(1).ilog2().div_ceil(2) as u8;
         match num_turns {
             0 | 1 => Self(num_turns * NUM_SIZES + size.min(NUM_SIZES - 1)),
+            2 | 3 if size >= 2 => Self(NUM_SIZES + size.min(NUM_SIZES - 1)),
             _ => Self(FIRST_BY_GAP + (log_gap as u8).min(NUM_GAPS - 1)),
         }
     }

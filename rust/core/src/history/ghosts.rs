@@ -18,6 +18,7 @@ use super::ghost_index::{GhostIndex, Serial};
 use super::hazard::{Hazards, HitDensity, NUM_BINS, bin, first_age};
 use super::scan::ScanDetector;
 use super::segment::Segment;
+use super::shadow_lru::ShadowLru;
 use crate::chain::{BlockHash, Chain};
 use crate::config::Layout;
 use crate::error::Result;
@@ -40,6 +41,8 @@ struct Entry {
     /// The time at which its request ended.
     time: u32,
     class: Class,
+    num_seen: u32,
+    num_repeats: u8,
     num_uses: u8,
     log_gap: f32,
 }
@@ -64,6 +67,7 @@ pub struct GhostCache {
     /// A moving mean of how often a prompt that was continued had its answer repeated too.
     answer_reuse: f32,
     scans: ScanDetector,
+    lru: ShadowLru,
 }
 
 impl GhostCache {
@@ -89,6 +93,7 @@ impl GhostCache {
             frontiers: [0; NUM_BINS - 1],
             answer_reuse: 1.0,
             scans: ScanDetector::default(),
+            lru: ShadowLru::new(layout),
         }
     }
 
@@ -100,6 +105,38 @@ impl GhostCache {
     pub fn horizon(&self) -> u32 {
         let oldest = self.entries.front().filter(|_| self.num_forgotten > 0);
         oldest.map_or(u32::MAX, |entry| entry.age(self.now))
+    }
+
+    /// The greatest age that LRU would hold now, or `None` if it would never have evicted anything.
+    pub fn lru_lifetime(&self) -> Option<u32> {
+        let oldest = self.entries.get(self.offset(self.lru.oldest() as Serial));
+        (self.lru.oldest() > 0).then(|| oldest.map_or(0, |it| it.age(self.now)))
+    }
+
+    /// The number of matched hashes that LRU would hit.
+    pub fn lru_depth(&self, matches: &Matches) -> usize {
+        let mut depth = 0;
+        for &(serial, reached) in &matches.0 {
+            let offset = self.offset(serial);
+            let Entry { start, end, .. } = self.entries[offset];
+            let num_evicted = self
+                .lru
+                .num_evicted_from(self.num_forgotten + offset as u64);
+            // The part before `start` belongs to a later request, which may still be running.
+            let held = end.saturating_sub(num_evicted).max(start) as usize;
+            if held < reached {
+                return depth.max(held);
+            }
+            depth = reached;
+        }
+        depth
+    }
+
+    /// Has the shadow LRU evict what does not fit in `capacity` tokens.
+    pub fn fit_lru(&mut self, capacity: usize) {
+        while let Some(oldest) = self.entries.get(self.offset(self.lru.oldest() as Serial))
+            && self.lru.drop_oldest(oldest.end - oldest.start, capacity)
+        {}
     }
 
     pub fn are_answers_reused(&self) -> bool {
@@ -147,6 +184,7 @@ impl GhostCache {
     /// Counts what a prompt of `length` tokens reuses, and divides the request into segments.
     pub fn admit(&mut self, matches: &Matches, num_cached: usize, length: usize) -> Vec<Segment> {
         let (mut segments, mut num_turns, mut log_gap) = (Vec::new(), 0, 0.0);
+        let mut num_repeats = 0;
         for &(serial, reached) in &matches.0 {
             let entry = &self.entries[self.offset(serial)];
             // A chat template may rewrite a prompt's last tokens in the next turn.
@@ -156,9 +194,12 @@ impl GhostCache {
             }
             let num_uses = entry.num_uses.saturating_add(1);
             if entry.class.is_shared() || !(is_continued || entry.class == Class::ANSWER) {
-                Segment::shared(reached, num_uses).append_to(&mut segments);
-                num_turns = 0;
+                let repeats = entry.num_repeats_to(reached).max(1);
+                Segment::shared(reached, num_uses, repeats).append_to(&mut segments);
+                (num_turns, num_repeats) = (0, 0);
             } else {
+                let adds_nothing = length / self.hash_block_size <= entry.end as usize;
+                num_repeats = entry.num_repeats_to(reached).max(adds_nothing.into());
                 num_turns = num_uses;
             }
             self.count_reuse(serial, reached, matches);
@@ -168,18 +209,20 @@ impl GhostCache {
         // A running request has these tokens, and it leaves its entries only when it ends.
         if num_cached > matches.depth() {
             match num_turns {
-                0 => Segment::shared(num_cached, 1).append_to(&mut segments),
+                0 => Segment::shared(num_cached, 1, 1).append_to(&mut segments),
                 _ => num_turns = num_turns.saturating_add(1),
             }
         }
-        let num_seen = matches.depth().max(num_cached) * self.hash_block_size;
-        let num_added = length.saturating_sub(num_seen);
+        let num_seen = matches.depth().max(num_cached);
+        let num_added = length.saturating_sub(num_seen * self.hash_block_size);
         let own = Segment {
             end: length / self.hash_block_size,
             class: match self.scans.observe(num_turns == 0 && num_added > length / 2) {
                 true => Class::SCAN,
                 false => Class::own(num_turns, num_added, log_gap),
             },
+            num_repeats,
+            num_seen,
             log_gap,
             num_uses: num_turns,
         };
@@ -210,8 +253,8 @@ impl GhostCache {
             for depth in [start + 1].into_iter().chain(between).chain([end]) {
                 let old = self.index.replace(hash_at(depth - 1), serial);
                 let offset = old.filter(|&it| it != serial).map(|it| self.offset(it));
-                if let Some(superseded) = offset.and_then(|it| self.entries.get_mut(it)) {
-                    superseded.cut(depth);
+                if let Some(superseded) = offset.filter(|&it| it < self.entries.len()) {
+                    self.cut(superseded, depth);
                 }
             }
             start = end;
@@ -221,9 +264,10 @@ impl GhostCache {
     /// Counts an entry as reused up to the depth `reached`.
     fn count_reuse(&mut self, serial: Serial, reached: usize, matches: &Matches) {
         let offset = self.offset(serial);
+        let before = self.entries[offset].weight();
+        self.cut(offset, reached);
         let entry = &mut self.entries[offset];
-        let (class, bin, before) = (entry.class, bin(entry.age(self.now)), entry.weight());
-        entry.cut(reached);
+        let (class, bin) = (entry.class, bin(entry.age(self.now)));
         self.hazards.reuse(class, bin, before - entry.weight());
         if !class.is_own() || entry.weight() == before {
             return;
@@ -236,6 +280,18 @@ impl GhostCache {
             let is_repeated = matches.0.iter().any(|it| it.0 == serial.wrapping_add(1));
             self.answer_reuse += (f32::from(is_repeated) - self.answer_reuse) / 32.0;
         }
+    }
+
+    /// Takes the part before `depth` out of an entry. It now belongs to a later request.
+    fn cut(&mut self, offset: usize, depth: usize) {
+        let entry = &mut self.entries[offset];
+        let before = entry.end - entry.start;
+        entry.start = (depth as u32).clamp(entry.start, entry.end);
+        (self.lru).resize(
+            self.num_forgotten + offset as u64,
+            before,
+            entry.end - entry.start,
+        );
     }
 
     /// Lets one admission pass, and counts the entries that it takes into the next bin of ages.
@@ -255,7 +311,10 @@ impl GhostCache {
 
     fn push(&mut self, start: usize, end: usize, segment: &Segment) -> Serial {
         if self.entries.len() == self.max_entries {
-            self.entries.pop_front();
+            let forgotten = self.entries.pop_front().expect("the ghost cache is full");
+            if self.lru.oldest() == self.num_forgotten {
+                self.lru.drop_oldest(forgotten.end - forgotten.start, 0);
+            }
             self.num_forgotten += 1;
         } else if self.entries.len() == self.entries.capacity() {
             let room = self.max_entries - self.entries.len();
@@ -268,10 +327,14 @@ impl GhostCache {
             length: (end - start) as u32,
             time: self.now as u32,
             class: segment.class,
+            num_seen: segment.num_seen as u32,
+            num_repeats: segment.num_repeats,
             num_uses: segment.num_uses,
             log_gap: segment.log_gap,
         });
-        (self.num_forgotten + self.entries.len() as u64 - 1) as Serial
+        let number = self.num_forgotten + self.entries.len() as u64 - 1;
+        self.lru.resize(number, 0, (end - start) as u32);
+        number as Serial
     }
 
     /// An entry's offset in `entries`. It is out of range if the entry has been forgotten.
@@ -303,9 +366,13 @@ impl Entry {
         (self.end - self.start) as f32 / self.length as f32
     }
 
-    /// Gives up the part before `depth`, which now belongs to a later request.
-    fn cut(&mut self, depth: usize) {
-        self.start = (depth as u32).clamp(self.start, self.end);
+    /// The number of repeats, with that of a request which matches up to `reached`. A conversation
+    /// matches further at each turn, and so has none.
+    fn num_repeats_to(&self, reached: usize) -> u8 {
+        match reached <= self.num_seen as usize {
+            true => self.num_repeats.saturating_add(1),
+            false => 0,
+        }
     }
 }
 

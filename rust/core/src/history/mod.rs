@@ -1,9 +1,10 @@
 //! The history of past requests, whether or not their blocks are still cached.
 //!
 //! It is a *ghost cache*: it remembers prefixes for much longer than the pool can hold them, at a
-//! few bytes each. Each admission is compared with it, which has two uses. The comparison shows how
-//! soon each [`Class`] of tokens is reused, and adaptive eviction scores blocks by that
-//! [`HitDensity`]. It also shows why the request's other tokens missed, for [`Misses`].
+//! few bytes each. Each admission is compared with it, which has three uses. The comparison shows
+//! how soon each [`Class`] of tokens is reused, and adaptive eviction scores blocks by that
+//! [`HitDensity`]. It also shows why the request's other tokens missed, for [`Misses`]. And it
+//! shows what LRU would have hit, for the request's [`Outcome`].
 //!
 //! Time counts admissions and not seconds, so that a run repeats exactly.
 
@@ -15,9 +16,10 @@ mod misses;
 mod recorder;
 mod scan;
 mod segment;
+mod shadow_lru;
 
 pub use class::Class;
 pub use hazard::HitDensity;
 pub use misses::Misses;
-pub use recorder::{Admission, History};
+pub use recorder::{Admission, History, Outcome};
 pub use segment::Segment;

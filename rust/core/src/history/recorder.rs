@@ -4,6 +4,7 @@ use std::mem;
 
 use hashbrown::HashMap;
 
+use super::class::Class;
 use super::ghosts::{GhostCache, Matches};
 use super::hazard::HitDensity;
 use super::misses::{GivenAway, Misses};
@@ -25,6 +26,20 @@ pub struct Admission {
     pub reusable: usize,
     /// Whether its misses count.
     pub is_counted: bool,
+}
+
+/// How a new request has fared, and how it would have under LRU. All but the last count tokens.
+#[derive(Debug, Clone, Copy)]
+pub struct Outcome {
+    pub length: usize,
+    /// The length of the prefix that earlier requests have had.
+    pub reused: usize,
+    /// The part of that which full attention has cached.
+    pub hit: usize,
+    /// The part of that which LRU would have cached.
+    pub lru_hit: usize,
+    /// The greatest age that LRU would hold, in admissions.
+    pub lru_lifetime: u64,
 }
 
 /// An admission, compared with the history.
@@ -78,6 +93,11 @@ impl History {
         self.ghosts.hit_density()
     }
 
+    /// Whether the pool has ever been too small for all that has been requested.
+    pub fn has_overflowed(&self) -> bool {
+        self.ghosts.lru_lifetime().is_some()
+    }
+
     pub fn are_answers_reused(&self) -> bool {
         self.ghosts.are_answers_reused()
     }
@@ -116,9 +136,17 @@ impl History {
     }
 
     /// Learns from an admitted request's comparison, and counts its misses.
-    pub fn on_admit(&mut self, layout: &Layout, name: &str, table: TableId, found: Comparison) {
+    /// A request that resumes has no outcome.
+    pub fn on_admit(
+        &mut self,
+        layout: &Layout,
+        name: &str,
+        table: TableId,
+        found: Comparison,
+    ) -> Option<Outcome> {
         let (it, seen) = (found.admission, found.seen);
         let resumed = self.preempted.remove(name);
+        let outcome = resumed.is_none().then(|| self.outcome(layout, &found));
         let admit = || (self.ghosts).admit(&found.matches, layout.depth_of(it.cached), it.length);
         self.running.entry(table).segments = resumed.unwrap_or_else(admit);
 
@@ -137,6 +165,20 @@ impl History {
             self.misses.given_away += (seen - given_from) as u64;
             self.misses.never_seen += (it.reusable - seen) as u64;
             self.misses.unaligned_tail += it.length.saturating_sub(it.reusable) as u64;
+        }
+        outcome
+    }
+
+    fn outcome(&self, layout: &Layout, found: &Comparison) -> Outcome {
+        let tokens = |depth| layout.align_down(depth * layout.settings.hash_block_size);
+        // The tokens past the matches are a running request's, which any policy would hit.
+        let reused = tokens(found.matches.depth()).min(found.seen);
+        Outcome {
+            length: found.admission.length,
+            reused,
+            hit: found.admission.cached.min(reused),
+            lru_hit: tokens(self.ghosts.lru_depth(&found.matches)).min(reused),
+            lru_lifetime: self.ghosts.lru_lifetime().map_or(self.now(), u64::from),
         }
     }
 
@@ -158,14 +200,33 @@ impl History {
         (self.running.get(table)).is_some_and(|it| !it.segments.is_empty())
     }
 
+    /// The class of a running request's tokens up to the depth `end`.
+    pub fn class_at(&self, table: TableId, end: usize) -> Class {
+        let mut segments = self
+            .running
+            .get(table)
+            .into_iter()
+            .flat_map(|it| &it.segments);
+        // An answer that the next turn will repeat is as valuable as its prompt.
+        let joins_prompt = |it: &Segment| it.class == Class::ANSWER && self.are_answers_reused();
+        let own = segments.clone().rfind(|it| !joins_prompt(it));
+        let found = segments
+            .find(|it| it.end >= end)
+            .filter(|it| !joins_prompt(it));
+        found.or(own).map_or(Class::ANSWER, |it| it.class)
+    }
+
     /// Hears that a request is freed with `depth` hashes published, and returns its segments.
+    /// `room` is the tokens that the free blocks could hold.
     pub fn on_free<'a>(
         &mut self,
         table: TableId,
         depth: usize,
+        room: usize,
         hash_at: impl Fn(usize) -> &'a BlockHash,
     ) -> Vec<Segment> {
         let running = mem::take(self.running.entry(table));
+        self.ghosts.fit_lru(room);
         if !running.is_preempted {
             self.ghosts.insert(&running.segments, depth, hash_at);
         }

@@ -8,6 +8,10 @@ pub struct Segment {
     /// The segment's end, counted in hashes.
     pub end: usize,
     pub class: Class,
+    /// The number of requests in a row that have reused it without going any further.
+    pub num_repeats: u8,
+    /// The number of its request's hashes that had been seen before.
+    pub(super) num_seen: usize,
     /// The number of earlier requests that led up to it.
     pub(super) num_uses: u8,
     /// The mean base-2 logarithm of its conversation's inter-turn gaps.
@@ -15,10 +19,12 @@ pub struct Segment {
 }
 
 impl Segment {
-    pub(super) fn shared(end: usize, num_uses: u8) -> Self {
+    pub(super) fn shared(end: usize, num_uses: u8, num_repeats: u8) -> Self {
         Self {
             end,
             class: Class::shared(num_uses),
+            num_repeats,
+            num_seen: end,
             log_gap: 0.0,
             num_uses,
         }

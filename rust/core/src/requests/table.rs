@@ -21,6 +21,8 @@ pub struct Table {
     pub last_node: NodeId,
     /// The position of the furthest recurrent state that the request has published, or 0.
     pub last_state: usize,
+    /// Whether the engine has evicted any block by id while the request ran.
+    pub has_seen_eviction_by_id: bool,
     /// The request's detached checkpoints. The table holds no reference to their blocks.
     pub checkpoints: Vec<PastCheckpoint>,
 }
@@ -58,7 +60,7 @@ impl Table {
             row.states.clear();
         }
         (self.num_reused, self.num_published, self.last_state) = (0, 0, 0);
-        self.last_node = ROOT;
+        (self.last_node, self.has_seen_eviction_by_id) = (ROOT, false);
         self.checkpoints.clear();
     }
 }

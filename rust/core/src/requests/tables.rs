@@ -93,6 +93,15 @@ impl Tables {
         self.tables.iter()
     }
 
+    /// Marks every table that has blocks, since the engine may have evicted one of them.
+    pub fn note_eviction_by_id(&mut self) {
+        let open = self
+            .tables
+            .iter_mut()
+            .filter(|it| it.blocks().next().is_some());
+        open.for_each(|it| it.has_seen_eviction_by_id = true);
+    }
+
     #[cold]
     fn grow(&mut self) -> TableId {
         self.tables.push(Table {

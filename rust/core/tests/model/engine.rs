@@ -141,6 +141,7 @@ impl Engine {
             StateRetention::All,
             StateRetention::ReplayBoundaries,
             StateRetention::Every(8),
+            StateRetention::AsRoomAllows,
         ];
         let settings = Settings {
             partial_hash_hits: flag(0),

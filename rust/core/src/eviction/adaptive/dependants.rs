@@ -5,7 +5,7 @@
 //! serves. Whatever holds a reference to a node depends on that node's blocks.
 
 use crate::blocks::Blocks;
-use crate::config::{Group, LayerKind, Layout};
+use crate::config::{Group, Layout};
 use crate::ids::{BlockId, GroupId, Key, NodeId};
 use crate::index::PrefixTree;
 
@@ -20,12 +20,9 @@ impl Dependants {
     pub fn new(layout: &Layout) -> Self {
         let hit_ends =
             |it: &Group| (it.is_dense()).then(|| it.block_size.div_ceil(layout.alignment));
-        let sparse = layout.cached_groups().filter(|(_, group)| {
-            group.is_state() || matches!(group.kind, LayerKind::SlidingWindow(_))
-        });
         Self {
             hit_ends_per_block: layout.groups.iter().map(hit_ends).collect(),
-            sparse_groups: sparse.map(|(id, _)| id).collect(),
+            sparse_groups: layout.checkpoint_groups().map(|(id, _)| id).collect(),
         }
     }
 

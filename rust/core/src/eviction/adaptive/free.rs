@@ -9,8 +9,8 @@ use std::cmp::Reverse;
 use hashbrown::HashSet;
 
 use super::policy::{Adaptive, LateBlock};
-use super::runs::scored_queue;
-use crate::eviction::messages::{Batch, Context, EndedRequest, FreePlan, Queue};
+use super::scores::level_of;
+use crate::eviction::messages::{Batch, Context, EndedRequest, FreePlan, Queue, Reserve};
 use crate::history::Class;
 use crate::ids::{BlockId, Key, NULL_BLOCK};
 use crate::index::PrefixTree;
@@ -93,7 +93,12 @@ impl Adaptive {
             // An answer that the next turn will repeat is as valuable as its prompt.
             let joins_prompt = segment.class == Class::ANSWER && request.are_answers_reused;
             if !joins_prompt || queues.is_empty() {
-                queues.push((start, scored_queue(segment.class, request.hint.priority)));
+                let queue = Queue::Scored {
+                    class: segment.class,
+                    level: level_of(request.hint.priority),
+                    reserve: Reserve::for_repeats(segment.num_repeats, request.has_pool_overflowed),
+                };
+                queues.push((start, queue));
             }
             start = (segment.end).saturating_mul(self.layout.settings.hash_block_size);
         }
@@ -145,7 +150,8 @@ impl Adaptive {
     }
 
     /// The evictable states and windows that the request restored or computed and then outgrew.
-    /// They are scored with the attention that they serve. Those before its hit are left alone.
+    /// They are scored with the attention that they serve. Those before its hit are left alone,
+    /// and so are extra checkpoints, unless the client has released the request.
     fn outgrown_blocks(
         &self,
         request: &EndedRequest<'_>,
@@ -159,6 +165,7 @@ impl Adaptive {
                 // A block with two keys is found twice.
                 if let Some(block) = context.tree.block(Key { node, group: id })
                     && context.blocks.is_evictable(block)
+                    && (request.hint.releases || !self.is_extra_checkpoint(block))
                     && seen.insert(block)
                 {
                     freed.push(FreedBlock {
@@ -170,6 +177,10 @@ impl Adaptive {
             }
         }
         freed
+    }
+
+    fn is_extra_checkpoint(&self, block: BlockId) -> bool {
+        matches!(self.runs.queue_of(block), Queue::ExtraCheckpoint { .. })
     }
 }
 

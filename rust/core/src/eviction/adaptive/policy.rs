@@ -1,24 +1,34 @@
 //! The adaptive policy's state, and its choice of a victim.
 
+use std::ops::RangeInclusive;
+
 use hashbrown::HashMap;
 
 use super::dependants::Dependants;
+use super::recency::Recency;
 use super::runs::Runs;
 use super::soft_pins::SoftPins;
+use super::victim::Ranking;
 use crate::blocks::Blocks;
 use crate::config::Layout;
 use crate::error::{Result, ensure};
 use crate::eviction::messages::{Context, Queue};
-use crate::history::History;
+use crate::history::{Class, History, Outcome};
 use crate::ids::{BlockId, Key, NodeId, ROOT};
 use crate::index::PrefixTree;
 
 /// The number of admissions between updates of the hit densities, after the first few hundred.
 const UPDATE_EVERY: u64 = 32;
+/// The halvings of an extra checkpoint's score. With at least one, it goes before its attention.
+const HALVINGS: RangeInclusive<f32> = 1.0..=12.0;
 
 pub struct Adaptive {
     pub(super) layout: Layout,
-    runs: Runs,
+    pub(super) runs: Runs,
+    ranking: Ranking,
+    recency: Recency,
+    /// The queue for each block of an extra checkpoint that is still in use.
+    extras_in_use: HashMap<BlockId, Queue>,
     dependants: Dependants,
     pub(super) soft_pins: SoftPins,
     /// Where each block belongs that a connector still pinned when its request ended.
@@ -39,6 +49,9 @@ impl Adaptive {
         Self {
             layout: layout.clone(),
             runs: Runs::new(layout.num_blocks),
+            ranking: Ranking::default(),
+            recency: Recency::default(),
+            extras_in_use: HashMap::new(),
             dependants: Dependants::new(layout),
             soft_pins: SoftPins::default(),
             late_blocks: HashMap::new(),
@@ -47,7 +60,26 @@ impl Adaptive {
     }
 
     pub fn insert(&mut self, block: BlockId, queue: Queue) {
-        self.runs.insert(block, queue);
+        match self.extras_in_use.remove(&block) {
+            Some(extra) if queue != Queue::EvictFirst => self.runs.insert_aside(block, extra),
+            _ => self.runs.insert(block, queue),
+        }
+    }
+
+    pub fn on_extra_checkpoint(&mut self, blocks: &[BlockId], class: Class, worth: f32) {
+        let num_halvings = (-worth.log2())
+            .round()
+            .clamp(*HALVINGS.start(), *HALVINGS.end()) as u8;
+        let queue = Queue::ExtraCheckpoint {
+            class,
+            num_halvings,
+        };
+        self.extras_in_use
+            .extend(blocks.iter().map(|&block| (block, queue)));
+    }
+
+    pub fn forget_extra(&mut self, block: BlockId) {
+        self.extras_in_use.remove(&block);
     }
 
     pub fn end_batch(&mut self) {
@@ -63,21 +95,35 @@ impl Adaptive {
     }
 
     pub fn order(&self) -> Vec<BlockId> {
-        self.runs.order()
+        self.ranking.order(&self.runs)
     }
 
     /// Ages every block by one admission, and now and then takes up what the history has learned.
-    pub fn on_admit(&mut self, history: &mut History) {
-        let now = history.now();
+    pub fn on_admit(
+        &mut self,
+        history: &mut History,
+        outcome: Option<Outcome>,
+        context: &Context<'_>,
+    ) {
+        let (now, ranking) = (history.now(), &mut self.ranking);
         if now.is_multiple_of((now / 8 + 1).next_power_of_two().min(UPDATE_EVERY)) {
-            self.runs.set_hit_density(history.hit_density());
+            ranking.scores.hit_density = history.hit_density();
         }
-        self.runs.set_time(now as u32, history.horizon());
+        ranking.scores.horizon = history.horizon();
+        ranking.pool_blocks = self.layout.num_blocks - context.blocks.usage().unmapped;
+        if let Some(outcome) = outcome {
+            ranking.num_reuses += u64::from(outcome.reused > 0);
+            ranking.scores.lru_lifetime = outcome.lru_lifetime;
+            ranking.window = self
+                .recency
+                .observe(&outcome, self.layout.tokens_in(ranking.pool_blocks));
+        }
+        self.runs.set_time(now);
     }
 
     pub fn choose_victim(&mut self, context: &mut Context<'_>) -> Option<BlockId> {
         loop {
-            if let Some(block) = self.runs.lowest_tail() {
+            if let Some(block) = self.runs.chosen_tail(|runs| self.ranking.choose(runs)) {
                 if !self.dependants.exist(block, context.blocks, context.tree) {
                     return Some(block);
                 }
@@ -136,6 +182,12 @@ impl Adaptive {
                 "block {block} is kept from eviction, but nothing depends on it"
             );
         }
+        let mut extras = self.extras_in_use.keys();
+        ensure!(
+            extras.all(|&it| blocks.is_published(it) && !blocks.is_evictable(it)),
+            Corrupt,
+            "a block is marked as an extra checkpoint in use, but is none"
+        );
         Ok(())
     }
 }

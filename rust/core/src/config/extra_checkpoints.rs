@@ -1,0 +1,86 @@
+//! Where a request leaves extra checkpoints under [`StateRetention::AsRoomAllows`], and what they
+//! save.
+//!
+//! A request that shares only a part of an earlier one, after an edit or a fork, starts from the
+//! last checkpoint in that part. An extra checkpoint is worth the prefill that it saves for the
+//! memory that it takes, where the attention that it serves is worth 1:
+//!
+//! ```text
+//! worth = chance of starting there * tokens saved / tokens whose attention takes as much memory
+//! ```
+//!
+//! Along a prompt, the chance and the saving both grow with the gap to the next checkpoint. Each is
+//! valued by the gap that it would have if those between had gone, like the marks on a ruler. So
+//! every second one is evicted first, and the rest stay evenly spread.
+//!
+//! For example, a prompt of 65,536 tokens has a checkpoint as large as 2,048 tokens after every
+//! 8,192. Those at odd multiples are worth (1/32 * 1/8) * 4 = 1/64, and the one in the middle is
+//! worth (1/32 * 1/2) * 16 = 1/4.
+
+use std::ops::RangeInclusive;
+
+use super::layout::Layout;
+use super::settings::StateRetention;
+use super::step::Prompt;
+
+/// The most tokens at a prompt's end that are expected to change in the next request. A chat
+/// template rewrites a few, such as the marker that opens the model's reasoning.
+const MAX_TAIL_TOKENS: usize = 128;
+/// The greatest part of a prompt that counts as its tail.
+const TAIL_DIVISOR: usize = 8;
+/// The tokens of prefill that take about as long as one more step does.
+const TOKENS_PER_STEP: usize = 512;
+/// The presumed chances that a request which reuses a prompt leaves it on the way, or in its tail.
+const FORK_CHANCE: f32 = 1.0 / 32.0;
+const TAIL_EDIT_CHANCE: f32 = 1.0 / 16.0;
+
+impl Layout {
+    /// Whether requests leave extra checkpoints.
+    #[inline]
+    pub fn has_extra_checkpoints(&self) -> bool {
+        self.settings.retention == StateRetention::AsRoomAllows && self.checkpoint_size > 0
+    }
+
+    /// The least distance between two checkpoints along a prompt. It keeps windows from
+    /// overlapping, and lets checkpoints take at most twice the memory of their attention.
+    pub fn checkpoint_spacing(&self) -> usize {
+        let windows = self.checkpoint_groups().filter_map(|(_, it)| it.lookback());
+        let least = windows.fold(self.checkpoint_size / 2, |least, it| least.max(2 * it));
+        self.alignment * least.div_ceil(self.alignment).next_power_of_two()
+    }
+
+    /// The fewest tokens that the checkpoint before a prompt's tail must save. A state there ends a
+    /// chunk early, so it must pay for a step as well as for its memory.
+    pub fn min_tokens_before_tail(&self) -> usize {
+        (self.state_block_size).map_or(0, |_| self.checkpoint_size.max(TOKENS_PER_STEP))
+    }
+
+    /// The positions at which a request may start if it changes only the prompt's tail.
+    pub(crate) fn tail_hits(&self, prompt: &Prompt) -> RangeInclusive<usize> {
+        let num_changed = MAX_TAIL_TOKENS.min(prompt.num_tokens / TAIL_DIVISOR);
+        let unit = self.state_block_size.unwrap_or(1);
+        self.last_boundary(prompt.num_tokens - num_changed, unit)
+            ..=self.longest_reusable(prompt.num_tokens)
+    }
+
+    /// The position at which a chunk from `start` should end, to leave a state before the tail.
+    pub(crate) fn stop_before_tail(&self, start: usize, prompt: &Prompt) -> Option<usize> {
+        let (stop, last) = self.tail_hits(prompt).into_inner();
+        let pays = stop >= start + self.min_tokens_before_tail();
+        (self.has_extra_checkpoints() && pays && stop < last).then_some(stop)
+    }
+
+    /// The tokens that an extra checkpoint can expect to save, if its request is reused at all. The
+    /// request has its checkpoint before at `previous`.
+    pub(crate) fn expected_saving(&self, previous: usize, position: usize, prompt: &Prompt) -> f32 {
+        let saved = (position - previous) as f32;
+        if position > prompt.num_tokens {
+            saved
+        } else if self.tail_hits(prompt).contains(&position) {
+            TAIL_EDIT_CHANCE * saved
+        } else {
+            let gap = (1_usize << (previous ^ position).ilog2()) as f32;
+            FORK_CHANCE * gap / prompt.num_tokens as f32 * gap
+        }
+    }
+}
