@@ -17,6 +17,8 @@ from kvtide.vllm._options import (
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+_INTERVAL_FLAG = "--prefix-cache-retention-interval"
+
 
 def register() -> None:
     _install.hook_config(add_flags=_add_flags, on_flags=_carry_flags, on_config=_apply_choice)
@@ -38,10 +40,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
         help=f"kvtide's options. The defaults are '{Options()}'.",
     )
     # A later --additional-config would overwrite what the flags have put there.
-    if stock := parser._option_string_actions.get("--additional-config"):
-        stock.__class__ = _StoreAndCarry
-    if stock := parser._option_string_actions.get("--prefix-cache-retention-interval"):
-        stock.__class__ = _StoreInterval
+    for flag in ("--additional-config", _INTERVAL_FLAG):
+        if stock := parser._option_string_actions.get(flag):
+            stock.__class__ = _StoreAndCarry
 
 
 class _StoreAndCarry(argparse.Action):
@@ -59,24 +60,12 @@ class _StoreAndCarry(argparse.Action):
         option_string: str | None = None,
     ) -> None:
         setattr(namespace, self.dest, values)
+        if _INTERVAL_FLAG in self.option_strings:
+            setattr(namespace, INTERVAL_KEY, True)
         try:
             _carry_flags(namespace)
         except ValueError as error:
             raise argparse.ArgumentError(self, str(error)) from None
-
-
-class _StoreInterval(_StoreAndCarry):
-    """Notes that the user has chosen the checkpoints, even if the value is vLLM's default."""
-
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: object,
-        option_string: str | None = None,
-    ) -> None:
-        setattr(namespace, INTERVAL_KEY, True)
-        super().__call__(parser, namespace, values, option_string)
 
 
 def _checked_options(text: str) -> str:
