@@ -28,10 +28,16 @@ class Server:
     def text(self, num_tokens):
         return self.rng.choices(range(1000), k=num_tokens)
 
-    def serve(self, prompt, **fields):
+    def reset(self):
+        assert self._scheduler.reset_prefix_cache()
+
+    def serve(self, prompt, reads_cache=True, **fields):
         """Returns the length of the hit."""
         name, scheduler = next(self._names), self._scheduler
-        scheduler.add_request(new_request(name, prompt, 1, self._hasher, **fields))
+        request = new_request(name, prompt, 1, self._hasher, **fields)
+        if not reads_cache:
+            request.prefix_cache_hit_limit = 0
+        scheduler.add_request(request)
         step = scheduler.schedule()
         scheduler.update_from_output(step, ModelRunnerOutput([name], sampled_token_ids=[[0]]))
         return step.scheduled_new_reqs[0].num_computed_tokens
@@ -116,3 +122,22 @@ def test_urgent_prompts_that_never_come_back_do_not_displace_the_chat(is_async):
         return num_hit / num_asked
 
     assert min(chat_hit_rate(10), chat_hit_rate(1000)) >= chat_hit_rate(0) - 0.01 > 0.6
+
+
+@pytest.mark.parametrize("cause", ["a reset", "a request that skips the cache"])
+def test_a_miss_that_lru_would_have_too_leaves_a_hot_prefix_protected(cause):
+    server = Server(is_async=False)
+    prefix = server.text(1600)
+    server.ask_about([prefix] * 30)
+    if cause == "a reset":
+        server.reset()
+    server.serve(prefix + server.text(4), reads_cache=cause == "a reset")
+    server.ask_about([server.text(400) for _ in range(100)])
+    assert server.ask_about([prefix]) == 1
+
+
+def test_priority_keeps_nothing_on_a_server_that_has_never_seen_a_reuse():
+    server = Server(is_async=False, scheduling_policy="priority")
+    server.ask_about([server.text(160) for _ in range(1000)])
+    documents = [server.text(160) for _ in range(20)]
+    assert [server.serve([*it, 0], priority=10) for it in documents * 2][20:] == [160] * 20

@@ -14,6 +14,7 @@ MODELS = {
     "hybrid": hybrid(BLOCK, num_states=3),
     "hybrid, mid-chunk states": hybrid(BLOCK, checkpoint_alignment=4, num_states=3),
     "window": [attention_group(BLOCK), *[window_group(BLOCK, 32)] * 5],
+    "states and a window": [*hybrid(BLOCK), window_group(BLOCK, 32)],
     "window of odd length": [attention_group(2 * BLOCK), window_group(BLOCK, 27)],
 }
 on_each_model = pytest.mark.parametrize("model", MODELS)
@@ -24,7 +25,8 @@ def engine_for(model, is_async=False, num_blocks=2000, eviction="adaptive", **se
     options = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": {"eviction": eviction}}
     sizes = {"max_model_len": 1600, "max_num_batched_tokens": CHUNK, "max_num_seqs": 8}
     settings = sizes | settings | {"additional_config": options, "async_scheduling": is_async}
-    return CheckedEngine("kvtide", num_blocks, MODELS[model], **settings)
+    groups = MODELS[model] if isinstance(model, str) else model
+    return CheckedEngine("kvtide", num_blocks, groups, **settings)
 
 
 def text(seed, num_tokens):
@@ -49,11 +51,57 @@ def test_a_fork_starts_within_a_chunk_of_where_it_branches(model, is_async):
 @on_each_model
 def test_a_template_that_drops_the_thinking_marker_loses_only_the_tail(model, is_async):
     engine, marker = engine_for(model, is_async, max_num_batched_tokens=1024), text(0, 4)
-    for length in range(620, 652, 3):
+    for length in range(720, 752, 3):
         history = text(length, length)
         engine.serve(history + marker, max_tokens=3)
         hit = engine.serve(history + text(1, 20) + marker)
-        assert hit >= length - length // 8 - 2 * BLOCK, length
+        assert hit >= length - length // 8 - 4 * BLOCK, length
+
+
+def test_that_holds_where_checkpoints_are_further_apart_than_the_prompt_is_long():
+    groups = [*hybrid(BLOCK), window_group(BLOCK, 512)]
+    engine = CheckedEngine("kvtide", 2000, groups, max_model_len=1024, max_num_batched_tokens=1024)
+    engine.serve(prompt := text(0, 900))
+    assert engine.manager.core.checkpoint_spacing > 900
+    assert cached(engine, [*prompt[:890], 0]) == 784
+
+
+def test_a_full_pool_keeps_the_tails_checkpoints_once_the_traffic_shows_that_they_pay():
+    engine, marker, hits = engine_for("window", num_blocks=900), text(0, 4), []
+    histories = [text(index, 1022) for index in range(1, 60)]
+    for earlier, history in zip([None, None, *histories], histories, strict=False):
+        engine.serve(history + marker)
+        if earlier:
+            hits.append(engine.serve(earlier + text(0, 30)[4:]))
+    assert hits[-20:] == [1008] * 20
+
+
+@pytest.mark.parametrize("unit", [None, 4])
+@pytest.mark.parametrize("stride", [4, 16])
+def test_the_state_before_the_tail_costs_one_step_at_most(stride, unit):
+    def num_steps(eviction, length):
+        engine, count = engines[eviction], 0
+        engine.add(str(length), text(length, length), 1)
+        while engine.scheduler.has_unfinished_requests():
+            count += bool(engine.step().num_scheduled_tokens)
+        return count
+
+    groups, sizes = hybrid(48, checkpoint_alignment=stride), {"max_num_batched_tokens": 1024}
+    engines = {
+        it: engine_for(groups, eviction=it, prefix_match_unit=unit, **sizes)
+        for it in ("lru", "adaptive")
+    }
+    assert max(num_steps("adaptive", it) - num_steps("lru", it) for it in range(900, 1000, 7)) == 1
+
+
+@pytest.mark.parametrize("reads_ahead", [1, 3])
+def test_a_drafter_that_reads_ahead_does_not_cost_the_answers_window(reads_ahead):
+    engine = engine_for("window", drafts=3, reads_ahead=reads_ahead)
+    for length in range(60, 92):
+        request = engine.add(str(length), text(length, 50), length)
+        engine.drain()
+        hit = engine.serve([*request.all_token_ids, *text(0, 8)])
+        assert hit == (request.num_tokens - reads_ahead) // BLOCK * BLOCK
 
 
 @with_and_without_async

@@ -1,7 +1,7 @@
 //! Publishing the checkpoints that [`StateRetention::AsRoomAllows`](crate::StateRetention) adds.
 //!
-//! They take no block of their own. A request has computed these states and windows anyway, and
-//! they are only published before it outgrows them. So they cannot cause a preemption.
+//! A request has computed these states and windows anyway, and they are only published before it
+//! outgrows them. They are evictable from then on, so they cannot cause a preemption.
 
 use super::free::Ending;
 use super::state::Cache;
@@ -32,7 +32,9 @@ impl Cache {
             // A state exists only where the chunk ends.
             let position = self.layout.last_boundary(end, block_size);
             let previous = last_state.max(table.num_reused);
-            if position > start && position >= previous + spacing {
+            let is_wanted =
+                position >= previous + spacing || self.layout.serves_tail(position, &table.prompt);
+            if position > start.max(previous) && is_wanted {
                 self.publish_extra_checkpoint(id, previous, position);
             }
         } else {
@@ -55,11 +57,11 @@ impl Cache {
         let (table, unit) = (&self.tables[id], self.layout.state_block_size.unwrap_or(1));
         let end = ending.num_confirmed.min(table.num_published);
         let position = self.layout.last_boundary(end, unit);
-        let in_prompt = table
+        let prompt_end = table
             .num_reused
             .max(self.layout.last_boundary(table.prompt.num_tokens, unit));
-        if ending.is_complete && position > in_prompt {
-            self.publish_extra_checkpoint(id, in_prompt, position);
+        if ending.is_complete && position > prompt_end {
+            self.publish_extra_checkpoint(id, prompt_end, position);
         } else if !ending.is_complete && position > table.num_reused {
             self.publish_checkpoint(id, position);
             self.promote_checkpoint(id, position);
@@ -81,7 +83,10 @@ impl Cache {
         let blocks = self.publish_checkpoint(id, position);
         if let Some(history) = self.history.as_ref().filter(|_| !blocks.is_empty()) {
             let class = history.class_at(id, self.layout.depth_of(position));
-            let saving = (self.layout).expected_saving(previous, position, &self.tables[id].prompt);
+            let (prompt, rate) = (&self.tables[id].prompt, history.tail_edit_rate());
+            let saving = self
+                .layout
+                .expected_saving(previous, position, prompt, rate);
             let worth = saving / self.layout.tokens_in(blocks.len()).max(1) as f32;
             (self.store.evictor_mut().0).on_extra_checkpoint(&blocks, class, worth);
         }

@@ -169,7 +169,7 @@ impl Cache {
                 end = end.min(column.unwrap_or(end));
             }
             if start < end && holds_last_window && group.lookback().is_some() {
-                let hit = layout.align_down(num_confirmed + 1);
+                let hit = layout.longest_reusable(num_confirmed + 2);
                 end = end.min(group.needed_by_hit(hit, hit + 1).start);
             }
             if start < end {

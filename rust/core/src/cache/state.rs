@@ -200,6 +200,7 @@ impl Cache {
             0 => self.store.evict_all(),
             in_use => return Err(Error::BlocksInUse(in_use)),
         }
+        self.history.iter_mut().for_each(History::on_reset);
         Ok(())
     }
 

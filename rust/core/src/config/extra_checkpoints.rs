@@ -10,7 +10,7 @@
 //! ```
 //!
 //! Along a prompt, the chance and the saving both grow with the gap to the next checkpoint. Each is
-//! valued by the gap that it would have if those between had gone, like the marks on a ruler. So
+//! valued by the gap that it would have if those between had gone. So
 //! every second one is evicted first, and the rest stay evenly spread.
 //!
 //! For example, a prompt of 65,536 tokens has a checkpoint as large as 2,048 tokens after every
@@ -19,6 +19,7 @@
 
 use std::ops::RangeInclusive;
 
+use super::kinds::{Group, LayerKind};
 use super::layout::Layout;
 use super::settings::StateRetention;
 use super::step::Prompt;
@@ -30,9 +31,10 @@ const MAX_TAIL_TOKENS: usize = 128;
 const TAIL_DIVISOR: usize = 8;
 /// The tokens of prefill that take about as long as one more step does.
 const TOKENS_PER_STEP: usize = 512;
-/// The presumed chances that a request which reuses a prompt leaves it on the way, or in its tail.
+/// The presumed chance that a request which reuses a prompt leaves it on the way.
 const FORK_CHANCE: f32 = 1.0 / 32.0;
-const TAIL_EDIT_CHANCE: f32 = 1.0 / 16.0;
+/// The most blocks by which the state before a prompt's tail moves back, to save a step.
+const MAX_BLOCKS_BACK: usize = 3;
 
 impl Layout {
     /// Whether requests leave extra checkpoints.
@@ -52,7 +54,9 @@ impl Layout {
     /// The fewest tokens that the checkpoint before a prompt's tail must save. A state there ends a
     /// chunk early, so it must pay for a step as well as for its memory.
     pub fn min_tokens_before_tail(&self) -> usize {
-        (self.state_block_size).map_or(0, |_| self.checkpoint_size.max(TOKENS_PER_STEP))
+        (self.state_block_size).map_or(0, |_| {
+            self.checkpoint_size.max(TOKENS_PER_STEP) + self.tokens_back()
+        })
     }
 
     /// The positions at which a request may start if it changes only the prompt's tail.
@@ -63,21 +67,63 @@ impl Layout {
             ..=self.longest_reusable(prompt.num_tokens)
     }
 
-    /// The position at which a chunk from `start` should end, to leave a state before the tail.
-    pub(crate) fn stop_before_tail(&self, start: usize, prompt: &Prompt) -> Option<usize> {
-        let (stop, last) = self.tail_hits(prompt).into_inner();
-        let pays = stop >= start + self.min_tokens_before_tail();
-        (self.has_extra_checkpoints() && pays && stop < last).then_some(stop)
+    /// The positions at which a chunk may end to leave a state before the tail, the best first.
+    /// There are none if that would not pay for a chunk from `start`.
+    pub(crate) fn stops_before_tail(
+        &self,
+        start: usize,
+        prompt: &Prompt,
+    ) -> impl Iterator<Item = usize> + Clone {
+        let (best, last) = self.tail_hits(prompt).into_inner();
+        let earliest = best.saturating_sub(self.tokens_back());
+        let pays = self.has_extra_checkpoints() && best >= start + self.min_tokens_before_tail();
+        let unit = self.last_boundary_unit();
+        (earliest..=best)
+            .rev()
+            .step_by(unit)
+            .filter(move |_| pays && best < last)
     }
 
-    /// The tokens that an extra checkpoint can expect to save, if its request is reused at all. The
-    /// request has its checkpoint before at `previous`.
-    pub(crate) fn expected_saving(&self, previous: usize, position: usize, prompt: &Prompt) -> f32 {
+    /// Whether a checkpoint is one of those for a request that changes only the prompt's tail.
+    pub(crate) fn serves_tail(&self, position: usize, prompt: &Prompt) -> bool {
+        position + self.tokens_back() >= *self.tail_hits(prompt).start()
+    }
+
+    /// How far the state before the tail may move back, so that the last chunk can still save the
+    /// prompt's own state from inside.
+    fn tokens_back(&self) -> usize {
+        let saves_mid_chunk = |it: &Group| {
+            matches!(
+                it.kind,
+                LayerKind::State {
+                    checkpoint_stride: Some(_),
+                    ..
+                }
+            )
+        };
+        usize::from(self.groups.iter().any(saves_mid_chunk))
+            * MAX_BLOCKS_BACK
+            * self.last_boundary_unit()
+    }
+
+    fn last_boundary_unit(&self) -> usize {
+        self.alignment.max(self.state_block_size.unwrap_or(1))
+    }
+
+    /// The tokens that an extra checkpoint can expect to save, if its request is reused at all.
+    /// `previous` is the position of the request's checkpoint before this one.
+    pub(crate) fn expected_saving(
+        &self,
+        previous: usize,
+        position: usize,
+        prompt: &Prompt,
+        tail_edit_rate: f32,
+    ) -> f32 {
         let saved = (position - previous) as f32;
         if position > prompt.num_tokens {
             saved
-        } else if self.tail_hits(prompt).contains(&position) {
-            TAIL_EDIT_CHANCE * saved
+        } else if self.serves_tail(position, prompt) {
+            tail_edit_rate * saved
         } else {
             let gap = (1_usize << (previous ^ position).ilog2()) as f32;
             FORK_CHANCE * gap / prompt.num_tokens as f32 * gap

@@ -34,8 +34,8 @@ impl Layout {
         }
 
         let before_tail = self
-            .stop_before_tail(start, prompt)
-            .filter(|&stop| !is_near_capacity && stop + self.settings.min_last_chunk <= length);
+            .stop_before_tail(offer, prompt)
+            .filter(|_| !is_near_capacity);
         let offer = &Step {
             end: offer.end.min(before_tail.unwrap_or(usize::MAX)),
             ..*offer
@@ -59,6 +59,18 @@ impl Layout {
         } else {
             0
         }
+    }
+
+    /// Where to leave a state before the prompt's tail. If it can, it leaves a rest that takes one
+    /// step.
+    fn stop_before_tail(&self, offer: &Step, prompt: &Prompt) -> Option<usize> {
+        let mut stops = (self.stops_before_tail(offer.start, prompt))
+            .filter(|stop| stop + self.settings.min_last_chunk <= offer.length);
+        let wanted = self.longest_reusable(prompt.num_tokens);
+        let leaves_one_step = |&stop: &usize| {
+            self.every_state_can_be_saved(&Step::prefill(stop, offer.length), wanted)
+        };
+        stops.clone().find(leaves_one_step).or(stops.next())
     }
 
     /// The positions that a chunk must not run past. 0 stands for none.

@@ -156,7 +156,7 @@ impl Evictor {
         }
     }
 
-    /// Hears that the history has recorded an admission. A request that resumes has no outcome.
+    /// Hears that the history has recorded an admission.
     pub fn on_admit(
         &mut self,
         history: &mut History,

@@ -66,6 +66,8 @@ pub struct GhostCache {
     frontiers: [u64; NUM_BINS - 1],
     /// A moving mean of how often a prompt that was continued had its answer repeated too.
     answer_reuse: f32,
+    /// A moving mean of how often a prompt was continued from a little before its end.
+    tail_edit_rate: f32,
     scans: ScanDetector,
     lru: ShadowLru,
 }
@@ -92,6 +94,7 @@ impl GhostCache {
             faded_at: 0,
             frontiers: [0; NUM_BINS - 1],
             answer_reuse: 1.0,
+            tail_edit_rate: 1.0 / 16.0,
             scans: ScanDetector::default(),
             lru: ShadowLru::new(layout),
         }
@@ -137,6 +140,10 @@ impl GhostCache {
         while let Some(oldest) = self.entries.get(self.offset(self.lru.oldest() as Serial))
             && self.lru.drop_oldest(oldest.end - oldest.start, capacity)
         {}
+    }
+
+    pub fn tail_edit_rate(&self) -> f32 {
+        self.tail_edit_rate
     }
 
     pub fn are_answers_reused(&self) -> bool {
@@ -187,8 +194,7 @@ impl GhostCache {
         let mut num_repeats = 0;
         for &(serial, reached) in &matches.0 {
             let entry = &self.entries[self.offset(serial)];
-            // A chat template may rewrite a prompt's last tokens in the next turn.
-            let is_continued = entry.end.saturating_sub(reached as u32) <= entry.length / 8;
+            let is_continued = entry.is_continued_at(reached);
             if entry.class != Class::ANSWER && entry.start < entry.end {
                 log_gap = entry.log_gap_if_continued(self.now);
             }
@@ -275,6 +281,8 @@ impl GhostCache {
         entry.class = Class::ABANDONED;
         self.hazards.expose(entry.class, bin, entry.weight());
         let is_whole = entry.start == entry.end;
+        let is_edited = !is_whole && entry.is_continued_at(reached);
+        self.tail_edit_rate += (f32::from(is_edited) - self.tail_edit_rate) / 32.0;
         let next = self.entries.get(offset + 1);
         if is_whole && next.is_some_and(|it| it.class == Class::ANSWER) {
             let is_repeated = matches.0.iter().any(|it| it.0 == serial.wrapping_add(1));
@@ -359,6 +367,12 @@ impl Entry {
     fn log_gap_if_continued(&self, now: u64) -> f32 {
         let latest = (1.0 + self.age(now) as f32).log2();
         self.log_gap + (latest - self.log_gap) / f32::from(self.num_uses.min(3) + 1)
+    }
+
+    /// Whether a request that matches up to `reached` is the next turn. A chat template may rewrite
+    /// a prompt's last tokens.
+    fn is_continued_at(&self, reached: usize) -> bool {
+        self.end.saturating_sub(reached as u32) <= self.length / 8
     }
 
     /// The share of the segment that no later request has reused.

@@ -106,6 +106,16 @@ impl History {
         self.misses
     }
 
+    /// The share of recent next turns that changed the end of the prompt before them.
+    pub fn tail_edit_rate(&self) -> f32 {
+        self.ghosts.tail_edit_rate()
+    }
+
+    /// Hears that the cache has been emptied, as it would have been under LRU.
+    pub fn on_reset(&mut self) {
+        self.ghosts.fit_lru(0);
+    }
+
     pub fn on_given_away(&mut self, hashes: &[BlockHash]) {
         hashes.iter().for_each(|hash| self.given_away.insert(hash));
     }
@@ -136,7 +146,7 @@ impl History {
     }
 
     /// Learns from an admitted request's comparison, and counts its misses.
-    /// A request that resumes has no outcome.
+    /// A request that resumes, or may not read the cache, has no outcome.
     pub fn on_admit(
         &mut self,
         layout: &Layout,
@@ -146,7 +156,7 @@ impl History {
     ) -> Option<Outcome> {
         let (it, seen) = (found.admission, found.seen);
         let resumed = self.preempted.remove(name);
-        let outcome = resumed.is_none().then(|| self.outcome(layout, &found));
+        let outcome = (resumed.is_none() && it.is_counted).then(|| self.outcome(layout, &found));
         let admit = || (self.ghosts).admit(&found.matches, layout.depth_of(it.cached), it.length);
         self.running.entry(table).segments = resumed.unwrap_or_else(admit);
 

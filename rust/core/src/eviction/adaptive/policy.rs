@@ -67,6 +67,10 @@ impl Adaptive {
     }
 
     pub fn on_extra_checkpoint(&mut self, blocks: &[BlockId], class: Class, worth: f32) {
+        // One that is worth as much as its attention is scored with that, like any other.
+        if worth >= 1.0 {
+            return;
+        }
         let num_halvings = (-worth.log2())
             .round()
             .clamp(*HALVINGS.start(), *HALVINGS.end()) as u8;

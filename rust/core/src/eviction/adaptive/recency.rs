@@ -41,7 +41,7 @@ const FADE_IN_STREAK: f32 = 1.0 / 50.0;
 
 /// What the window asks of the choice of a victim.
 #[derive(Default, Clone, Copy)]
-pub struct Window {
+pub struct RecencyWindow {
     /// The greatest age that is inside the window.
     pub age: u64,
     /// Whether hits are being lost to LRU, so that the [reserves](super::reserves) must give way
@@ -63,7 +63,7 @@ pub struct Recency {
 
 impl Recency {
     /// Takes in a request's outcome, in a pool that holds `pool_tokens`.
-    pub fn observe(&mut self, outcome: &Outcome, pool_tokens: usize) -> Window {
+    pub fn observe(&mut self, outcome: &Outcome, pool_tokens: usize) -> RecencyWindow {
         let widest = outcome.lru_lifetime + 1;
         let latest = self.latest.observe(outcome, pool_tokens);
         let streak = self.streak.observe(outcome).min(widest);
@@ -76,7 +76,7 @@ impl Recency {
         };
         let is_new = outcome.reused < outcome.length / 2;
         self.num_new_in_a_row = if is_new { self.num_new_in_a_row + 1 } else { 0 };
-        Window {
+        RecencyWindow {
             is_burst: self.num_new_in_a_row >= SHORTEST_BURST,
             age: latest.max(streak).max((regret * widest as f32) as u64),
             is_losing: self.losing_for > 0 || regret > 0.0,
@@ -182,7 +182,7 @@ mod tests {
     }
 
     /// Observes a request several times, and returns the last window.
-    fn repeat(recency: &mut Recency, count: usize, outcome: Outcome) -> Window {
+    fn repeat(recency: &mut Recency, count: usize, outcome: Outcome) -> RecencyWindow {
         let windows = (0..count).map(|_| recency.observe(&outcome, POOL_TOKENS));
         windows.last().unwrap()
     }

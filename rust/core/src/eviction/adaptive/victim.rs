@@ -3,9 +3,7 @@
 //! Each queue holds its runs in order of age. Hit density tends to rise with age and then fall, so
 //! outside the recency window only a queue's oldest and youngest runs are compared.
 
-use std::collections::BTreeMap;
-
-use super::recency::Window;
+use super::recency::RecencyWindow;
 use super::runs::{ByAge, RunId, Runs};
 use super::scores::{MAX_LEVEL, Scores};
 use crate::eviction::messages::Queue;
@@ -13,12 +11,14 @@ use crate::ids::BlockId;
 
 /// The number of reuses from which the history has something to say against a priority.
 const FEW_REUSES: u64 = 8;
+/// The number of admissions after which even a lack of reuse has something to say.
+const FEW_ADMISSIONS: u64 = 256;
 
 /// What the choice depends on besides the runs. It changes only with an admission.
 #[derive(Default)]
 pub struct Ranking {
     pub scores: Scores,
-    pub window: Window,
+    pub window: RecencyWindow,
     /// The number of blocks that have memory.
     pub pool_blocks: usize,
     /// The number of requests that have reused another.
@@ -48,7 +48,7 @@ impl Ranking {
             return Some(id);
         }
         let [ordinary, prefixes, checkpoints] = self.candidates(runs);
-        let displaced = ordinary.outside.or_else(|| {
+        let lowest_ordinary = ordinary.outside.or_else(|| {
             // LRU would hold this run, so an extra checkpoint outlasts it only if it is of no use.
             let oldest = ordinary.inside?;
             let checkpoint = checkpoints
@@ -56,9 +56,9 @@ impl Ranking {
                 .filter(|_| self.is_likely(runs, oldest.id));
             checkpoint.or(Some(oldest))
         });
-        let is_spared = |it: &Rank| displaced.is_some() && self.outlasts_burst(runs, it.id);
+        let is_spared = |it: &Rank| lowest_ordinary.is_some() && self.outlasts_burst(runs, it.id);
         let prefix = prefixes.outside.filter(|it| !is_spared(it));
-        let lowest = [displaced, prefix, checkpoints.outside]
+        let lowest = [lowest_ordinary, prefix, checkpoints.outside]
             .into_iter()
             .flatten()
             .min();
@@ -67,7 +67,7 @@ impl Ranking {
 
     /// The candidates among the ordinary runs, the reserved prefixes and the reserved checkpoints.
     fn candidates(&self, runs: &Runs) -> [Candidates; 3] {
-        let lowest_level = lowest_level(runs.queues());
+        let lowest_level = self.lowest_level(runs);
         let rank = |&(_, id): &(u64, RunId)| self.rank(runs, id, lowest_level);
         let [mut ordinary, mut prefixes, mut checkpoints] = [Candidates::default(); 3];
         for (&queue, by_age) in runs.queues() {
@@ -87,16 +87,17 @@ impl Ranking {
     }
 
     /// Whether a reserved run must stay for now, whatever its score. In a burst nothing else is
-    /// being asked, so even a hot prefix looks ever more overdue.
+    /// being asked, so even a hot prefix ages until its score is low.
     fn outlasts_burst(&self, runs: &Runs, id: RunId) -> bool {
         let is_proven = runs.queue_and_time(id).0.reserve().is_some();
-        self.window.is_burst && (is_proven || self.trusts_priority() || self.is_likely(runs, id))
+        self.window.is_burst
+            && (is_proven || self.trusts_priority(runs) || self.is_likely(runs, id))
     }
 
     /// Every block, from the least valued: by score outside the window, then by age inside it, and
     /// then the reserved prefixes.
     pub fn order(&self, runs: &Runs) -> Vec<BlockId> {
-        let (lowest_level, mut ranked) = (lowest_level(runs.queues()), Vec::new());
+        let (lowest_level, mut ranked) = (self.lowest_level(runs), Vec::new());
         for (&queue, by_age) in runs.queues() {
             let is_prefix = matches!(queue, Queue::Scored { .. });
             let is_reserved = is_prefix && self.is_reserved(runs, queue, lowest_level);
@@ -131,14 +132,33 @@ impl Ranking {
     }
 
     /// Whether so little has been reused yet that priority is all there is to go by.
-    fn trusts_priority(&self) -> bool {
-        self.num_reuses < FEW_REUSES
+    fn trusts_priority(&self, runs: &Runs) -> bool {
+        self.num_reuses < FEW_REUSES && runs.now() < FEW_ADMISSIONS
+    }
+
+    /// Whether the traffic has had no reuse at all, so that the scores are still only the priors.
+    fn is_never_reused(&self, runs: &Runs) -> bool {
+        self.num_reuses == 0 && runs.now() >= FEW_ADMISSIONS
+    }
+
+    /// The lowest level of priority outside the reserves, from which the others count.
+    fn lowest_level(&self, runs: &Runs) -> i8 {
+        let unreserved = runs.queues().keys().filter(|it| it.reserve().is_none());
+        let lowest = unreserved.filter_map(|it| it.level()).min().unwrap_or(0);
+        if self.is_never_reused(runs) {
+            MAX_LEVEL
+        } else {
+            lowest
+        }
     }
 
     fn is_likely(&self, runs: &Runs, id: RunId) -> bool {
         let (queue, since) = runs.queue_and_time(id);
         let age = runs.now() - since;
-        (self.scores).is_likely(self.scores.of(queue, age, MAX_LEVEL), age)
+        !self.is_never_reused(runs)
+            && self
+                .scores
+                .is_likely(self.scores.of(queue, age, MAX_LEVEL), age)
     }
 
     /// The time from which a queue's runs are in the window. It covers only what LRU would hold.
@@ -153,18 +173,12 @@ impl Ranking {
     fn is_reserved(&self, runs: &Runs, queue: Queue, lowest_level: i8) -> bool {
         let holds = |reserve| runs.reserves().holds(reserve, self.pool_blocks);
         // A burst that asks for less than the default priority displaces nothing more important.
-        let is_unlimited = (self.window.is_burst && lowest_level < 0) || self.trusts_priority();
+        let has_no_limit = (self.window.is_burst && lowest_level < 0) || self.trusts_priority(runs);
         let holds_level =
-            |level| is_unlimited || runs.reserves().holds_level(level, self.pool_blocks);
+            |level| has_no_limit || runs.reserves().holds_level(level, self.pool_blocks);
         let has_priority = queue
             .level()
             .is_some_and(|it| it > lowest_level && holds_level(it));
         !self.window.is_losing && (has_priority || queue.reserve().is_some_and(holds))
     }
-}
-
-/// The lowest level of priority outside the reserves, from which the others count.
-fn lowest_level(queues: &BTreeMap<Queue, ByAge>) -> i8 {
-    let unreserved = queues.keys().filter(|it| it.reserve().is_none());
-    unreserved.filter_map(|it| it.level()).min().unwrap_or(0)
 }
