@@ -55,7 +55,7 @@ def save_chart(sweep: Sweep, title: str, path: Path) -> None:
         axes.set_ylim(0, 1.08 * ceiling or 1)
         axes.yaxis.set_major_formatter(PercentFormatter(1, 0 if ceiling > 0.2 else None))
         unit = "tokens" if sweep.block_bytes is None else "tokens and memory"
-        axes.set(xlabel=f"Pool size, in {unit}", ylabel="TracePrompt tokens that hit")
+        axes.set(xlabel=f"Pool size, in {unit}", ylabel="Prompt tokens that hit")
         axes.set_title(title, loc="left")
         axes.grid(color="0.92")
         axes.legend(frameon=False)
