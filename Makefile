@@ -20,9 +20,9 @@ demo: install
 test: test-rust
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The tests that need no model. `make test` runs the random ones with more seeds.
+# The tests of the core, the library and the backend, which need no model.
 test-quick: test-rust
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --oracle-seeds 2 tests/library tests/backend
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/library tests/backend
 
 test-rust: install
 	cargo test --locked --package kvtide-core --package kvtide-memory

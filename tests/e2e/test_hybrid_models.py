@@ -164,13 +164,11 @@ def test_a_shared_prefix_is_kept_once_it_is_seen_to_be_shared(engine):
     assert (hits[0], hits[2]) == (0, 64)
 
 
-def test_the_next_turn_hits_what_decoding_wrote(engine, case):
+def test_the_next_turn_hits_what_decoding_wrote(engine):
     prompt = engine.prompt(600, 52)
     (output,) = engine.generate([prompt], num_tokens=16)
     answer = list(output.outputs[0].token_ids)
-    # Without a retention interval, vLLM keeps a window only at the prompt's last boundary.
-    expected = 48 if case is CASES["window"] else 64
-    assert engine.hit(prompt + answer + engine.prompt(700, 5)) == expected
+    assert engine.hit(prompt + answer + engine.prompt(700, 5)) == 64
 
 
 def test_prefills_run_beside_decodes(engine):

@@ -37,7 +37,6 @@ def verify(*arguments):
 def test_a_model_passes_and_the_hosts_ledger_is_left_alone(model, ledger, temporary_folder):
     status, rows = verify(model)
     assert (status, rows.pop("gdn")["status"]) == (0, "skipped"), rows
-    assert rows.pop("checkpoint")["status"] == "skipped"
     assert all(row["status"] == "passed" and row["num_tokens"] for row in rows.values())
     assert not ledger.exists()
     assert not list(temporary_folder.glob("kvtide-verify-*"))
@@ -116,4 +115,4 @@ def test_an_engine_that_dies_is_named_with_its_row(temporary_folder):
     (cold,) = (line for line in table.splitlines() if line.startswith("  cold"))
     assert "ERROR" in cold
     assert "died of SIGKILL" in cold
-    assert table.endswith("0 passed, 0 failed, 6 could not be checked, 0 skipped.\n")
+    assert table.endswith("0 passed, 0 failed, 7 could not be checked, 0 skipped.\n")

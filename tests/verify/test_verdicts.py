@@ -112,7 +112,7 @@ def test_a_row_that_does_not_apply_is_skipped_and_starts_no_engine(engines, veri
 def test_a_new_engine_takes_the_rows_after_one_that_killed_its_own(engines, verify):
     engines.instead["hit"] = Stopped("it died")
     assert verify() == (1, {"hit": "error: it died"})
-    assert engines.jobs[1].rows == ["preemption", "dedup"]
+    assert engines.jobs[1].rows == ["checkpoint", "preemption", "dedup"]
 
 
 def test_a_death_at_shutdown_takes_back_the_last_row(engines, verify):
@@ -168,7 +168,7 @@ def test_the_table_names_the_row_and_keeps_control_characters_out(engines, capsy
     assert "cold passed 1 2.0e-02 evidence" in lines
     assert r"hit ERROR - - bad \x1b[2J thing" in lines
     assert r"last \x1b]0;title\x07" in lines
-    assert lines[-1] == "NOT verified: 5 passed, 0 failed, 1 could not be checked, 0 skipped."
+    assert lines[-1] == "NOT verified: 6 passed, 0 failed, 1 could not be checked, 0 skipped."
 
 
 @pytest.mark.parametrize("flags", [["--hf-token", "hf_secret"], ["--hf_token=hf_secret"]])
