@@ -10,7 +10,7 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Ca
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-quick test-rust lint bench bench-phases bench-sharing oracle soak ledger-kills verify-check gpu-check
+.PHONY: demo test test-quick test-rust lint bench bench-load bench-phases bench-sharing oracle soak ledger-kills verify-check gpu-check
 .PHONY: install install-check lock dist test-parallel test-other-release triton-check
 .PHONY: contract compat fuzz-rust
 
@@ -41,6 +41,10 @@ unexport TRACE
 bench: export KVTIDE_TRACE := $(value TRACE)
 bench: install
 	$(BIN)/python benches/side_by_side.py $${KVTIDE_TRACE:+-- "$$KVTIDE_TRACE"}
+
+bench-load: export KVTIDE_TRACE := $(value TRACE)
+bench-load: install
+	$(BIN)/python benches/load.py $${KVTIDE_TRACE:+-- "$$KVTIDE_TRACE"}
 
 # Adaptive eviction beside LRU, through changes of workload.
 bench-phases:

@@ -9,7 +9,7 @@ from kvtide.replay._sweep import Pool, Sweep
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MAX_TICKS = 10
-_STYLE = {
+STYLE = {
     "axes.spines.right": False,
     "axes.spines.top": False,
     # A file's name is not mathematics, even with two dollar signs in it.
@@ -37,7 +37,7 @@ def save_chart(sweep: Sweep, title: str, path: Path) -> None:
 
     pools = sweep.pools
     sizes = [pool.tokens for pool in pools]
-    with rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+    with rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure = Figure(figsize=(7.5, 4.2), layout="constrained")
         axes = figure.subplots()

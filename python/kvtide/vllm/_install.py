@@ -7,7 +7,7 @@
 | A worker is created | `WorkerWrapperBase.worker`, then the worker's methods | Elastic memory |
 | The model is loaded | `EngineCore.model_executor` | The Gated DeltaNet kernels |
 | The scheduler is built | Its module's name `KVCacheManager` | The cache manager |
-| The scheduler exists | `EngineCore.scheduler` | Metrics, elastic memory and dedup |
+| The scheduler exists | `EngineCore.scheduler` | Metrics, admission, elastic memory, dedup |
 | The hasher is made | `EngineCore.request_block_hasher` | Hashing in Rust |
 | The loggers are made | `StatLoggerManager.stat_loggers` | Metrics, in the front end |
 
@@ -174,6 +174,8 @@ def _on_scheduler(engine: Any, scheduler: Any) -> object:
         from kvtide.vllm._metrics import Reporter
 
         wrap_all(scheduler, Reporter(scheduler.kv_cache_manager), "make_stats")
+    if scheduler.admission is not None:
+        wrap_all(engine, scheduler.admission, "post_step")
     if _is_elastic(chosen):
         _hook_elastic_engine(engine, scheduler)
     if scheduler.kv_cache_manager.uses_dedup:

@@ -25,10 +25,13 @@ _GAUGES = {
     "mapped_bytes": "KV memory that is mapped on a device.",
     "in_use_bytes": "KV memory on a device that running requests hold.",
     "cached_bytes": "KV memory on a device that holds only cached prefixes.",
+    "held_requests": "Requests that wait so that returning contexts stay cached.",
 }
 _COUNTERS = {
     "merged_blocks": "Duplicate blocks that were freed by moving their requests to one copy.",
     "evicted_blocks": "Cached blocks that were evicted.",
+    "held_seconds": "Time for which requests were held, summed over the requests.",
+    "prefill_saved_tokens": "Tokens that hit because admission made some request wait.",
 }
 _MAP_SECONDS_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 1)
 
@@ -60,6 +63,8 @@ class Reporter:
         manager = self._manager
         core, controller = manager.core, manager.controller
         totals = {"merged_blocks": manager.num_merged_blocks, "evicted_blocks": manager.num_evicted}
+        num_held, held_seconds, num_saved = core.admission_stats
+        totals |= {"held_seconds": round(held_seconds * 1e9), "prefill_saved_tokens": num_saved}
         totals |= {f"missed_tokens:{cause}": it for cause, it in manager.missed_tokens.items()}
         figures = {name: total - self._sent[name] for name, total in totals.items()}
         self._sent = Counter(totals)
@@ -68,6 +73,7 @@ class Reporter:
         return figures | {
             "mapped_bytes": controller.mapped_bytes if controller else self._pool_bytes,
             "in_use_bytes": core.num_in_use * self._block_bytes,
+            "held_requests": num_held,
             "cached_bytes": core.num_evictable * self._block_bytes,
         }
 
@@ -101,7 +107,8 @@ class Exporter:
         if name in _GAUGES:
             metric.labels(*labels).set(figure)
         elif name in _COUNTERS:
-            metric.labels(*labels).inc(figure)
+            # Figures are integers, so times travel in nanoseconds.
+            metric.labels(*labels).inc(figure / 1e9 if name.endswith("_seconds") else figure)
         elif name == "missed_tokens":
             metric.labels(*labels, detail).inc(figure)
         else:

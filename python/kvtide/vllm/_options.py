@@ -19,11 +19,13 @@ BACKENDS = ("default", "kvtide")
 _KEYS = (BACKEND_KEY, OPTIONS_KEY)
 _CHOICES: dict[str, tuple[str, ...] | tuple[bool, ...]] = {
     "eviction": ("adaptive", "lru"),
+    "admission": ("adaptive", "stock"),
     "dedup": (True, False),
     "memory": ("auto", "fixed", "elastic"),
     "gdn": ("auto", "kvtide", "stock"),
     "allow_untested_vllm": (True, False),
 }
+_MAX_SECONDS = 86_400
 _NAMES = ("name", "pool")
 _SIZES = ("budget", "min", "max")
 
@@ -40,6 +42,8 @@ class Options:
     min: str | int | None = None
     max: str | int | None = None
     allow_untested_vllm: bool = False
+    admission: str = "adaptive"
+    max_wait_s: float = 600
 
     def __post_init__(self) -> None:
         if self.memory == "fixed" and self._asks_to_share:
@@ -72,9 +76,11 @@ class Options:
         if not isinstance(given, Mapping):
             raise ValueError(f"{OPTIONS_KEY} must be an object like '{cls()}', got {given!r}.")
         for key, value in given.items():
-            _require_choice("kvtide option", key, (*_CHOICES, *_NAMES, *_SIZES))
+            _require_choice("kvtide option", key, (*_CHOICES, *_NAMES, *_SIZES, "max_wait_s"))
             if key in _CHOICES:
                 _require_choice(f"kvtide {key}", value, _CHOICES[key])
+            elif key == "max_wait_s":
+                _require_seconds(key, value)
             elif key in _SIZES:
                 _require_size(key, value)
             elif not (isinstance(value, str) and value.strip()):
@@ -115,6 +121,14 @@ def is_interval_set(additional_config: object) -> bool:
 def _as_mapping(additional_config: object) -> Mapping[str, Any]:
     # vLLM also accepts an opaque object here, which cannot carry our keys.
     return additional_config if isinstance(additional_config, Mapping) else {}
+
+
+def _require_seconds(key: str, given: object) -> None:
+    is_number = isinstance(given, int | float) and not isinstance(given, bool)
+    if not (is_number and 0 <= given <= _MAX_SECONDS):  # type: ignore[operator]
+        raise ValueError(
+            f'kvtide\'s "{key}" must be a number from 0 to {_MAX_SECONDS}, got {given!r}.'
+        )
 
 
 def _require_size(key: str, given: Any) -> None:

@@ -16,7 +16,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from kvtide import __version__
 from kvtide._core.layout import Rswa
-from kvtide.vllm import _compat, _install
+from kvtide.vllm import _admission, _compat, _install
 from kvtide.vllm._cache import remaps
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._compat import features, releases
@@ -56,6 +56,8 @@ class Scheduler(scheduler.Scheduler):
         if self.connector is not None:
             name = type(self.connector).__name__
             self.kv_cache_manager.disable_dedup(f"{name} keeps block ids that would go stale")
+        self.admission = _admission.Admission(self) if _admission.is_wanted(vllm_config) else None
+        self._was_admission_refused = False
         # An engine can name this class as its `scheduler_cls`, without the flag.
         _install.hook_engine_and_workers()
         logger.info(
@@ -76,6 +78,21 @@ class Scheduler(scheduler.Scheduler):
         if is_new:
             self.kv_cache_manager.enqueue(request)
 
+    def _enqueue_waiting_request(self, request: Request) -> None:
+        super()._enqueue_waiting_request(request)
+        if self.admission is None:
+            return
+        if self._holds_kv_blocks(request):
+            # A preempted session whose turn has ended leaves vLLM's main queue this way.
+            self.kv_cache_manager.core.dequeue(request.request_id)
+        else:
+            self.admission.add(request, has_run=request.request_id in self.requests)
+
+    def _next_waiting_queue(self, take_async_kv: bool) -> Any:
+        if self.admission is None or not self.waiting:
+            return super()._next_waiting_queue(take_async_kv)
+        return self.admission.queue_to_try()
+
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         # The checks here run at every step, so they are inline and cost no call.
         manager = self.kv_cache_manager
@@ -83,7 +100,16 @@ class Scheduler(scheduler.Scheduler):
             self._preempt_waiting_session(self._session_to_preempt)
         if manager.controller is not None:
             manager.controller.before_step(len(self.running))
+        if (admission := self.admission) is not None:
+            if manager.core.note_time(now := admission.clock()) or admission.last_held is not None:
+                admission.log_holding(now)
+            if self.waiting and self._pause_state == PauseState.UNPAUSED:
+                self._preempt_for_urgent_request(admission)
         output = super().schedule(throttle_prefills)
+        if not output.total_num_scheduled_tokens and self.waiting and admission is not None:
+            # vLLM can skip the steps after an empty one, but a hold ends with time alone.
+            self._idle_step = None if manager.core.num_held else self._idle_step
+        self._was_admission_refused = manager.has_refused_admission
         if manager.has_refused_admission:
             manager.has_refused_admission = False
             self._choose_session_to_preempt()
@@ -115,6 +141,8 @@ class Scheduler(scheduler.Scheduler):
     def set_pause_state(self, pause_state: PauseState) -> None:
         if pause_state != PauseState.UNPAUSED:
             self.kv_cache_manager.note_pause()
+            if self.admission is not None:
+                self.kv_cache_manager.core.end_holds()
         super().set_pause_state(pause_state)
 
     def _mamba_block_aligned_split(
@@ -187,12 +215,19 @@ class Scheduler(scheduler.Scheduler):
             session.status = RequestStatus.RUNNING
             self._preempt_request(session, time.monotonic(), drop_stale_output=True)
 
+    def _preempt_for_urgent_request(self, admission: _admission.Admission) -> None:
+        if victim := admission.victim_for_urgent_request(self._was_admission_refused):
+            self.running.remove(victim)
+            self._preempt_request(victim, time.monotonic(), drop_stale_output=True)
+
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         # The victim may already have a chunk in the step being built, which now will never run.
         self.kv_cache_manager.withdraw_unwritten(request)
         self.kv_cache_manager.enqueue(request)
         self._sessions_with_blocks.discard(request)
         super()._preempt_request(request, *args, **kwargs)
+        if self.admission is not None:
+            self.admission.add(request, has_run=True)
 
     def _handle_invalid_blocks(self, *args: Any, **kwargs: Any) -> set[str]:
         rewound = super()._handle_invalid_blocks(*args, **kwargs)

@@ -11,6 +11,7 @@
 //! | `requests` | Each request's block tables |
 //! | `history` | A ghost cache of past requests, reuse statistics, and the causes of misses |
 //! | `eviction` | The policies that choose which cached block to evict |
+//! | `admission` | The order in which waiting requests are tried, and which of them are held |
 //! | `store` | The one place where a block changes state. It joins `blocks`, `index` and `eviction` |
 //! | `clock`, `dedup`, `elastic`, `pins`, `worker_ops` | One feature each, with its own state |
 //! | `cache` | A request's life, on top of all these |
@@ -20,6 +21,7 @@
 
 #![warn(missing_docs)]
 
+mod admission;
 mod blocks;
 mod cache;
 mod chain;
@@ -39,6 +41,7 @@ mod ring;
 mod store;
 mod worker_ops;
 
+pub use admission::{Admission, AdmissionStats, Arrival, Limits, Seconds};
 pub use blocks::{Command, Usage};
 pub use cache::{
     AllocRequest, BlockHashes, Cache, Connector, DeferredFree, Ending, NewBlocks, WorkerOps,

@@ -65,6 +65,10 @@ class CheckedEngine:
             scheduler.hash_block_size, lookahead=config.num_hash_lookahead_tokens
         )
         self._in_flight = deque()
+        self.now = 0.0
+        """The time that admission sees, so that a run repeats exactly."""
+        if admission := getattr(scheduler, "admission", None):
+            admission.clock = lambda: self.now
 
     def add_encoder(self, cache_size):
         """The scheduler then cuts chunks short at images, wherever they are."""
@@ -100,6 +104,7 @@ class CheckedEngine:
 
     def dispatch(self):
         step = self.scheduler.schedule()
+        self.now += 0.001 + 0.0001 * (step.total_num_scheduled_tokens or 10_000)
         for new in step.scheduled_new_reqs:
             self.admitted_at.setdefault(new.req_id, []).append(new.num_computed_tokens)
         held = {name: self.held_by(name) for name in self.scheduler.requests}

@@ -15,7 +15,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.request import Request, RequestStatus
 
-from kvtide._core.layout import CrossAttention, Fixed, State
+from kvtide._core.layout import CrossAttention, Fixed, SlidingWindow, State
 from kvtide._core.messages import BlockIds, Hint, Prompt, SavedState
 from kvtide._elastic.controller import Controller
 from kvtide._errors import BlocksInUseError
@@ -84,7 +84,7 @@ class CacheManager:
         self._has_paused = False
         self._heeds_requests = self.core.heeds_requests
         self._queues_by_priority = config.scheduler_config.policy == "priority"
-        self._has_had_ttls = False
+        self._has_had_ttls = self._looks_for_queued_junctions = False
         self._groups_that_defer_hits = [
             index for index, group in enumerate(layout.groups) if not group.same_step_hits
         ]
@@ -102,7 +102,10 @@ class CacheManager:
             return self.empty_kv_cache_blocks, 0, 0
         limit = request.get_max_cache_hit_length(max_cache_hit_length)
         hit = self.core.lookup(request.block_hashes, limit, request.num_tokens)
-        return Blocks(self.block_pool, hit.blocks), hit.num_tokens, hit.junction
+        junction = hit.junction
+        if self._looks_for_queued_junctions:
+            junction = self.core.queued_junction(request.request_id, hit.num_tokens) or junction
+        return Blocks(self.block_pool, hit.blocks), hit.num_tokens, junction
 
     def defers_hit(self, new_computed_blocks: Blocks) -> bool:
         """Whether a hit must wait, since its layers would read blocks as this step writes them.
@@ -392,6 +395,13 @@ class CacheManager:
     def blocks_for_longest_request(self) -> int:
         """The smallest pool in which a longest request runs as it would in the whole pool."""
         return min(self.core.blocks_to_serve(self.max_model_len), self.layout.num_blocks)
+
+    def enable_admission(self, max_wait_s: float) -> None:
+        self.core.enable_admission(max_wait_s)
+        kinds = (group.kind for group in self.layout.groups)
+        self._looks_for_queued_junctions = any(
+            isinstance(it, State | SlidingWindow) for it in kinds
+        )
 
     def disable_dedup(self, reason: str) -> None:
         """Turns dedup off, with a warning. It is for start-up, before any request."""

@@ -136,8 +136,8 @@ BACKEND = Feature(
         *_of(
             _SCHEDULER,
             "__init__ _handle_invalid_blocks _handle_stopped_request _mamba_block_aligned_split "
-            "_preempt_request add_request reset_prefix_cache schedule set_pause_state "
-            "update_from_output",
+            "_next_waiting_queue _preempt_request add_request reset_prefix_cache schedule "
+            "set_pause_state update_from_output",
         ),
         *_of(
             _MANAGER,
@@ -358,6 +358,29 @@ DEDUP = Feature(
     repeats=(f"{_TABLES}.append_block_ids", f"{_STAGED}.stage_write"),
 )
 
+ADMISSION = Feature(
+    '"admission"',
+    modules="_admission.py",
+    names=(
+        *_of(
+            _SCHEDULER,
+            "_holds_kv_blocks _pause_state deferred_frees deferred_waiting max_num_active_reqs "
+            "num_waiting_for_streaming_input waiting",
+        ),
+        *_of(
+            "vllm.config:SchedulerConfig",
+            "cache_aware_admission_window max_async_kv_loads_per_step max_num_inflight_kv_loads",
+        ),
+        f"{_REQUEST}.arrival_time",
+    ),
+    replaces=(f"{_ENGINE}.post_step",),
+    uses={f"{_SCHEDULER}.schedule": "_next_waiting_queue peek_request pop_request"},
+    repeats=(
+        *_of(_SCHEDULER, "_enqueue_waiting_request _next_waiting_queue"),
+        *_of("vllm.v1.core.sched.request_queue", "FCFSRequestQueue PriorityRequestQueue"),
+    ),
+)
+
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
 _EXTENSIBLE = "vllm.v1.worker.extensible_kv_cache:ExtensibleKVCache"
@@ -493,6 +516,7 @@ FEATURES = (
     HASHING,
     METRICS,
     DEDUP,
+    ADMISSION,
     ELASTIC,
     GDN,
 )

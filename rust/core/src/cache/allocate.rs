@@ -5,7 +5,7 @@ use super::state::Cache;
 use crate::chain::Chain;
 use crate::config::{Group, Layout, Prompt, Step};
 use crate::error::{Error, Result, ensure};
-use crate::history::Admission;
+use crate::history::Found;
 use crate::ids::{BlockId, GroupId, NULL_BLOCK, NodeId, ROOT};
 use crate::requests::{Row, TableId, UnusedName};
 use crate::worker_ops::BlockCopy;
@@ -93,6 +93,9 @@ impl Cache {
                 .and_then(|()| self.open_table(name, asked, chain)),
         };
         let id = id.inspect_err(|error| self.step.note_refusal(error))?;
+        if let Some(admission) = &mut self.admission {
+            admission.on_admit(&self.layout, request, id, asked.num_reused);
+        }
         self.dequeue(request);
         self.dedup.on_allocate(id, asked.skips_dedup);
         let table = &mut self.tables[id];
@@ -163,7 +166,7 @@ impl Cache {
     ) -> Result<TableId> {
         let (length, hit) = (asked.step.length, asked.num_reused);
         let reusable = self.layout.longest_reusable(length).max(hit);
-        let admission = Admission {
+        let admission = Found {
             length,
             hit,
             cached: match self.layout.groups.len() {

@@ -61,6 +61,15 @@ impl Cache {
         if self.layout.has_extra_checkpoints() {
             self.publish_last_checkpoint(table, &ending);
         }
+        if let Some(admission) = &mut self.admission {
+            let answered = ending.is_complete.then_some(ending.hint);
+            admission.on_end(
+                &self.layout,
+                self.store.tree(),
+                (table, &self.tables[table]),
+                answered,
+            );
+        }
         self.dedup.on_end(table);
         self.cancel_checkpoints(table, 0);
         self.offers.remove_those_of(table);

@@ -198,6 +198,11 @@ impl Cache {
                 self.step.num_prefill_tokens += step.end - step.start;
             }
         }
+        if !step.is_decode()
+            && let Some(admission) = &mut self.admission
+        {
+            admission.on_chunk(step);
+        }
         let (layout, store, table) = (&self.layout, &mut self.store, &mut self.tables[id]);
         for (index, (group, row)) in layout.groups.iter().zip(&mut table.rows).enumerate() {
             let (length, num_speculative) = (row.blocks.len(), row.num_speculative);

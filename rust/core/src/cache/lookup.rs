@@ -63,7 +63,7 @@ impl Cache {
             priority,
             is_preempted: table.is_some(),
         };
-        self.dequeue(request);
+        self.forget_wait(request);
         if let (Some(history), Some(table)) = (&mut self.history, table) {
             history.on_preempt(request, table);
         }
@@ -75,6 +75,15 @@ impl Cache {
     /// Records that a request waits no longer, if it did. [`Cache::allocate`] does this too.
     #[inline]
     pub fn dequeue(&mut self, request: &str) {
+        if let Some(admission) = &mut self.admission {
+            admission.on_dequeue(request);
+        }
+        self.forget_wait(request);
+    }
+
+    /// Undoes [`Cache::enqueue`].
+    #[inline]
+    fn forget_wait(&mut self, request: &str) {
         if let Some(history) = &mut self.history {
             history.on_dequeue(request);
         }

@@ -2,6 +2,7 @@
 
 use hashbrown::HashSet;
 
+use crate::admission::{Admission, AdmissionState, Seconds};
 use crate::blocks::Usage;
 use crate::clock::{StepClock, StepId};
 use crate::config::Layout;
@@ -45,6 +46,7 @@ pub struct Cache {
     pub(super) store: Store,
     pub(super) tables: Tables,
     pub(super) history: Option<History>,
+    pub(super) admission: Option<AdmissionState>,
     pub(super) conversations: Conversations,
     pub(super) clock: StepClock,
     pub(super) step: StepInProgress,
@@ -94,6 +96,7 @@ impl Cache {
             store: Store::new(&layout, eviction),
             tables: Tables::new(layout.groups.len()),
             history,
+            admission: None,
             conversations: Conversations::default(),
             clock: StepClock::default(),
             step: StepInProgress::default(),
@@ -153,6 +156,23 @@ impl Cache {
     pub fn ack(&mut self, step: StepId) {
         self.clock.ack(step);
         self.dedup.on_ack(step, &mut self.store);
+    }
+
+    /// Lets the cache order the scheduler's queue. No request is put off for longer than
+    /// `max_wait`.
+    pub fn enable_admission(&mut self, max_wait: Seconds) {
+        self.admission = Some(AdmissionState::new(max_wait));
+    }
+
+    /// The operations on the scheduler's queue, if admission is enabled.
+    pub fn admission(&mut self) -> Option<Admission<'_>> {
+        Some(Admission {
+            state: self.admission.as_mut()?,
+            layout: &self.layout,
+            store: &self.store,
+            tables: &self.tables,
+            shortfall: &mut self.step.shortfall,
+        })
     }
 
     /// The operations on duplicate blocks.

@@ -165,12 +165,23 @@ impl Layout {
             true => 1 + self.settings.max_steps_in_flight,
             false => 2,
         };
+        1 + self.peak_blocks(length) + self.groups.iter().map(spare).sum::<usize>()
+    }
+
+    /// The most blocks that a request of `length` tokens must have at once.
+    pub(crate) fn peak_blocks(&self, length: usize) -> usize {
         let (whole, prompt) = (Step::prefill(0, length), Prompt::default());
         let peaks = self.groups.iter().map(|group| {
             let blocks = group.needed_by_step(&whole, &prompt).end;
-            blocks.min(group.max_blocks_per_request.unwrap_or(blocks)) + spare(group)
+            blocks.min(group.max_blocks_per_request.unwrap_or(blocks))
         });
-        1 + peaks.sum::<usize>()
+        peaks.sum()
+    }
+
+    /// The blocks that full attention takes for this many tokens.
+    pub(crate) fn blocks_for(&self, num_tokens: usize) -> usize {
+        let dense = self.groups.iter().filter(|it| it.is_dense());
+        dense.map(|it| it.blocks_for(num_tokens)).sum()
     }
 
     fn shortest_near_capacity(&self) -> usize {

@@ -21,5 +21,5 @@ mod shadow_lru;
 pub use class::Class;
 pub use hazard::HitDensity;
 pub use misses::Misses;
-pub use recorder::{Admission, History, Outcome};
+pub use recorder::{Found, History, Outcome};
 pub use segment::Segment;

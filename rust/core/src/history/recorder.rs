@@ -16,7 +16,7 @@ use crate::requests::{PerTable, TableId};
 
 /// What the cache has of a request that is being admitted, in tokens.
 #[derive(Clone, Copy)]
-pub struct Admission {
+pub struct Found {
     pub length: usize,
     /// The length of its hit.
     pub hit: usize,
@@ -44,7 +44,7 @@ pub struct Outcome {
 
 /// An admission, compared with the history.
 pub struct Comparison {
-    admission: Admission,
+    admission: Found,
     matches: Matches,
     /// The length of the prefix that some request has had before.
     seen: usize,
@@ -126,7 +126,7 @@ impl History {
         &self,
         layout: &Layout,
         chain: &(impl Chain + ?Sized),
-        it: Admission,
+        it: Found,
     ) -> Result<Comparison> {
         let depth = chain.num_hashes().min(layout.depth_of(it.length));
         let matches = self.ghosts.find(chain, depth, layout.depth_of(it.cached))?;

@@ -88,6 +88,11 @@ impl Tables {
         self.closed.push(id);
     }
 
+    /// The number of requests that have blocks.
+    pub fn num_named(&self) -> usize {
+        self.by_name.len()
+    }
+
     /// Every table, whether it is named, unnamed or closed.
     pub fn iter(&self) -> impl Iterator<Item = &Table> {
         self.tables.iter()

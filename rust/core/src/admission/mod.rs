@@ -1,0 +1,36 @@
+//! Admission: which waiting request the scheduler tries next, if any.
+//!
+//! The order is shortest job first with ageing, where a job is the prefill that a request's hit
+//! leaves. Among the most urgent requests near the head of the queue, the lowest of these goes
+//! first:
+//!
+//! ```text
+//! rank = seconds of prefill + AGEING * time of arrival
+//! ```
+//!
+//! Three things can make a request wait although its turn has come:
+//!
+//! 1. It shares a prefix that a running prefill is computing, and will hit that.
+//! 2. It is *held*. It has little cached, and would displace [contexts] that are about to return.
+//! 3. It does not fit yet. Much smaller requests may then pass it for a while.
+//!
+//! None of this applies to a request that was preempted, or that has waited `max_wait`.
+//!
+//! For example, three agents of 90,000 tokens take turns in a pool of 300,000, and a fourth
+//! arrives. Let in at once, it would evict the first, which would evict the second, and every turn
+//! would be a full prefill. Held, it starts once one of the three pauses for long, and they all
+//! keep hitting.
+
+mod choice;
+mod concurrency;
+mod contexts;
+mod cost;
+mod queue;
+mod state;
+
+pub use choice::{Admission, Limits};
+pub use queue::Arrival;
+pub use state::{AdmissionState, AdmissionStats};
+
+/// A time or a duration in seconds, on a clock that the engine chooses.
+pub type Seconds = f64;

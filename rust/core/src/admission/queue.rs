@@ -1,0 +1,151 @@
+//! The waiting requests, in the order in which vLLM would try them, and what each has cached.
+
+use std::collections::BTreeMap;
+
+use hashbrown::HashMap;
+
+use super::Seconds;
+use crate::chain::BlockHash;
+use crate::config::Layout;
+use crate::ids::Key;
+use crate::index::{LookupCursor, Path};
+use crate::store::Store;
+
+/// The time after which a request's hit is looked up again, even if its end seems not to have
+/// moved.
+const REFRESH_AFTER: Seconds = 1.0;
+
+/// What the engine says of a request that joins its queue.
+#[derive(Debug, Clone, Copy)]
+pub struct Arrival {
+    /// Its prompt and its output so far, in tokens.
+    pub length: usize,
+    /// As in vLLM, a lower number is more urgent. It is 0 unless the engine schedules by priority.
+    pub priority: i64,
+    /// Whether it has run before, as a preempted request or a streamed session has.
+    pub has_run: bool,
+    /// The time at which it joins.
+    pub time: Seconds,
+}
+
+/// A place in the queue. vLLM resumes preempted requests first, and the latest of them first.
+pub type Place = (i64, i64);
+
+pub struct Waiter {
+    pub name: String,
+    pub arrival: Arrival,
+    /// Its hashes. There are none if it may not read the cache.
+    pub hashes: Vec<BlockHash>,
+    /// The tokens that it would hit.
+    pub hit: usize,
+    /// The tokens that full attention has cached, which is at least its hit.
+    pub cached: usize,
+    /// The leading tokens whose blocks running requests use, so that they would take no more room.
+    pub shared: usize,
+    /// Whether it was held when it was last considered.
+    pub is_held: bool,
+    /// The tokens that it had cached when it began to wait for a running prefill, if it has.
+    pub followed_from: Option<usize>,
+    cursor: LookupCursor,
+    looked_up_at: Option<Seconds>,
+}
+
+impl Waiter {
+    /// Brings `hit`, `cached` and `shared` up to date. Mostly that takes constant time.
+    pub fn refresh(&mut self, layout: &Layout, store: &Store, now: Seconds) {
+        if self.hashes.is_empty() {
+            return;
+        }
+        let (length, tree, infallible) =
+            (self.arrival.length, store.tree(), "a slice has its hashes");
+        let limit = length.saturating_sub(1);
+        let cached = (self.cursor.advance(layout, tree, &self.hashes, limit)).expect(infallible);
+        if cached == self.cached && self.looked_up_at.is_some_and(|it| now < it + REFRESH_AFTER) {
+            return;
+        }
+        let path = Path::find(layout, tree, &self.hashes, limit, length).expect(infallible);
+        (self.hit, self.cached, self.looked_up_at) = (path.hit_length(), cached, Some(now));
+        let dense = layout.cached_groups().find(|(_, it)| it.is_dense());
+        self.shared = dense.map_or(0, |(group, rule)| {
+            let is_in_use = |end: &usize| {
+                let block = tree.block(Key {
+                    node: path.node_at(*end),
+                    group,
+                });
+                block.is_some_and(|it| !store.blocks().is_evictable(it))
+            };
+            let ends = (rule.block_size..=self.hit).step_by(rule.block_size);
+            ends.take_while(is_in_use).last().unwrap_or(0)
+        });
+    }
+
+    /// The number of free blocks that it takes, on its way to the end of its prefill.
+    pub fn num_blocks(&self, layout: &Layout) -> usize {
+        (layout.peak_blocks(self.arrival.length)).saturating_sub(layout.blocks_for(self.shared))
+    }
+
+    /// Whether most of it is yet to be computed.
+    pub fn is_cold(&self) -> bool {
+        self.hit < self.arrival.length / 2
+    }
+}
+
+#[derive(Default)]
+pub struct Queue {
+    pub waiters: BTreeMap<Place, Waiter>,
+    /// The requests that the scheduler has taken out of its queue in this step.
+    taken: Vec<(Place, Waiter)>,
+    places: HashMap<String, Place>,
+    num_arrivals: i64,
+}
+
+impl Queue {
+    pub fn add(&mut self, name: &str, arrival: Arrival, hashes: Vec<BlockHash>) {
+        self.remove(name);
+        self.num_arrivals += 1;
+        let sign = if arrival.has_run { -1 } else { 1 };
+        let place = (arrival.priority, sign * self.num_arrivals);
+        self.places.insert(name.to_owned(), place);
+        let waiter = Waiter {
+            name: name.to_owned(),
+            arrival,
+            hashes,
+            hit: 0,
+            cached: 0,
+            shared: 0,
+            is_held: false,
+            followed_from: None,
+            cursor: LookupCursor::default(),
+            looked_up_at: None,
+        };
+        self.waiters.insert(place, waiter);
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Waiter> {
+        self.waiters.get(self.places.get(name)?)
+    }
+
+    pub fn remove(&mut self, name: &str) -> Option<Waiter> {
+        let place = self.places.remove(name)?;
+        self.waiters.remove(&place).or_else(|| {
+            let index = self.taken.iter().position(|it| it.0 == place)?;
+            Some(self.taken.swap_remove(index).1)
+        })
+    }
+
+    /// Sets a request aside until the next step, unless it has been admitted. That ends its hold,
+    /// and this returns whether it had one.
+    pub fn take(&mut self, name: &str) -> bool {
+        let place = self.places.get(name);
+        let Some((place, mut waiter)) = place.and_then(|it| self.waiters.remove_entry(it)) else {
+            return false;
+        };
+        let was_held = std::mem::take(&mut waiter.is_held);
+        self.taken.push((place, waiter));
+        was_held
+    }
+
+    pub fn put_back(&mut self) {
+        self.waiters.extend(self.taken.drain(..));
+    }
+}

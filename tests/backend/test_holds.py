@@ -1,0 +1,133 @@
+"""Requests are held while that keeps returning contexts cached, and only then. Time is virtual."""
+
+import random
+from itertools import chain, count, islice, repeat
+from types import SimpleNamespace
+
+import pytest
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.request import RequestStatus
+
+from kvtide._elastic.controller import Supply
+from kvtide.replay._trace import digest
+from kvtide.vllm import _admission
+from support.virtual_server import BLOCK_SIZE, Turn, VirtualServer
+
+
+def agent(seed, num_tokens=80_000, pause=5):
+    for length in count(num_tokens, 200):
+        hashes = [digest(b"%d %d" % (seed, it)) for it in range(length // BLOCK_SIZE)]
+        yield Turn(length, hashes, 10, pause)
+
+
+def server_with(clients, **options):
+    chosen = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": options}
+    server = VirtualServer("kvtide", additional_config=chosen)
+    for client in clients:
+        server.connect(client)
+    return server
+
+
+def seconds_held(server):
+    return server.scheduler.kv_cache_manager.core.admission_stats[1]
+
+
+def holding(**options):
+    """A server with six agents, of which three fit, as it holds some and runs none."""
+    server = server_with(map(agent, range(6)), **options)
+    core = server.scheduler.kv_cache_manager.core
+    while not core.num_held or server.scheduler.running:
+        assert server.now < 3000, "nothing was held"
+        server.step()
+    return server, core
+
+
+def test_contexts_that_exceed_the_pool_keep_hitting_and_nobody_waits_much_past_the_bound():
+    stock = server_with(map(agent, range(6)), admission="stock").run(200)
+    ours = (server := server_with(map(agent, range(6)), max_wait_s=200)).run(400)
+    assert stock.hit_rate < 0.5 < 0.8 < ours.hit_rate
+    assert ours.per_minute > 3 * stock.per_minute
+    # Three requests can fall due together, and each takes under half a minute.
+    assert 200 < ours.ttft(100) < 200 + 4 * 30
+    assert server.scheduler.kv_cache_manager.core.admission_stats[2] > ours.hit_tokens / 2
+
+
+@pytest.mark.parametrize(
+    "clients",
+    [
+        lambda: map(agent, range(3)),
+        lambda: (agent(it, 160_000) for it in range(2)),
+        lambda: (agent(it, pause=600) for it in range(6)),
+        lambda: ((next(agent(it)) for it in count(seed, 6)) for seed in range(6)),
+    ],
+    ids=["all fit", "one rival", "slow to return", "never return"],
+)
+def test_nothing_is_held_where_that_would_not_pay(clients):
+    server = server_with(clients())
+    server.run(60)
+    assert seconds_held(server) == 0
+
+
+def test_holds_stop_for_a_client_that_waits_for_each_answer():
+    agents = [agent(it) for it in range(6)]
+    server = server_with(islice(it, 20) for it in agents)
+    server.run(120)
+    server.connect(map(next, chain.from_iterable(repeat(agents))))
+    server.run(140)
+    before = seconds_held(server)
+    server.run(170)
+    assert seconds_held(server) == before > 0
+
+
+@pytest.mark.parametrize("num_connections", [1, 2, 4])
+def test_a_client_with_a_fixed_number_of_connections_loses_no_throughput(num_connections):
+    def per_minute(**options):
+        agents, rng = [agent(it, 60_000, pause=0) for it in range(9)], random.Random(0)
+        turns = (next(agents[min(int(rng.expovariate(0.35)), 8)]) for _ in count())
+        return server_with([turns] * num_connections, **options).run(300).per_minute
+
+    assert per_minute() >= 0.98 * per_minute(admission="stock")
+
+
+@pytest.mark.parametrize("event", ["abort", "reset", "pause"])
+def test_an_event_while_requests_are_held_leaks_nothing(event):
+    server, core = holding()
+    scheduler = server.scheduler
+    if event == "reset":
+        assert scheduler.reset_prefix_cache()
+        server.run(server.results.num_answered + 10)
+    elif event == "pause":
+        scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        server.step()
+        assert core.num_held == 0
+        scheduler.set_pause_state(PauseState.UNPAUSED)
+        server.run(server.results.num_answered + 10)
+    scheduler.finish_requests(list(scheduler.requests), RequestStatus.FINISHED_ABORTED)
+    assert (core.num_held, core.num_waiting, core.num_in_use) == (0, 0, 0)
+    core.check_integrity()
+
+
+@pytest.mark.parametrize("supply", [Supply.REFUSED, Supply.FLOWING])
+def test_an_elastic_engine_asks_for_memory_and_holds_only_once_it_is_refused(supply):
+    server, core = holding()
+    controller = SimpleNamespace(supply=supply, before_step=lambda num_running: None)
+    server.scheduler.kv_cache_manager.controller = controller
+    server.step()
+    is_refused = supply is Supply.REFUSED
+    assert (core.num_held > 0, core.shortfall > core.num_free) == (is_refused, is_refused)
+
+
+def test_an_engine_that_holds_every_request_naps_between_steps(monkeypatch):
+    (server, _), naps = holding(), []
+    monkeypatch.setattr(_admission.time, "sleep", naps.append)
+    for model_executed in (True, False):
+        server.scheduler.admission.post_step(lambda _: None, model_executed)
+    assert naps == [0.01]
+    assert server.scheduler.should_schedule()
+
+
+def test_the_log_says_once_that_holding_starts_and_once_that_it_ends(vllm_log):
+    server = server_with([*(islice(agent(it), 20) for it in range(5)), agent(5)])
+    server.run(200)
+    lines = [it.message for it in vllm_log.records if "holding" in it.message]
+    assert ["no longer" in it for it in lines] == [False, True]
