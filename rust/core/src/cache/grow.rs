@@ -136,7 +136,8 @@ impl Cache {
         }
         let has_room =
             || self.usage().free() >= needed.saturating_add(layout.num_blocks / ROOM_DIVISOR);
-        let holds_last_window = layout.has_extra_checkpoints() && has_room();
+        let holds_last_window =
+            layout.has_extra_checkpoints() && !self.step.was_short && has_room();
         self.trim_table(id, step.num_confirmed, holds_last_window);
         (self.store.require_free(needed)).inspect_err(|error| self.step.note_refusal(error))?;
         Ok(self.grow(id, step, &[]))

@@ -66,6 +66,8 @@ pub(super) struct StepInProgress {
     pub num_prefill_tokens: usize,
     /// The most blocks that any refused request has asked for.
     pub shortfall: usize,
+    /// Whether any request was refused blocks in the step before.
+    pub was_short: bool,
 }
 
 impl StepInProgress {
@@ -143,6 +145,7 @@ impl Cache {
     /// Starts to build a step. The one before has been dispatched, so its states can be hit.
     pub fn begin_step(&mut self) -> StepId {
         self.step.unwritten.clear();
+        self.step.was_short = self.step.shortfall > 0;
         (self.step.num_prefill_tokens, self.step.shortfall) = (0, 0);
         self.clock.next_step()
     }
