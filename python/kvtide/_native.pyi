@@ -197,13 +197,14 @@ class Manager:
 
     # Admission
     def enable_admission(self, max_wait: float) -> None: ...
-    def note_time(self, now: float) -> int: ...
+    def begin_admission_step(self, now: float) -> int: ...
     def add_waiter(
         self,
         request_id: str,
         hashes: Sequence[bytes],
         length: int,
         priority: int,
+        order: int | None,
         has_run: bool,
         time: float,
     ) -> None: ...

@@ -1,6 +1,7 @@
 """The order in which waiting requests get in, on vLLM's real scheduler with the checked worker."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 from vllm.v1.request import RequestStatus
@@ -161,6 +162,59 @@ def test_it_preempts_nobody_if_that_would_not_make_room():
     engine.add("urgent", text(2, 1200), 1)
     engine.drain()
     assert batch.num_preemptions == 0
+
+
+def test_nor_for_blocks_that_the_victim_shares_with_a_request_that_stays():
+    engine = engine_for(128, **PRIORITY)
+    engine.add("as urgent", text(0, 1200), 50)
+    batch = engine.add("batch", text(0, 1200) + text(1, 20), 30, priority=10)
+    steps_until_admitted(engine, "batch")
+    engine.add("urgent", text(2, 1200), 1)
+    engine.drain()
+    assert batch.num_preemptions == 0
+
+
+def test_nor_if_it_fits_and_only_another_request_does_not():
+    engine = engine_for(128, **PRIORITY)
+    batch = engine.add("batch", text(0, 1100), 100, priority=10)
+    steps_until_admitted(engine, "batch")
+    engine.add("large", text(1, 1200), 1, priority=10)
+    for index in range(20):
+        engine.add(str(index), text(index, 10), 1)
+        engine.step()
+        engine.step()
+    assert batch.num_preemptions == 0
+
+
+def test_an_urgent_request_preempts_once_its_grammar_is_ready():
+    engine = engine_for(max_num_seqs=1, **PRIORITY)
+    batch = engine.add("batch", text(0, 100), 100, priority=10)
+    engine.step()
+    urgent = engine.add("urgent", text(1, 100), 1)
+    urgent.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+    urgent.structured_output_request = SimpleNamespace(grammar=None)
+    engine.scheduler.deferred_waiting.add(urgent)
+    engine.scheduler.schedule()
+    assert batch.num_preemptions == 0
+    urgent.structured_output_request.grammar = "ready"
+    assert "urgent" in engine.scheduler.schedule().num_scheduled_tokens
+
+
+def test_equally_urgent_requests_go_by_their_time_of_arrival():
+    engine = engine_for(**PRIORITY)
+    for time in (3, 1, 2):
+        engine.add(str(time), text(time, 50), 1, arrival_time=time)
+    engine.drain()
+    assert list(engine.admitted_at) == ["1", "2", "3"]
+
+
+def test_a_request_that_reaches_vllms_queue_unseen_is_served_while_another_is_skipped():
+    engine = engine_for(**PRIORITY)
+    engine.add("unseen", text(0, 50), 1, priority=1)
+    engine.manager.core.dequeue("unseen")
+    skipped = engine.add("skipped", text(1, 50), 1)
+    skipped.num_stale_output_tokens, skipped.drop_stale_output = 1, False
+    assert list(engine.step().num_scheduled_tokens) == ["unseen"]
 
 
 # A prefix that is being computed

@@ -249,7 +249,7 @@ def test_a_worker_that_cannot_remap_turns_dedup_off_and_says_why(vllm_log):
     engine = twins()
     worker = SimpleNamespace(model_runner=OtherRunner(), vllm_config=engine.config)
     executor = SimpleNamespace(collective_rpc=lambda call: [None, call(worker)])
-    core = SimpleNamespace(model_executor=executor, vllm_config=engine.config, post_step=None)
+    core = SimpleNamespace(model_executor=executor, post_step=None)
     _install._on_scheduler(core, engine.scheduler)
     engine.drain()
     assert engine.manager.num_merged_blocks == 0

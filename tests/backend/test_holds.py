@@ -89,6 +89,14 @@ def test_a_client_with_a_fixed_number_of_connections_loses_no_throughput(num_con
     assert per_minute() >= 0.98 * per_minute(admission="stock")
 
 
+def test_a_small_request_is_never_held():
+    server, core = holding()
+    server.connect(iter([Turn(2000, [], 1, 0)]))
+    server.step()
+    assert core.num_held
+    assert all(it.num_prompt_tokens > 2000 for it in server.scheduler.waiting)
+
+
 @pytest.mark.parametrize("event", ["abort", "reset", "pause"])
 def test_an_event_while_requests_are_held_leaks_nothing(event):
     server, core = holding()

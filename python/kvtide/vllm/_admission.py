@@ -4,7 +4,7 @@ The requests stay in vLLM's own queue, so its counts, aborts and statistics are 
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -47,10 +47,13 @@ class Admission:
         self._core = self._manager.core
         self._by_priority = scheduler.scheduler_config.policy == "priority"
         self._chosen: Request
+        self._uses_stock_order = False
+        # The latest request for which a running one gave up its slot.
+        self._has_taken_a_slot: str | None = None
         self.clock: Callable[[], float] = lambda: time.monotonic()
         """The time in seconds. It looks the function up anew, since simulations replace it."""
-        self.last_held: float | None = None
-        """The last time that a request was held, until the log has said that holding ended."""
+        # The last time that a request was held, until the log has said that holding ended.
+        self._last_held: float | None = None
         self._manager.enable_admission(
             Options.of(scheduler.vllm_config.additional_config).max_wait_s
         )
@@ -64,15 +67,23 @@ class Admission:
             request.block_hashes if reads_cache else [],
             request.num_tokens,
             priority if self._by_priority else 0,
+            round(request.arrival_time * 1e6) if self._by_priority else None,
             has_run,
             self.clock(),
         )
 
+    def begin_step(self) -> None:
+        self._uses_stock_order = False
+        if self._core.begin_admission_step(now := self.clock()) or self._last_held is not None:
+            self._log_holding(now)
+
     def queue_to_try(self) -> Any:
         """The queue whose head the scheduler should try next. It is empty if all should wait."""
         waiting = self._scheduler.waiting
-        # A request can reach vLLM's queue unseen, as after a failed load. vLLM's order then holds.
-        if len(waiting) != self._core.num_waiting:
+        # A request can reach vLLM's queue unseen, as after a failed load. vLLM's order then holds
+        # for the whole step, since the core does not hear which requests vLLM skips in it.
+        self._uses_stock_order |= len(waiting) != self._core.num_waiting
+        if self._uses_stock_order:
             return waiting
         if (name := self._core.choose_waiter(self._may_hold())) is None:
             return ()
@@ -83,45 +94,59 @@ class Admission:
         return self._chosen
 
     def pop_request(self) -> Request:
-        """Takes the chosen request out. vLLM's own removal would rebuild a whole priority queue."""
-        waiting, ahead = self._scheduler.waiting, []
-        while (request := waiting.pop_request()) is not self._chosen:
-            ahead.append(request)
-        waiting.prepend_requests(reversed(ahead))
-        self._core.take_waiter(request.request_id)
-        return self._chosen
+        waiting, chosen = self._scheduler.waiting, self._chosen
+        if self._by_priority:
+            # vLLM's own removal would rebuild the whole heap.
+            waiting.prepend_requests(list(iter(waiting.pop_request, chosen)))
+        else:
+            waiting.remove_request(chosen)
+        self._core.take_waiter(chosen.request_id)
+        return chosen
 
-    def victim_for_urgent_request(self, was_refused: bool) -> Request | None:
-        """The running request to preempt, if a more urgent one cannot get in otherwise."""
+    def victim_for_urgent_request(self, refused: Request | None) -> Request | None:
+        """The running request to preempt, if a more urgent one cannot get in otherwise.
+
+        `refused` is the request that the last step had too few blocks for.
+        """
         scheduler = self._scheduler
-        if not (self._by_priority and scheduler.waiting) or scheduler.deferred_frees:
+        if not self._by_priority or scheduler.deferred_frees:
             return None
         urgent = scheduler.waiting.peek_request()
         victims = [it for it in scheduler.running if it.priority > urgent.priority]
-        if not victims or urgent in scheduler.deferred_waiting:
-            return None
         num_running = len(scheduler.running) + scheduler.num_waiting_for_streaming_input
-        is_short = was_refused and not self._can_grow()
-        if not (is_short or num_running >= scheduler.max_num_active_reqs):
+        # One slot is enough. If the request still waits, it is for something else, such as a LoRA.
+        lacks_slot = num_running >= scheduler.max_num_active_reqs
+        lacks_slot &= urgent.request_id != self._has_taken_a_slot
+        lacks_blocks = refused is urgent and not self._can_grow()
+        if not (victims and (lacks_slot or lacks_blocks)):
             return None
-        rows = (row for it in victims for row in self._manager.get_block_ids(it.request_id))
-        num_gained = len(set().union(*rows) - {0})
-        if self._core.blocks_to_admit(urgent.request_id) > self._core.num_free + num_gained:
+        if not (
+            scheduler._handle_blocked_waiting_request(urgent) and self._would_fit(urgent, victims)
+        ):
             return None
+        self._has_taken_a_slot = urgent.request_id
         victim: Request = max(victims, key=lambda it: (it.priority, it.arrival_time))
         return victim
 
-    def log_holding(self, now: float) -> None:
+    def _would_fit(self, request: Request, victims: list[Request]) -> bool:
+        def blocks_of(requests: Iterable[Request]) -> set[int]:
+            rows = (row for it in requests for row in self._manager.get_block_ids(it.request_id))
+            return set().union(*rows) - {0}
+
+        gained = blocks_of(victims) - blocks_of(set(self._scheduler.running) - set(victims))
+        return self._core.blocks_to_admit(request.request_id) <= self._core.num_free + len(gained)
+
+    def _log_holding(self, now: float) -> None:
         """Logs one line when holding starts, and one when it has ended."""
         if self._core.num_held:
-            if self.last_held is None:
+            if self._last_held is None:
                 logger.info(
                     "kvtide is holding requests back, since they would evict contexts that are "
                     "about to return. More KV memory would let them run."
                 )
-            self.last_held = now
-        elif self.last_held is not None and now - self.last_held > _QUIET_SECONDS:
-            self.last_held = None
+            self._last_held = now
+        elif self._last_held is not None and now - self._last_held > _QUIET_SECONDS:
+            self._last_held = None
             logger.info("kvtide is no longer holding requests back")
 
     def post_step(self, stock: Callable[[bool], None], model_executed: bool) -> None:

@@ -169,7 +169,7 @@ def building_manager_with(factory: Callable[..., object]) -> Iterator[None]:
 def _on_scheduler(engine: Any, scheduler: Any) -> object:
     if not _has_kvtide(scheduler):
         return scheduler
-    chosen = engine.vllm_config.additional_config
+    chosen = scheduler.vllm_config.additional_config
     if scheduler.collect_stats and _exports_metrics(chosen):
         from kvtide.vllm._metrics import Reporter
 

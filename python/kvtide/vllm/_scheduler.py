@@ -57,7 +57,6 @@ class Scheduler(scheduler.Scheduler):
             name = type(self.connector).__name__
             self.kv_cache_manager.disable_dedup(f"{name} keeps block ids that would go stale")
         self.admission = _admission.Admission(self) if _admission.is_wanted(vllm_config) else None
-        self._was_admission_refused = False
         # An engine can name this class as its `scheduler_cls`, without the flag.
         _install.hook_engine_and_workers()
         logger.info(
@@ -101,17 +100,15 @@ class Scheduler(scheduler.Scheduler):
         if manager.controller is not None:
             manager.controller.before_step(len(self.running))
         if (admission := self.admission) is not None:
-            if manager.core.note_time(now := admission.clock()) or admission.last_held is not None:
-                admission.log_holding(now)
+            admission.begin_step()
             if self.waiting and self._pause_state == PauseState.UNPAUSED:
                 self._preempt_for_urgent_request(admission)
+        manager.refused_request = None
         output = super().schedule(throttle_prefills)
         if not output.total_num_scheduled_tokens and self.waiting and admission is not None:
             # vLLM can skip the steps after an empty one, but a hold ends with time alone.
             self._idle_step = None if manager.core.num_held else self._idle_step
-        self._was_admission_refused = manager.has_refused_admission
-        if manager.has_refused_admission:
-            manager.has_refused_admission = False
+        if manager.refused_request is not None:
             self._choose_session_to_preempt()
         if (step_id := manager.core.step_to_ack) is not None:
             manager.send_remaps_with(output, step_id)
@@ -216,7 +213,7 @@ class Scheduler(scheduler.Scheduler):
             self._preempt_request(session, time.monotonic(), drop_stale_output=True)
 
     def _preempt_for_urgent_request(self, admission: _admission.Admission) -> None:
-        if victim := admission.victim_for_urgent_request(self._was_admission_refused):
+        if victim := admission.victim_for_urgent_request(self.kv_cache_manager.refused_request):
             self.running.remove(victim)
             self._preempt_request(victim, time.monotonic(), drop_stale_output=True)
 

@@ -2,9 +2,7 @@
 
 use std::collections::HashSet;
 
-use kvtide_core::{
-    Admission, AllocRequest, Arrival, BlockId, Cache, Ending, GroupId, Limits, StepId,
-};
+use kvtide_core::{Admission, AllocRequest, Arrival, BlockId, Cache, Ending, GroupId, StepId};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
@@ -172,23 +170,26 @@ impl Manager {
     }
 
     /// Begins a step for admission, and returns the number of held requests.
-    fn note_time(&mut self, now: f64) -> PyResult<usize> {
+    fn begin_admission_step(&mut self, now: f64) -> PyResult<usize> {
         self.admission()?.begin_step(now);
         Ok(self.num_held())
     }
 
+    #[allow(clippy::too_many_arguments, reason = "the fields of an Arrival")]
     fn add_waiter(
         &mut self,
         request_id: &str,
         hashes: Hashes<'_>,
         length: Count,
         priority: i64,
+        order: Option<i64>,
         has_run: bool,
         time: f64,
     ) -> PyResult<()> {
         let arrival = Arrival {
             length: length.0,
             priority,
+            order,
             has_run,
             time,
         };
@@ -198,7 +199,7 @@ impl Manager {
     }
 
     fn choose_waiter(&mut self, may_hold: bool) -> PyResult<Option<String>> {
-        Ok(self.admission()?.choose(Limits { may_hold }))
+        Ok(self.admission()?.choose(may_hold))
     }
 
     fn take_waiter(&mut self, request_id: &str) -> PyResult<()> {

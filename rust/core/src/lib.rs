@@ -41,7 +41,7 @@ mod ring;
 mod store;
 mod worker_ops;
 
-pub use admission::{Admission, AdmissionStats, Arrival, Limits, Seconds};
+pub use admission::{Admission, AdmissionStats, Arrival, Seconds};
 pub use blocks::{Command, Usage};
 pub use cache::{
     AllocRequest, BlockHashes, Cache, Connector, DeferredFree, Ending, NewBlocks, WorkerOps,

@@ -68,8 +68,8 @@ class CacheManager:
         has_drafts = config.speculative_config is not None
         self._blocks_after_a_load = num_states * (layout.partial_hash_hits + has_drafts)
         self.reserve_for_drafts = 0
-        # Whether a waiting request has been refused blocks since the scheduler last cleared this.
-        self.has_refused_admission = False
+        self.refused_request: Request | None = None
+        """The waiting request that was refused blocks in the latest step, if any was."""
         self._max_chunk = config.scheduler_config.long_prefill_token_threshold or self.max_model_len
         self._cursors = WeakKeyDictionary[Request, LookupCursor]()
         self.prefix_cache_stats = PrefixCacheStats() if collect_stats else None
@@ -212,7 +212,7 @@ class CacheManager:
                 is_uncounted=request.num_preemptions > 0 or request.prefix_cache_hit_limit == 0,
             )
             if new_blocks is None:
-                self.has_refused_admission = True
+                self.refused_request = request
             elif not delay_cache_blocks:
                 self.cache_blocks(request, end)
         if not new_blocks:

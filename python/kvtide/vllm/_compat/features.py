@@ -135,7 +135,8 @@ BACKEND = Feature(
         "vllm.config:SchedulerConfig.get_scheduler_cls",
         *_of(
             _SCHEDULER,
-            "__init__ _handle_invalid_blocks _handle_stopped_request _mamba_block_aligned_split "
+            "__init__ _enqueue_waiting_request "
+            "_handle_invalid_blocks _handle_stopped_request _mamba_block_aligned_split "
             "_next_waiting_queue _preempt_request add_request reset_prefix_cache schedule "
             "set_pause_state update_from_output",
         ),
@@ -364,8 +365,8 @@ ADMISSION = Feature(
     names=(
         *_of(
             _SCHEDULER,
-            "_holds_kv_blocks _pause_state deferred_frees deferred_waiting max_num_active_reqs "
-            "num_waiting_for_streaming_input waiting",
+            "_handle_blocked_waiting_request _holds_kv_blocks _pause_state deferred_frees "
+            "max_num_active_reqs num_waiting_for_streaming_input waiting",
         ),
         *_of(
             "vllm.config:SchedulerConfig",

@@ -28,7 +28,7 @@ mod cost;
 mod queue;
 mod state;
 
-pub use choice::{Admission, Limits};
+pub use choice::Admission;
 pub use queue::Arrival;
 pub use state::{AdmissionState, AdmissionStats};
 

@@ -22,14 +22,16 @@ pub struct Arrival {
     pub length: usize,
     /// As in vLLM, a lower number is more urgent. It is 0 unless the engine schedules by priority.
     pub priority: i64,
+    /// Its place among equally urgent requests, if the engine does not queue them as they join.
+    pub order: Option<i64>,
     /// Whether it has run before, as a preempted request or a streamed session has.
     pub has_run: bool,
     /// The time at which it joins.
     pub time: Seconds,
 }
 
-/// A place in the queue. vLLM resumes preempted requests first, and the latest of them first.
-pub type Place = (i64, i64);
+/// A place in the queue: a priority, an order and a number of arrivals.
+pub type Place = (i64, i64, i64);
 
 pub struct Waiter {
     pub name: String,
@@ -103,8 +105,13 @@ impl Queue {
     pub fn add(&mut self, name: &str, arrival: Arrival, hashes: Vec<BlockHash>) {
         self.remove(name);
         self.num_arrivals += 1;
+        // vLLM resumes preempted requests first, and the latest of them first.
         let sign = if arrival.has_run { -1 } else { 1 };
-        let place = (arrival.priority, sign * self.num_arrivals);
+        let place = (
+            arrival.priority,
+            arrival.order.unwrap_or(0),
+            sign * self.num_arrivals,
+        );
         self.places.insert(name.to_owned(), place);
         let waiter = Waiter {
             name: name.to_owned(),
