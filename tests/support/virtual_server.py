@@ -130,7 +130,7 @@ class VirtualServer:
         if (turn := next(client, None)) is None:
             return
         prompt = np.zeros(turn.num_tokens, np.int32)
-        fields = {"block_hashes": list(turn.hashes), "arrival_time": time}
+        fields: dict[str, Any] = {"block_hashes": list(turn.hashes), "arrival_time": time}
         request = new_request(str(number), prompt, turn.num_output_tokens, _hash_answer, **fields)
         self.scheduler.add_request(request)
         self._answering[request.request_id] = client, turn

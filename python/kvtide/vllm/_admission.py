@@ -12,6 +12,7 @@ from vllm.logger import init_logger
 from vllm.v1.request import Request
 
 from kvtide._elastic.controller import Supply
+from kvtide._native import Manager
 from kvtide.vllm import _compat
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._compat.features import ADMISSION
@@ -44,7 +45,7 @@ class Admission:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self._manager: CacheManager = scheduler.kv_cache_manager
-        self._core = self._manager.core
+        self._core: Manager = self._manager.core
         self._by_priority = scheduler.scheduler_config.policy == "priority"
         self._chosen: Request
         self._uses_stock_order = False
@@ -134,7 +135,8 @@ class Admission:
             return set().union(*rows) - {0}
 
         gained = blocks_of(victims) - blocks_of(set(self._scheduler.running) - set(victims))
-        return self._core.blocks_to_admit(request.request_id) <= self._core.num_free + len(gained)
+        needed = self._core.blocks_to_admit(request.request_id)
+        return needed <= self._core.num_free + len(gained)
 
     def _log_holding(self, now: float) -> None:
         """Logs one line when holding starts, and one when it has ended."""
