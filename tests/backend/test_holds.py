@@ -97,6 +97,14 @@ def test_a_small_request_is_never_held():
     assert all(it.num_prompt_tokens > 2000 for it in server.scheduler.waiting)
 
 
+def test_nothing_is_held_in_a_queue_so_long_that_a_returning_context_would_go_unseen():
+    server, core = holding()
+    for seed in range(100, 230):
+        server.connect(agent(seed))
+    server.step()
+    assert (core.num_held, len(server.scheduler.running)) == (0, 1)
+
+
 @pytest.mark.parametrize("event", ["abort", "reset", "pause"])
 def test_an_event_while_requests_are_held_leaks_nothing(event):
     server, core = holding()

@@ -145,7 +145,8 @@ def _hook_worker_processes() -> None:
 def _on_executor(engine: Any, executor: Any) -> object:
     from kvtide.vllm._gdn import choice
 
-    if is_selected(engine.vllm_config.additional_config):
+    # vLLM's own tests put engines together by hand, with no config.
+    if hasattr(engine, "vllm_config") and is_selected(engine.vllm_config.additional_config):
         # This changes the classes of the workers' Gated DeltaNet layers and model state.
         choice.choose_kernels(engine.vllm_config, executor)
     return executor

@@ -25,12 +25,12 @@ mod choice;
 mod concurrency;
 mod contexts;
 mod cost;
+mod holds;
 mod queue;
 mod state;
 
-pub use choice::Admission;
 pub use queue::Arrival;
-pub use state::{AdmissionState, AdmissionStats};
+pub use state::{Admission, AdmissionState, AdmissionStats};
 
 /// A time or a duration in seconds, on a clock that the engine chooses.
 pub type Seconds = f64;
