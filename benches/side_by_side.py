@@ -56,7 +56,7 @@ def _report_loops(rows: Sequence[Request]) -> None:
         Workload("short prompts, hybrid, 1 running", short(300, 30), 512, 1, num_state_groups=3),
     ):
         report(workload, STOCK, KVTIDE)
-    print("The same, with kvtide less its merging in place of stock")
+    print("The same, with kvtide without dedup in place of stock")
     for workload in (trace, crowd, alone):
         report(workload, KVTIDE_UNMERGED, KVTIDE)
     print("The same, with fixed memory in place of stock, beside elastic")
