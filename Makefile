@@ -12,7 +12,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-quick test-rust lint bench bench-load bench-phases bench-sharing oracle soak ledger-kills verify-check gpu-check
 .PHONY: install install-check lock dist test-parallel test-other-release triton-check
-.PHONY: contract compat fuzz-rust
+.PHONY: admission-check contract compat fuzz-rust
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -67,6 +67,9 @@ ledger-kills: install
 # `kvtide verify` must pass on its tiny models, and fail on each fault that the tests plant.
 verify-check: install
 	$(BIN)/pytest tests/verify/long_runs.py
+
+admission-check: install
+	$(BIN)/pytest tests/e2e/looping_clients.py -rP --show-capture=stdout
 
 # This one installs nothing, since a GPU machine has its own torch. It takes .venv's Python if there
 # is one, or the one that GPU_PYTHON names. docs/verify.md says what that Python needs.

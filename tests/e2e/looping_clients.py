@@ -1,4 +1,7 @@
-"""Looping clients on a real server whose pool holds only half of their contexts."""
+"""`make admission-check`: looping clients on a real server that has room for half of them.
+
+Whether requests are held depends on real times, so `make test` leaves this out.
+"""
 
 import random
 import time
