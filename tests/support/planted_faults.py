@@ -41,13 +41,16 @@ class FreeBeforeRemap:
 class StateUnderWrongPosition:
     """A prefill stops one token short of a block's end, and the cache is told that it got there."""
 
+    def spoiled_position(self, request, block):
+        return (request.num_prompt_tokens - 1) // block * block
+
     def init_worker_extension(self):
         short = set()
 
         @patch(CacheManager, "split")
         def _(split, manager, request, start, num_offered):
             block = max(group.block_size for group in manager.layout.groups)
-            stop = (request.num_prompt_tokens - 1) // block * block - 1
+            stop = self.spoiled_position(request, block) - 1
             if start < stop <= start + num_offered:
                 short.add(request.request_id)
                 return stop - start
@@ -58,6 +61,14 @@ class StateUnderWrongPosition:
             num_new_tokens += request.request_id in short
             short.discard(request.request_id)
             return allocate_slots(manager, request, num_new_tokens, *args, **kwargs)
+
+
+class FirstStateUnderWrongPosition(StateUnderWrongPosition):
+    """The same fault at the first block's end, where the retry of an aborted prefill resumes."""
+
+    def spoiled_position(self, request, block):
+        # Only the row's aborted prompt is spoiled: a moved split would cost the others their hits.
+        return block if request.num_prompt_tokens == 4 * block + 2 else 0
 
 
 class GatesSkipTheIndex:

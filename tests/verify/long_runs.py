@@ -44,7 +44,7 @@ def test_the_tiny_models_pass_every_row_that_applies(capsys):
     [
         ("FreeBeforeRemap", "dense", "dedup"),
         ("StateUnderWrongPosition", "hybrid", "hit"),
-        ("StateUnderWrongPosition", "hybrid", "checkpoint"),
+        ("FirstStateUnderWrongPosition", "hybrid", "checkpoint"),
         ("GatesSkipTheIndex", "hybrid", "gdn"),
     ],
 )
