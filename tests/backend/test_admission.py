@@ -154,6 +154,29 @@ def test_an_urgent_request_preempts_to_get_in(model, is_async, limit):
         assert engine.answers[request.request_id] == continuation(request.prompt_token_ids, 60)
 
 
+def urgent_request_without_a_slot():
+    """Returns the scheduler, and the request that holds its only slot."""
+    engine = engine_for(128, max_num_seqs=1, **PRIORITY)
+    batch = engine.add("batch", text(0, 100), 30, priority=10)
+    steps_until_admitted(engine, "batch")
+    engine.add("urgent", text(1, 100), 1)
+    return engine.scheduler, batch
+
+
+def test_an_urgent_request_takes_only_one_slot():
+    scheduler, batch = urgent_request_without_a_slot()
+    assert scheduler.admission.victim_for_urgent_request(None) is batch
+    assert scheduler.admission.victim_for_urgent_request(None) is None
+
+
+def test_an_urgent_request_waits_for_deferred_frees_before_it_preempts():
+    scheduler, batch = urgent_request_without_a_slot()
+    scheduler.deferred_frees.append((0, []))
+    assert scheduler.admission.victim_for_urgent_request(None) is None
+    scheduler.deferred_frees.clear()
+    assert scheduler.admission.victim_for_urgent_request(None) is batch
+
+
 def test_it_preempts_nobody_if_that_would_not_make_room():
     engine = engine_for(128, **PRIORITY)
     engine.add("as urgent", text(0, 1200), 50)
