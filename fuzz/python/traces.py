@@ -12,10 +12,12 @@ with atheris.instrument_imports(include=["kvtide"]):
     from kvtide.replay._model import CHUNKED, FULL, STATE, WINDOW, Model
     from kvtide.replay._pools import PoolSize
     from kvtide.replay._prompts import hash_prompts
+    from kvtide.replay._reader import Settings
     from kvtide.replay._sweep import sweep
-    from kvtide.replay._trace import read_trace
+    from kvtide.replay._trace import Loader
 
 WORDS = ["timestamp", "input_length", "output_length", "hash_ids", "prompt", "2025-01-01T00:00Z"]
+WORDS += ["session_id", "delay", "cache_salt", "model", "output_token_ids", "requests", "body"]
 
 
 def row(source, unit, has_tokens):
@@ -23,6 +25,9 @@ def row(source, unit, has_tokens):
     length = len(ids) * unit - source.ConsumeIntInRange(0, unit - 1)
     fields = {"prompt": ids} if has_tokens else {"input_length": length, "hash_ids": ids}
     fields["timestamp"] = source.ConsumeIntInRange(0, 9)
+    fields["output_length"] = source.ConsumeIntInRange(0, 4 * unit)
+    fields["output_token_ids"] = ids[: source.ConsumeIntInRange(0, 12)]
+    fields["session_id"] = source.PickValueInList([None, None, "a", "b"])
     return edited(source, fields, WORDS) if source.ConsumeIntInRange(0, 7) == 7 else fields
 
 
@@ -46,12 +51,15 @@ def check(source):
     unit = source.PickValueInList([1, 4, 512, 4000])
     shape, num_blocks = geometry(source, unit), source.ConsumeIntInRange(2, 100)
     file = io.BufferedReader(io.BytesIO(saved(source, unit)))
+    concurrency = source.ConsumeIntInRange(1, 8)
+    loader = Loader(Settings(unit, shape.hash_size, concurrency=concurrency), lambda _: None)
     try:
-        trace = read_trace(file, unit, shape.block_size, lambda _: None)
+        loader.read(file, "trace")
+        trace = loader.finish("trace")
+        prompts = hash_prompts(trace, shape)
     except ValueError as error:
         require_explained(error)
         return
-    prompts = hash_prompts(trace, shape)
     result = sweep(prompts, shape, [PoolSize(num_blocks, 0, None)], lambda _: None)
     (pool,) = result.pools
     for run in (pool.lru, pool.adaptive):

@@ -1,5 +1,7 @@
 """Replay's hits beside those of the real scheduler, and its sizes beside a real engine's."""
 
+import json
+import random
 from collections import Counter
 from dataclasses import astuple, replace
 
@@ -13,10 +15,9 @@ from kvtide.replay._hub import load_model
 from kvtide.replay._model import FULL, STATE, WINDOW, Model
 from kvtide.replay._prompts import hash_prompts
 from kvtide.replay._sweep import POLICIES
-from kvtide.replay._synthetic import synthetic_trace
+from kvtide.replay._trace import load_trace
 from support import tiny_models
 from support.bare_scheduler import (
-    VOCAB_SIZE,
     attention_group,
     build_scheduler,
     engine_config,
@@ -25,54 +26,62 @@ from support.bare_scheduler import (
 )
 from support.oracle.models import hybrid, window_group
 
-BLOCK, NUM_BLOCKS = 512, 400
+BLOCK, NUM_BLOCKS, WINDOW_TOKENS = 16, 200, 40
 MODELS = {
     "dense": ({FULL: 1}, [attention_group(BLOCK)]),
     "hybrid": ({FULL: 1, STATE: 3}, hybrid(BLOCK, num_states=3)),
-    "window": ({FULL: 1, WINDOW: 1}, [attention_group(BLOCK), window_group(BLOCK, 1000)]),
+    "window": ({FULL: 1, WINDOW: 1}, [attention_group(BLOCK), window_group(BLOCK, WINDOW_TOKENS)]),
 }
 
 
-def tokens_of(request):
-    """Each id stands for a few tokens that name it, and padding."""
-    tokens = []
-    for prefix in request.prefixes:
-        tokens += [int.from_bytes(prefix[i : i + 4]) % VOCAB_SIZE for i in (0, 4, 8)]
-        tokens += [0] * (BLOCK - 3)
-    return tokens[: request.num_tokens]
+def chats(num_requests=150):
+    """Rows of chats that send their answers back, under two salts and two system prompts."""
+    rng = random.Random(0)
+
+    def text(most):
+        return rng.choices(range(1000), k=rng.randint(1, most))
+
+    systems, histories = [text(200), text(200)], {}
+    for _ in range(num_requests):
+        user = rng.randrange(16)
+        history = histories.get(user, [])
+        prompt = (history if 0 < len(history) < 500 else rng.choice(systems)) + text(50)
+        histories[user] = prompt + (answer := text(90))
+        yield {"prompt_token_ids": prompt, "output_token_ids": answer, "cache_salt": f"{user % 2}"}
 
 
-def serve(scheduler, request):
+def serve(scheduler, name, row):
+    answer, salt = row["output_token_ids"], row["cache_salt"]
+    request = new_request(
+        name, row["prompt_token_ids"], len(answer), stock_hasher(BLOCK), cache_salt=salt
+    )
     scheduler.add_request(request)
     hit = 0
     while scheduler.requests:
         step = scheduler.schedule()
         assert step.total_num_scheduled_tokens
         hit += sum(it.num_computed_tokens for it in step.scheduled_new_reqs)
-        sampled = [] if request.is_prefill_chunk else [0]
-        output = ModelRunnerOutput(req_ids=[request.request_id], sampled_token_ids=[sampled])
-        scheduler.update_from_output(step, output)
+        sampled = [] if request.is_prefill_chunk else [answer[request.num_output_tokens]]
+        scheduler.update_from_output(step, ModelRunnerOutput([name], sampled_token_ids=[sampled]))
     return hit
 
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("name", MODELS)
-def test_each_request_hits_what_it_does_under_the_real_scheduler(name, policy):
+def test_each_request_hits_what_it_does_under_the_real_scheduler(name, policy, tmp_path):
     layers, groups = MODELS[name]
-    options = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": {"eviction": policy}}
-    config = engine_config(
-        "kvtide", additional_config=options, block_size=BLOCK, max_num_batched_tokens=STEP_TOKENS
-    )
-    scheduler, hasher = build_scheduler(config, NUM_BLOCKS, groups), stock_hasher(BLOCK)
-    geometry = Geometry.of(Model(layers, 1, window=1000, state_bytes=1), BLOCK, 2)
-    engine, trace = Engine(geometry.layout(NUM_BLOCKS, policy)), synthetic_trace(300)
+    backend = "default" if policy == "lru" else "kvtide"
+    config = engine_config(backend, block_size=BLOCK, max_num_batched_tokens=STEP_TOKENS)
+    scheduler = build_scheduler(config, NUM_BLOCKS, groups)
+    expected = [serve(scheduler, str(number), row) for number, row in enumerate(chats())]
 
-    expected = [
-        serve(scheduler, new_request(str(number), tokens_of(request), 1, hasher))
-        for number, request in enumerate(trace.requests)
-    ]
-    assert [engine.prefill(prompt) for prompt in hash_prompts(trace, geometry)] == expected
-    assert engine.missed_tokens == scheduler.kv_cache_manager.missed_tokens
+    (tmp_path / "trace").write_text(json.dumps(list(chats())))
+    geometry = Geometry.of(Model(layers, 1, window=WINDOW_TOKENS, state_bytes=1), BLOCK, 2)
+    engine = Engine(geometry, NUM_BLOCKS, policy)
+    prompts = hash_prompts(load_trace(tmp_path / "trace"), geometry)
+    assert engine.serve(prompts, lambda _: None) == expected
+    if backend == "kvtide":
+        assert engine.missed_tokens == scheduler.kv_cache_manager.missed_tokens
     assert sum(expected) > 0
     assert engine.missed_tokens["evicted"] > 0
 
@@ -97,7 +106,7 @@ def test_a_models_blocks_are_those_of_a_real_engine(save, tmp_path, monkeypatch)
 
     # On the CPU every value has 32 bits, and the kernels ask for no alignment.
     model = load_model(str(tmp_path))
-    model = replace(model, state_bytes=2 * model.state_bytes, state_alignment=1)
+    model = replace(model, state_bytes=2 * model.state_bytes, block_multiple=1)
     geometry = Geometry.of(model, 16, bytes_per_value=4)
     assert memory // geometry.block_bytes == real.num_blocks
     ours, theirs = (

@@ -106,8 +106,11 @@ def test_a_models_blocks(name):
         (GQA | {"mamba_\x1b[2J": 1}, r"it has 'mamba_\\x1b\[2J'"),
         (GQA | {"v_head_dim": 64}, "it has a v_head_dim"),
         (MLA | {"model_type": "minicpm3"}, "expands minicpm3's latent"),
-        (MLA | {"index_head_dim": 128}, "it has index_head_dim"),
-        (GQA | {"num_kv_shared_layers": 10}, "it has num_kv_shared_layers"),
+        (MLA | {"index_head_dim": 128}, "it has 'index_head_dim', and replay cannot size this"),
+        (GQA | {"num_kv_shared_layers": 33}, "num_kv_shared_layers must be .* to 32"),
+        (GQA | {"attn_type_list": [0, 1]}, "lightning attention"),
+        (GQA | {"per_layer_config": {"0": {"head_dim": 8}}}, "it has a per_layer_config"),
+        (MLA | {"compress_ratios": [4]}, "it has compress_ratios"),
     ],
 )
 def test_what_cannot_be_sized_is_refused_by_name(config, message):

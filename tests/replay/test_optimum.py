@@ -12,9 +12,10 @@ BLOCK = 2
 
 def random_prompts(rng):
     words = ["".join(rng.choices("ab", k=rng.randint(1, 3))) for _ in range(9)]
+    # The blocks past a prompt's length are its answer's.
     return [
         TracePrompt(
-            BLOCK * len(word) + rng.randrange(BLOCK), [word[: i + 1] for i in range(len(word))]
+            rng.randint(1, BLOCK * len(word) + BLOCK - 1), [word[: i + 1] for i in range(len(word))]
         )
         for word in words
     ]
@@ -27,7 +28,7 @@ def best_by_search(prompts, num_blocks):
     def best(number, cached):
         if number == len(prompts):
             return 0
-        length, hashes, _ = prompts[number]
+        length, hashes, *_ = prompts[number]
         reusable = hashes[: (length - 1) // BLOCK]
         hit = next((i for i, it in enumerate(reusable) if it not in cached), len(reusable))
         known = sorted({*cached, *hashes})
@@ -40,7 +41,7 @@ def best_by_search(prompts, num_blocks):
 @pytest.mark.parametrize("seed", range(40))
 def test_the_optimum_is_what_a_full_search_finds(seed):
     prompts = random_prompts(random.Random(seed))
-    optimum = Optimum(prompts, BLOCK)
+    optimum = Optimum(prompts, BLOCK, BLOCK)
     for num_blocks in range(5):
         assert optimum.hit_tokens(num_blocks) == best_by_search(prompts, num_blocks)
     assert optimum.max_hit_tokens == best_by_search(prompts, 99)

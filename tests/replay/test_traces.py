@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from kvtide.replay import _rows, _trace
+from kvtide.replay import _reader, _rows, _tokens
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._prompts import hash_prompts
 from kvtide.replay._trace import load_trace
@@ -94,7 +94,7 @@ def test_rows_may_straddle_what_is_read_at_a_time(read, monkeypatch, text):
 
 
 @pytest.mark.parametrize(
-    "row", [lambda it: it, *[lambda it, key=key: {key: it} for key in _trace._TOKEN_KEYS]]
+    "row", [lambda it: it, *[lambda it, key=key: {key: it} for key in _tokens.TOKEN_KEYS]]
 )
 def test_token_ids_share_whole_blocks(read, row):
     prompts = [[*range(10)], [*range(7), 99, 8, 9], [str(it) for it in range(10)]]
@@ -130,18 +130,26 @@ def test_a_trace_may_list_only_whole_blocks(read):
         (with_second(hash_ids=[None]), "line 2: hash_ids must hold whole numbers or strings"),
         (with_second(hash_ids=[1e30]), "line 2: hash_ids must hold"),
         (with_second(hash_ids=None), "line 2: expected an object with input_length and hash_ids"),
-        (with_second(hash_ids=None, tokens=[1]), "line 2: .* line 1 has token ids"),
+        (
+            with_second(hash_ids=None, tokens=[1]),
+            "line 2: this row has token ids .* line 1 has hash",
+        ),
         (with_second(timestamp="soon\x1b[2J"), r"line 2: timestamp .* 'soon\\x1b\[2J'"),
         (with_second(timestamp=None), "line 2: only one of this row and line 1 has a timestamp"),
         (with_second(input_length=513), "line 2: input_length 513 does not fit 1 hash_ids"),
         (with_second(input_length=9000), "2 of 3 rows fit, and no --tokens-per-id fits them all"),
         (json.dumps([ROWS[0], 7], indent=1), "line 11: expected an object .* got 7"),
         (json.dumps(ROWS)[:-1], "line 1: the array that starts here is never closed"),
-        ('{"prompt": "Hello"}', "line 1: prompt must be a list of ids"),
+        ('{"prompt": "Hello"}', "line 1: it has text, .* Give --model or --tokenizer"),
+        ('{"prompt": 7}', "line 1: prompt must be a list of ids"),
+        ('{"input_length": 600, "output_length": 9}', 'line 1: it has lengths only.*"record"'),
+        ("Requests\nTIME;ContextTokens;GeneratedTokens\n0;410;52\n", 'lengths only.*"record"'),
+        ("input_length,hash_ids\n600,1 2\n", "it is not JSON or JSON Lines"),
+        (with_second(cache_salt=[1]), "line 2: cache_salt must hold"),
         ('{"tokens": []}', "line 1: the length of tokens"),
         ("[1, -2]", "line 1: an id in prompt_token_ids .* got -2"),
         ('{"a":' * 100_000, "line 1: this row is nested too deeply"),
-        ("timestamp,input_length\n0,600\n", "line 1: this row is not valid JSON"),
+        ("timestamp,input_length\n0,600\n", "it has lengths only"),
         (gzip.compress(CLEAN.encode())[:-20], "gzip data is cut short"),
         (CLEAN.encode("utf-16")[:-1], "the text is cut short"),
         (" \n", "holds no requests"),
@@ -169,8 +177,8 @@ def test_ids_that_do_not_fit_suggest_the_tokens_per_id(read, unit, round_up):
 @pytest.mark.parametrize(
     ("module", "limit", "value", "data", "message"),
     [
-        (_trace, "MAX_REQUESTS", 2, CLEAN + "broken", "line 3: the limits are 2 requests"),
-        (_trace, "MAX_BLOCKS", 2, CLEAN + "broken", "line 2: the limits are .* 2 ids"),
+        (_reader, "MAX_REQUESTS", 2, CLEAN + "broken", "line 3: the limits are 2 requests"),
+        (_reader, "MAX_BLOCKS", 2, CLEAN + "broken", "line 2: the limits are .* 2 ids"),
         (_rows, "MAX_ROW_CHARACTERS", 79, CLEAN, "line 3: the limit for a row is 79"),
         (_rows, "MAX_ROW_CHARACTERS", 20, CLEAN, "line 1: the limit for a row is 20"),
         (_rows, "MAX_ROW_CHARACTERS", 20, '{"a": "' + "x" * 99 + '"}', "the limit for a row"),

@@ -4,36 +4,34 @@ import argparse
 import json
 import sys
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
-from kvtide._sizes import format_size, format_tokens
 from kvtide.replay._chart import require_chart, save_chart
 from kvtide.replay._fields import whole_number
-from kvtide.replay._geometry import Geometry
 from kvtide.replay._hub import load_model
-from kvtide.replay._model import STATE
-from kvtide.replay._pools import parse_pools, usual_pools
+from kvtide.replay._pools import parse_pools, pools_around, units_understood, usual_pools
 from kvtide.replay._prompts import hash_prompts
-from kvtide.replay._sweep import POLICIES, Pool, Sweep, sweep
-from kvtide.replay._synthetic import synthetic_trace
-from kvtide.replay._trace import (
+from kvtide.replay._report import RecordedEngine, print_report
+from kvtide.replay._requests import (
     MAX_PROMPT_TOKENS,
+    MAX_REQUESTS,
     TOKEN_BLOCK_SIZE,
     TOKENS_PER_ID,
     Trace,
-    load_trace,
 )
+from kvtide.replay._sizing import BITS, Sizing
+from kvtide.replay._sweep import POLICIES, sweep
+from kvtide.replay._synthetic import synthetic_trace
+from kvtide.replay._trace import load_trace
 
-_BYTES_PER_VALUE = {"auto": 2, "fp8": 1}
 _SECONDS_BETWEEN_LOGS = 10
-_USUAL_CAUSES = ("never_seen", "evicted", "unaligned_tail")
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -42,8 +40,9 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         "trace",
         metavar="TRACE",
         nargs="?",
-        help="JSON Lines, plain or gzipped, with Mooncake's hash_ids or with prompt_token_ids "
-        "(default: a synthetic workload)",
+        help="a JSON or JSON Lines file, or a folder of them: a server's recording, OpenAI "
+        "requests, ShareGPT, `vllm bench` prompts, token ids, or a trace of Mooncake or "
+        "kv-cache-tester (default: a synthetic workload)",
     )
     add(
         "--sizes",
@@ -52,11 +51,18 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         "(default: up to 8 that suit the trace)",
     )
     add("--model", help="a config.json, its folder, or a name on the Hugging Face Hub")
+    add("--tokenizer", help="for a trace with text: a folder or a name (default: the model's)")
     add(
         "--kv-cache-dtype",
-        choices=_BYTES_PER_VALUE,
+        choices=BITS,
         default="auto",
-        help="with --model; auto is 16 bits",
+        help="with --model; auto is what the model declares, or else 16 bits",
+    )
+    add(
+        "--concurrency",
+        metavar="N",
+        help="how many requests may run at once (default: 1, or 16 for whole conversations; "
+        "a recording has its own)",
     )
     add(
         "--tokens-per-id",
@@ -68,61 +74,93 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         "--block-size",
         metavar="N",
         help=f"tokens in a block (default: the tokens per id, or {TOKEN_BLOCK_SIZE} for token "
-        "ids; a hybrid model's is derived as vLLM does)",
+        "ids and text; a hybrid model's is derived as vLLM does)",
     )
     add("--json", action="store_true", dest="as_json", help="print JSON, in tokens and bytes")
     add("--plot", metavar="FILE", type=Path, help="save a chart, as .png, .svg or .pdf")
 
 
-def replay(
+def replay(**options: Any) -> int:
+    try:
+        _replay(**options)
+        return 0
+    except MemoryError:
+        pass  # The traceback holds the trace, so the message waits until both are gone.
+    raise ValueError("out of memory. Replay a part of the trace, or choose a larger --block-size")
+
+
+def _replay(
     trace: str | None,
     sizes: list[str] | None,
     model: str | None,
+    tokenizer: str | None,
     kv_cache_dtype: str,
+    concurrency: str | None,
     tokens_per_id: str | int,
     block_size: str | None,
     as_json: bool,
     plot: Path | None,
-) -> int:
+) -> None:
     unit = whole_number("--tokens-per-id", tokens_per_id, 1, MAX_PROMPT_TOKENS)
-    chosen = None
-    if block_size is not None:
-        chosen = whole_number("--block-size", block_size, 1, MAX_PROMPT_TOKENS)
+    chosen = _count("--block-size", block_size, MAX_PROMPT_TOKENS)
+    num_at_once = _count("--concurrency", concurrency, MAX_REQUESTS)
     if plot is not None:
         require_chart(plot)
-    if model is None and kv_cache_dtype != "auto":
-        raise ValueError("--kv-cache-dtype needs --model")
-    shape = None if model is None else load_model(model)
+    sizing = Sizing(None if model is None else load_model(model), kv_cache_dtype, chosen)
 
-    def geometry_at(trace_unit: int) -> Geometry:
-        if shape is None:
-            return Geometry.dense(chosen or trace_unit)
-        usual = TOKEN_BLOCK_SIZE if STATE in shape.layers else trace_unit
-        return Geometry.of(shape, chosen or usual, _BYTES_PER_VALUE[kv_cache_dtype])
-
-    requests = _read(trace, unit, geometry_at(TOKEN_BLOCK_SIZE).block_size)
-    geometry = geometry_at(requests.tokens_per_id)
-    pools = parse_pools(",".join(sizes), geometry) if sizes else None
+    if trace is None:
+        requests = synthetic_trace(concurrency=num_at_once)
+    else:
+        hash_size = sizing.geometry(TOKEN_BLOCK_SIZE).hash_size
+        with _progress("Reading", total=None) as advance:
+            reading = unit, hash_size, tokenizer or model, num_at_once
+            requests = load_trace(Path(trace), *reading, advance)
+    if requests.recorded and (model or block_size):
+        raise ValueError("a recording has its engine's layout. Drop --model and --block-size")
+    recorded = requests.recorded
+    geometry = recorded.geometry if recorded else sizing.geometry(requests.tokens_per_id)
+    asked = ",".join(sizes or ())
+    pools = parse_pools(asked, geometry) if sizes else None
     prompts = hash_prompts(requests, geometry)
-    pools = pools or usual_pools(prompts, geometry)
+    pools = pools or (pools_around if recorded else usual_pools)(prompts, geometry)
     with _progress("Replaying", len(POLICIES) * len(pools) * len(prompts)) as advance:
         result = sweep(prompts, geometry, pools, advance)
 
-    title = "Synthetic workload" if trace is None else _printable(Path(trace).name)
+    title = "Synthetic workload" if trace is None else _printable(Path(trace).absolute().name)
+    engine = _recorded_engine(requests)
+    assumptions = [*requests.assumptions, *_of_answers(requests), *sizing.assumptions()]
+    if geometry.block_bytes is not None:
+        assumptions += units_understood(asked)
     if as_json:
-        print(json.dumps(asdict(result)))
+        more = {"recorded": engine and asdict(engine), "assumptions": assumptions}
+        print(json.dumps(asdict(result) | more))
     else:
-        _print_report(result, title)
+        print_report(result, title, engine, assumptions)
     if plot is not None:
         save_chart(result, title, plot)
-    return 0
 
 
-def _read(path: str | None, tokens_per_id: int, token_block_size: int) -> Trace:
-    if path is None:
-        return synthetic_trace()
-    with _progress("Reading", total=None) as advance:
-        return load_trace(Path(path), tokens_per_id, token_block_size, advance)
+def _count(flag: str, given: str | None, most: int) -> int | None:
+    return None if given is None else whole_number(flag, given, 1, most)
+
+
+def _recorded_engine(trace: Trace) -> RecordedEngine | None:
+    if trace.recorded is None:
+        return None
+    geometry, hit_tokens = trace.recorded
+    num_blocks, eviction = geometry.template.num_blocks, geometry.template.eviction
+    hit_rate = hit_tokens / trace.num_tokens
+    return RecordedEngine(geometry.tokens_in(num_blocks), num_blocks, eviction, hit_rate)
+
+
+def _of_answers(trace: Trace) -> list[str]:
+    unknown = sum(row.num_known_tokens == row.request.num_tokens for row in trace.rows)
+    if trace.recorded or not unknown:
+        return []
+    return [
+        f"{unknown:,} of the answers are not in the trace. They take the room that it gives them, "
+        "and are never hit. A server hits more where its clients send answers back."
+    ]
 
 
 @contextmanager
@@ -145,45 +183,6 @@ def _progress(activity: str, total: int | None) -> Iterator[Callable[[int], None
             print(f"{activity}: {amount}", file=sys.stderr)
 
     yield advance
-
-
-def _print_report(result: Sweep, title: str) -> None:
-    tokens = format_tokens(result.prompt_tokens)
-    print(f"{title}: {result.requests:,} requests, {tokens} prompt tokens")
-    blocks = f"Blocks of {result.block_size:,} tokens"
-    if result.block_bytes is not None:
-        groups = ", ".join(f"{count} {kind}" for kind, count in Counter(result.groups).items())
-        blocks += f" and {format_size(result.block_bytes)}. Groups of layers: {groups}"
-    print(blocks)
-
-    pool_headings = ["POOL"] if result.block_bytes is None else ["POOL", "MEMORY"]
-    print(f"\nHit rate. If every repeated prefix hit, it would be {result.max_hit_rate:.1%}.")
-    rows = [[*pool_headings, "LRU", "ADAPTIVE", "OPTIMUM"]]
-    for pool in result.pools:
-        rates = [pool.lru.hit_rate, pool.adaptive.hit_rate, pool.optimum_hit_rate]
-        rows.append(_pool_cells(pool) + ["-" if it is None else f"{it:.1%}" for it in rates])
-    _print_table(rows)
-
-    print("\nMisses by cause, as shares of the prompt tokens")
-    runs = [(pool, it, getattr(pool, it).missed_tokens) for pool in result.pools for it in POLICIES]
-    causes = [it for it in runs[0][2] if it in _USUAL_CAUSES or any(run[2][it] for run in runs)]
-    rows = [[*pool_headings, "POLICY", *(it.replace("_", " ").upper() for it in causes)]]
-    for pool, policy, missed in runs:
-        shares = [f"{missed[cause] / result.prompt_tokens:.1%}" for cause in causes]
-        rows.append([*_pool_cells(pool), policy, *shares])
-    _print_table(rows)
-    if any(pool.requests_too_long for pool in result.pools):
-        print("\nTOO LONG: requests that do not fit the pool, which vLLM could not serve at all.")
-
-
-def _pool_cells(pool: Pool) -> list[str]:
-    return [format_tokens(pool.tokens), *([] if pool.bytes is None else [format_size(pool.bytes)])]
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.rjust, row, widths)))
 
 
 def _printable(text: str) -> str:

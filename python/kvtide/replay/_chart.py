@@ -46,8 +46,10 @@ def save_chart(sweep: Sweep, title: str, path: Path) -> None:
         if best := [it.optimum_hit_rate for it in pools if it.optimum_hit_rate is not None]:
             axes.plot(sizes, best, "^--", color="0.4", markersize=4, label="Offline optimum")
         adaptive, lru = [it.adaptive.hit_rate for it in pools], [it.lru.hit_rate for it in pools]
-        axes.plot(sizes, adaptive, "o-", color="#0072b2", linewidth=2, label="Adaptive", zorder=3)
-        axes.plot(sizes, lru, "s-", color="#d55e00", markersize=4, label="LRU")
+        axes.plot(
+            sizes, adaptive, "o-", color="#0072b2", linewidth=2, label="Adaptive (kvtide)", zorder=3
+        )
+        axes.plot(sizes, lru, "s-", color="#d55e00", markersize=4, label="LRU (stock vLLM)")
         axes.set_xscale("log")
         axes.minorticks_off()
         marked = pools[:: -(-len(pools) // _MAX_TICKS)]

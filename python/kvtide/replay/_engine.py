@@ -1,50 +1,200 @@
-"""Runs prompts through the Rust core, one at a time, with the calls that the scheduler makes."""
+"""Serves a trace's requests on the Rust core, with the calls that the scheduler makes.
 
-from kvtide._core.layout import Layout
+It is a discrete-event simulation. A request is prefilled at its start, and its answer's tokens are
+spread evenly from then to its end. Only the decode steps on either side of a block's boundary are
+run, since no other changes the cache.
+
+As in vLLM, a request that does not fit waits in order, and one that cannot grow preempts the latest
+to have started. One that is late catches up at once, so no turn overtakes the answer before it.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import count
+
 from kvtide._core.messages import Prompt, Step
 from kvtide._native import Manager
-from kvtide.replay._geometry import STEP_TOKENS
+from kvtide.replay._geometry import Geometry
 from kvtide.replay._prompts import TracePrompt
 
-_REQUEST = "replayed"
+
+@dataclass(slots=True)
+class _Request:
+    name: str
+    traced: TracePrompt
+    length: int
+    """Its prompt and its output so far."""
+    num_computed: int = 0
+    hit: int | None = None
+    """The hit of its first admission."""
+    next_event: int = -1
+    """The number of its event in the heap. A preemption leaves a stale one there."""
+    is_enqueued: bool = False
 
 
 class Engine:
-    def __init__(self, layout: Layout) -> None:
-        self._core = Manager(layout)
+    def __init__(self, geometry: Geometry, num_blocks: int, policy: str) -> None:
+        self._core = Manager(geometry.layout(num_blocks, policy))
+        self._hash_size, self._step_tokens = geometry.hash_size, geometry.step_tokens
+        # Stock vLLM keeps duplicate blocks.
+        self._skips_dedup = policy == "lru"
+        self._has_states = geometry.has_states
+        self._waiting: deque[_Request] = deque()
+        self._running: dict[str, _Request] = {}
+        self._events: list[tuple[float, int, _Request]] = []
+        self._event_numbers = count()
+        self._now = -math.inf
+        self._is_full = False
 
     @property
     def missed_tokens(self) -> dict[str, int]:
         return self._core.missed_tokens
 
-    def prefill(self, traced: TracePrompt) -> int:
-        """Serves a prompt that fits the pool, and returns how many of its tokens hit."""
-        core, length, hashes = self._core, traced.length, traced.hashes
+    def serve(self, prompts: Sequence[TracePrompt], advance: Callable[[int], None]) -> list[int]:
+        """The tokens that each request hits. They are in order of start, and each fits the pool."""
+        requests = [_Request(str(number), it, it.length) for number, it in enumerate(prompts)]
+        queued = (it for it in requests if it.traced.span.arrival < it.traced.span.start)
+        arrivals = deque(sorted(queued, key=lambda it: it.traced.span.arrival))
+        for request in requests:
+            start = request.traced.span.start
+            while arrivals and (arrival := arrivals[0].traced.span.arrival) <= start:
+                self._run_until(arrival)
+                self._enqueue(arrivals.popleft())
+            self._run_until(start)
+            self._waiting.append(request)
+            self._run_until(start)
+            if self._waiting:
+                self._enqueue(request)
+            advance(1)
+        self._run_until(math.inf)
+        return [it.hit or 0 for it in requests]
+
+    def _run_until(self, end: float) -> None:
+        events = self._events
+        while True:
+            if self._waiting and not self._is_full and not (events and events[0][0] <= self._now):
+                self._start(self._waiting[0])
+            elif events and events[0][0] <= end:
+                time, number, request = heappop(events)
+                self._now = max(self._now, time)
+                if number == request.next_event:
+                    self._decode(request)
+            else:
+                break
+        self._now = end
+
+    def _enqueue(self, request: _Request) -> None:
+        if request.hit is None and not request.is_enqueued:
+            request.is_enqueued = True
+            self._protect_hit(request)
+
+    def _protect_hit(self, request: _Request) -> None:
+        hashes = request.traced.hashes[: request.length // self._hash_size]
+        self._core.enqueue(request.name, hashes, request.length, 0)
+
+    def _start(self, request: _Request) -> None:
+        """Admits and prefills the head of the queue, if it fits."""
+        core, name, hashes, length = self._core, request.name, request.traced.hashes, request.length
         core.begin_step()
         hit = core.lookup(hashes, length - 1, length)
-        prompt = Prompt(length, hit.junction)
+        prompt = Prompt(request.traced.length, hit.junction)
 
-        def step_from(start: int) -> Step:
-            end = min(start + STEP_TOKENS, length)
+        def chunk_from(start: int) -> Step:
+            end = min(start + self._step_tokens, length)
             end = start + core.split((start, end, end, start, length), prompt, length)
+            if end == start:
+                raise ValueError(
+                    f"steps of {self._step_tokens} tokens are too short for this model"
+                )
             return start, end, end, start, length
 
-        step = step_from(hit.num_tokens)
+        step = chunk_from(hit.num_tokens)
         granted = core.allocate(
-            _REQUEST, hashes, step, prompt, num_reused=hit.num_tokens, must_fit=True
+            name,
+            hashes,
+            step,
+            prompt,
+            num_reused=hit.num_tokens,
+            must_fit=True,
+            skips_dedup=self._skips_dedup,
+            is_uncounted=request.hit is not None,
         )
-        assert granted is not None, "a request that is alone and fits is never refused"
-        core.publish(_REQUEST, hashes, step[1])
-        self._ack_step(continued=set())
-        while step[1] < length:
+        if granted is None:
+            self._wait_for_room()
+            return
+        self._running[name] = self._waiting.popleft()
+        request.hit = hit.num_tokens if request.hit is None else request.hit
+        request.num_computed = step[1]
+        core.publish(name, hashes, step[1])
+        self._end_step(request)
+        while request.num_computed < length:
             core.begin_step()
-            granted = core.advance(_REQUEST, hashes, step := step_from(step[1]))
-            assert granted is not None, "a request that is alone and fits is never preempted"
-            self._ack_step(continued={_REQUEST})
-        core.finish_free(core.defer_free(_REQUEST, length, is_complete=True))
-        return hit.num_tokens
+            if not self._advance(request, chunk_from(request.num_computed)):
+                return
+        self._schedule(request)
 
-    def _ack_step(self, continued: set[str]) -> None:
-        if (step_id := self._core.step_to_ack) is not None:
-            self._core.remap_in_step(continued)
-            self._core.ack(step_id)
+    def _next_boundary(self, request: _Request) -> int:
+        boundary = request.num_computed + -request.num_computed % self._hash_size
+        return min(boundary, request.traced.final_length)
+
+    def _schedule(self, request: _Request) -> None:
+        """Has the request go on when its answer reaches its next boundary, or its end."""
+        traced, (_, start, time) = request.traced, request.traced.span
+        if (num_left := traced.final_length - self._next_boundary(request)) > 0:
+            time -= (time - start) * num_left / traced.num_decoded
+        request.length = min(request.num_computed + 1, traced.final_length)
+        request.next_event = next(self._event_numbers)
+        heappush(self._events, (time, request.next_event, request))
+
+    def _decode(self, request: _Request) -> None:
+        """Computes the last token before the request's next boundary, and the first after it."""
+        boundary, final = self._next_boundary(request), request.traced.final_length
+        for at in range(max(boundary - 1, request.num_computed), min(boundary + 1, final)):
+            request.num_computed, request.length = at, at + 1
+            self._core.begin_step()
+            if not self._advance(request, (at, at + 1, at + 1, at, at + 1)):
+                return
+        if boundary < final:
+            self._schedule(request)
+        else:
+            self._free(request, is_complete=True)
+            self._is_full = False
+
+    def _advance(self, request: _Request, step: Step) -> bool:
+        """Runs a step of a running request, unless the request has to be preempted."""
+        while self._core.advance(request.name, request.traced.hashes, step) is None:
+            victim = next(reversed(self._running.values()))
+            self._protect_hit(victim)
+            self._free(victim, is_complete=False)
+            self._waiting.appendleft(victim)
+            self._wait_for_room()
+            if victim is request:
+                return False
+        request.num_computed = step[1]
+        self._end_step(request)
+        return True
+
+    def _wait_for_room(self) -> None:
+        if not self._running:
+            raise ValueError("a request does not fit a pool that its layout says is large enough")
+        self._is_full = True
+
+    def _free(self, request: _Request, is_complete: bool) -> None:
+        core = self._core
+        core.finish_free(core.defer_free(request.name, request.num_computed, is_complete))
+        del self._running[request.name]
+        request.next_event = -1
+
+    def _end_step(self, request: _Request) -> None:
+        """Answers for the worker: its copies, checkpoints and remaps are done."""
+        core = self._core
+        if self._has_states:
+            for taken in (core.take_copies(), core.take_checkpoints()):
+                if taken is not None:
+                    core.finish_free(taken[1])
+        if (step_id := core.step_to_ack) is not None:
+            core.remap_in_step({request.name})
+            core.ack(step_id)

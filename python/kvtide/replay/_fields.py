@@ -1,13 +1,14 @@
 """Values in a user's JSON, however they are spelt."""
 
-import math
 import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 # Past this number, neighbouring integers round to the same float.
 _MAX_EXACT_FLOAT = 2**53
+_MAX_TIMESTAMP = 1e300
 
 
 def whole_number(name: str, value: object, least: int, most: int) -> int:
@@ -31,21 +32,49 @@ def identifier(name: str, value: object) -> str:
     raise ValueError(f"{name} must hold whole numbers or strings, got {show(value)}")
 
 
+def spellings(ids: object) -> list[bytes]:
+    """The ids under `hash_ids`, each in its one spelling."""
+    if not isinstance(ids, list):
+        raise ValueError(f"hash_ids must be a list of ids, got {show(ids)}")
+    return [
+        b"%d" % it if type(it) is int else identifier("hash_ids", it).encode(errors="surrogatepass")
+        for it in ids
+    ]
+
+
+def objects(name: str, value: object) -> list[dict[str, Any]]:
+    if not isinstance(value, list):
+        raise ValueError(f"{name} must be a list, got {show(value)}")
+    for item in value:
+        if not isinstance(item, dict):
+            raise ValueError(f"{name} must hold objects, got {show(item)}")
+    return value
+
+
+def duration(name: str, value: object) -> float:
+    """A length of time. Reads 7, 7.0 and "7" alike."""
+    if isinstance(value, int | float | str) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            if 0 <= (number := float(value)) < _MAX_EXACT_FLOAT:
+                return number
+    raise ValueError(f"{name} must be a number, and not negative, got {show(value)}")
+
+
 def timestamp(value: object) -> float:
-    """A number in any unit, or an ISO 8601 time as seconds. Nanoseconds keep every digit."""
-    if type(value) is int:
+    """A number in any unit, or an ISO 8601 time in milliseconds. Nanoseconds keep every digit."""
+    if type(value) is int and abs(value) < _MAX_TIMESTAMP:
         return value
     if isinstance(value, str | float):
-        for read in (int, float, _seconds) if isinstance(value, str) else (float,):
+        for read in (int, float, _milliseconds) if isinstance(value, str) else (float,):
             with suppress(ValueError, OverflowError):
-                if math.isfinite(number := read(value)):  # type: ignore[arg-type]
+                if abs(number := read(value)) < _MAX_TIMESTAMP:  # type: ignore[arg-type]
                     return number
     raise ValueError(f"timestamp must be a number or an ISO 8601 time, got {show(value)}")
 
 
-def _seconds(text: str) -> float:
+def _milliseconds(text: str) -> float:
     time = datetime.fromisoformat(text.strip())
-    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    return 1000 * time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
 
 def first_key(fields: Mapping[str, object], *keys: str) -> str | None:
@@ -56,3 +85,8 @@ def first_key(fields: Mapping[str, object], *keys: str) -> str | None:
 def show(value: object) -> str:
     """A value's text for an error message. It is short, and safe in a terminal."""
     return "nothing" if value is None else reprlib.repr(value)
+
+
+def first_line(error: Exception) -> str:
+    """A library's error for a message of ours. It may quote a user's text."""
+    return repr(str(error).strip().partition("\n")[0][:200])

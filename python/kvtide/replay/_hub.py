@@ -2,13 +2,17 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
+from kvtide.replay._fields import first_line
 from kvtide.replay._model import Model
 
 MAX_CONFIG_BYTES = 1 << 24
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+# Older checkpoints of ModelOpt declare their quantization here, and not in config.json.
+_QUANTIZATION_FILE = "hf_quant_config.json"
 
 
 def load_model(name: str) -> Model:
@@ -18,21 +22,31 @@ def load_model(name: str) -> Model:
         path /= "config.json"
     elif not path.exists() and _HUB_NAME.fullmatch(name) and path.suffix.lower() != ".json":
         path = _download(name)
+    beside = path.with_name(path.name.removesuffix("config.json") + _QUANTIZATION_FILE)
+    quantization = _decode(_read(beside), str(beside)) if beside.is_file() else None
+    return parse_model(_read(path), name, quantization)
+
+
+def parse_model(data: bytes, name: str, quantization: object = None) -> Model:
+    config = _decode(data, name)
+    try:
+        return Model.from_config(config, quantization)
+    except ValueError as error:
+        raise ValueError(f"{name!r}: {error}. Without --model, pools are in tokens") from None
+
+
+def _read(path: Path) -> bytes:
     with path.open("rb") as file:
-        return parse_model(file.read(MAX_CONFIG_BYTES + 1), name)
+        return file.read(MAX_CONFIG_BYTES + 1)
 
 
-def parse_model(data: bytes, name: str) -> Model:
+def _decode(data: bytes, name: str) -> object:
     if len(data) > MAX_CONFIG_BYTES:
         raise ValueError(f"{name!r} is over {MAX_CONFIG_BYTES:,} bytes, so it is no config.json")
     try:
-        config = json.loads(data.decode(json.detect_encoding(data), "replace"))
+        return json.loads(data.decode(json.detect_encoding(data), "replace"))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{name!r} is not valid JSON: {error}") from None
-    try:
-        return Model.from_config(config)
-    except ValueError as error:
-        raise ValueError(f"{name!r}: {error}. Without --model, pools are in tokens") from None
 
 
 def _download(name: str) -> Path:
@@ -43,13 +57,15 @@ def _download(name: str) -> Path:
             f"there is no file {name!r}. To look for it on the Hugging Face Hub, run "
             "`pip install huggingface_hub`, or else give the path of a config.json"
         ) from None
+    from huggingface_hub.errors import EntryNotFoundError
+
     try:
-        return Path(hf_hub_download(name, "config.json"))
-    except (
-        Exception
-    ) as error:  # The hub client's HTTP library, and so its errors, differ between versions.
-        cause = str(error).strip().partition("\n")[0]
+        path = Path(hf_hub_download(name, "config.json"))
+        with suppress(EntryNotFoundError):
+            hf_hub_download(name, _QUANTIZATION_FILE)
+    except Exception as error:  # The hub client's errors differ between its versions.
         raise ValueError(
-            f"{name!r} is not a file, and the hub gave no config.json for it ({cause!r}). "
-            "A gated model needs `hf auth login`"
+            f"{name!r} is not a file, and the hub gave no config.json for it "
+            f"({first_line(error)}). A gated model needs `hf auth login`"
         ) from None
+    return path

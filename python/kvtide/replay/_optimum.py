@@ -13,18 +13,20 @@ from kvtide.replay._prompts import TracePrompt
 
 
 class Optimum:
-    def __init__(self, prompts: Sequence[TracePrompt], block_size: int) -> None:
+    def __init__(self, prompts: Sequence[TracePrompt], block_size: int, hash_size: int) -> None:
+        stride = block_size // hash_size
         self._block_size = block_size
         # For each request: which requests next hit its blocks, and how many of them.
         self._heirs: list[list[tuple[int, int]]] = []
         next_hit: dict[bytes, int | None] = {}
         for number, prompt in reversed(list(enumerate(prompts))):
-            runs = groupby(map(next_hit.get, prompt.hashes))
+            blocks = prompt.hashes[stride - 1 :: stride]
+            runs = groupby(map(next_hit.get, blocks))
             self._heirs.append([(heir, len(list(run))) for heir, run in runs if heir is not None])
-            next_hit.update(dict.fromkeys(prompt.hashes, number))
-            # The last token is always computed, and so the block that ends with it is made anew.
-            if prompt.length % block_size == 0:
-                next_hit[prompt.hashes[-1]] = None
+            # A prompt's last token and its answer are always computed, so their blocks are new.
+            num_reusable = (prompt.length - 1) // block_size
+            next_hit.update(dict.fromkeys(blocks[:num_reusable], number))
+            next_hit.update(dict.fromkeys(blocks[num_reusable:]))
         self._heirs.reverse()
 
     @property

@@ -16,6 +16,7 @@ MIN_POOL_BLOCKS, MAX_POOL_BLOCKS = 2, 1 << 26
 _NUM_USUAL_POOLS = 8
 # A real policy needs several times the memory in which the optimum gets every hit.
 _DOUBLINGS_PAST_THE_OPTIMUM = 3
+_SCALES = (0.25, 0.5, 1, 2, 4, 8)
 _SEPARATOR = re.compile(r"[,;]|\s(?=[\d.])")
 
 
@@ -31,10 +32,20 @@ def parse_pools(text: str, geometry: Geometry) -> list[PoolSize]:
     """Reads a list like `500k,1M,24GiB`."""
     if re.search(r"\d[,\s]0\d\d", text):
         raise ValueError(f"commas and spaces part the sizes in {text!r}: write 1M for 1,000,000")
-    sizes = [size.strip() for size in _SEPARATOR.split(text) if size.strip()]
-    if not 1 <= len(sizes) <= MAX_POOLS:
+    if not 1 <= len(sizes := _split(text)) <= MAX_POOLS:
         raise ValueError(f"give from 1 to {MAX_POOLS} sizes, like 500k,1M,2M")
     return sorted({_parse(size, geometry) for size in sizes})
+
+
+def units_understood(text: str) -> list[str]:
+    """What the sizes with a bare letter were taken for. Elsewhere in kvtide, `48M` is bytes."""
+    sizes = ((size, parse_tokens(size)) for size in _split(text) if size[-1] in "kKmM")
+    read = [f"{size} is {num_tokens:,} tokens" for size, num_tokens in sizes]
+    return [f"In --sizes, {', '.join(read)}. For bytes, write MiB or GiB."] if read else []
+
+
+def _split(text: str) -> list[str]:
+    return [size.strip() for size in _SEPARATOR.split(text) if size.strip()]
 
 
 def usual_pools(prompts: Sequence[TracePrompt], geometry: Geometry) -> list[PoolSize]:
@@ -45,8 +56,8 @@ def usual_pools(prompts: Sequence[TracePrompt], geometry: Geometry) -> list[Pool
     else:
         sizes = [_of_bytes(1 << bit, geometry.block_bytes, geometry) for bit in range(128)]
     sizes = [size for size in sizes if size.blocks <= MAX_POOL_BLOCKS]
-    longest = geometry.blocks_held(max(prompt.length for prompt in prompts))
-    optimum = Optimum(prompts, geometry.block_size)
+    longest = geometry.blocks_held(max(prompt.final_length for prompt in prompts))
+    optimum = Optimum(prompts, geometry.block_size, geometry.hash_size)
     chosen, num_ample = [], 0
     for size in [size for size in sizes if size.blocks > longest] or sizes[-1:]:
         chosen.append(size)
@@ -57,18 +68,31 @@ def usual_pools(prompts: Sequence[TracePrompt], geometry: Geometry) -> list[Pool
     return chosen[-_NUM_USUAL_POOLS:]
 
 
+def pools_around(prompts: Sequence[TracePrompt], geometry: Geometry) -> list[PoolSize]:
+    """The default sizes for a recording: the engine's own, with smaller and larger ones."""
+    own = geometry.template.num_blocks
+    longest = geometry.blocks_held(max(prompt.final_length for prompt in prompts))
+    scaled = {int(own * scale) for scale in _SCALES}
+    return [
+        PoolSize(it, geometry.tokens_in(it), geometry.block_bytes and geometry.block_bytes * it)
+        for it in sorted(scaled)
+        if (longest < it or it == own) and it <= MAX_POOL_BLOCKS
+    ]
+
+
 def _parse(text: str, geometry: Geometry) -> PoolSize:
     if (num_tokens := parse_tokens(text)) is not None:
-        size = _of_tokens(num_tokens, geometry)
+        size, understood = _of_tokens(num_tokens, geometry), f"{num_tokens:,} tokens"
     else:
         num_bytes = _parse_bytes(text)
+        understood = f"{num_bytes:,} bytes"
         if geometry.block_bytes is None:
             raise ValueError(f"{text!r} is in bytes, which needs --model. Or give tokens, like 1M")
         size = _of_bytes(num_bytes, geometry.block_bytes, geometry)
     if not MIN_POOL_BLOCKS <= size.blocks <= MAX_POOL_BLOCKS:
         raise ValueError(
-            f"{text!r} is {size.blocks:,} blocks of {geometry.block_size} tokens, and a pool has "
-            f"from {MIN_POOL_BLOCKS} to {MAX_POOL_BLOCKS:,}"
+            f"{text!r} is {size.blocks:,} blocks of {geometry.block_size} tokens, as it means "
+            f"{understood}, and a pool has from {MIN_POOL_BLOCKS} to {MAX_POOL_BLOCKS:,}"
         )
     return size
 

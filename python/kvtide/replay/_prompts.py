@@ -3,27 +3,35 @@
 from typing import NamedTuple
 
 from kvtide.replay._geometry import Geometry
-from kvtide.replay._trace import MAX_BLOCKS, Request, Trace, digest
+from kvtide.replay._requests import MAX_BLOCKS, Request, Span, Trace, digest
 
 
 class TracePrompt(NamedTuple):
     length: int
     hashes: list[bytes]
-    """The hash of each full block."""
+    """The hashes of the prompt and its answer, as far as they are computed."""
     num_cut: int = 0
-    """The number of tokens after `length`, which are not replayed."""
+    """The number of the prompt's tokens after `length`, which are not replayed."""
+    num_decoded: int = 0
+    """The number of the answer's tokens that are computed, which is all but its last."""
+    span: Span = Span()
+
+    @property
+    def final_length(self) -> int:
+        return self.length + self.num_decoded
 
 
 def hash_prompts(trace: Trace, geometry: Geometry) -> list[TracePrompt]:
-    unit, block_size = trace.tokens_per_id, geometry.block_size
-    if (num_blocks := trace.num_tokens // block_size) > MAX_BLOCKS:
+    unit, size = trace.tokens_per_id, geometry.hash_size
+    num_blocks = sum((it.num_tokens + it.num_output_tokens) // size for it in trace.requests)
+    if num_blocks > MAX_BLOCKS:
         raise ValueError(
-            f"the trace has {num_blocks:,} blocks of {block_size} tokens, and the limit is "
+            f"the trace has {num_blocks:,} blocks of {size} tokens, and the limit is "
             f"{MAX_BLOCKS:,}. Choose a larger --block-size, or replay a part of it"
         )
     # A state or a window is kept at a prompt's last boundary. If that lay inside a partly filled
     # id, no next turn would ever match it, though in the real traffic one did.
-    cuts_tails = not geometry.is_dense and block_size % unit != 0
+    cuts_tails = not geometry.is_dense and geometry.block_size % unit != 0
     inside: dict[bytes, bytes] = {}
 
     def hash_at(request: Request, end: int) -> bytes:
@@ -35,14 +43,17 @@ def hash_prompts(trace: Trace, geometry: Geometry) -> list[TracePrompt]:
         return inside.setdefault(found, found)
 
     prompts = []
-    for request in trace.requests:
-        length = request.num_tokens
-        if cuts_tails:
-            length = min(length, length // unit * unit + 1)
-        if block_size % unit == 0:
-            stride = block_size // unit
-            hashes = request.prefixes[stride - 1 : length // unit : stride]
+    for number, (request, num_known, span) in enumerate(trace.rows):
+        length, num_decoded = request.num_tokens, max(request.num_output_tokens - 1, 0)
+        if cuts_tails and num_known == length:
+            length = num_known = min(length, length // unit * unit + 1)
+        num_known = min(num_known, length + num_decoded)
+        if size % unit == 0:
+            hashes = request.prefixes[size // unit - 1 : num_known // unit : size // unit]
         else:
-            hashes = [hash_at(request, end) for end in range(block_size, length + 1, block_size)]
-        prompts.append(TracePrompt(length, hashes, request.num_tokens - length))
+            hashes = [hash_at(request, end) for end in range(size, num_known + 1, size)]
+        # An answer that the trace does not have takes its room, and is never hit.
+        unknown = range(len(hashes), (length + num_decoded) // size)
+        hashes += [digest(b"block %d of answer %d" % (it, number)) for it in unknown]
+        prompts.append(TracePrompt(length, hashes, request.num_tokens - length, num_decoded, span))
     return prompts

@@ -8,19 +8,34 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
-MAX_ROW_CHARACTERS = 1 << 24
+from kvtide.replay._fields import show
+
+MAX_ROW_CHARACTERS = 1 << 26
 MAX_CHARACTERS = 1 << 30
 
 # Files that were joined with `cat` have byte-order marks between their rows.
 _GAP = re.compile("[ \t\n,\ufeff]*")
 # An array of numbers is a row, so it does not count.
 _ARRAY_OF_ROWS = re.compile(r"\[[ \t\n]*[\[\]{]")
+_HEAD_CHARACTERS = 2000
 _DECODER = json.JSONDecoder()
 
 
 class RowError(ValueError):
     def __init__(self, line: int, cause: object) -> None:
-        super().__init__(f"line {line}: {cause}")
+        super().__init__(cause)
+        self.line = line
+
+
+class CutShortError(RowError):
+    """The file ends inside a row, as it does if its writer was killed."""
+
+
+class NotJsonError(ValueError):
+    def __init__(self, start: str) -> None:
+        super().__init__(f"it is not JSON or JSON Lines, since it starts with {show(start)}")
+        self.start = start
+        """The file's first lines, which may be the head of a table."""
 
 
 def read_rows(file: io.BufferedReader) -> Iterator[tuple[int, object]]:
@@ -41,7 +56,7 @@ def _text(file: io.BufferedReader) -> IO[str]:
 
 def _values(stream: IO[str]) -> Iterator[tuple[int, object]]:
     text, position, line, num_read = "", 0, 1, 0
-    has_more, array_line = True, None
+    has_more, has_started, array_line = True, False, None
     while True:
         # With a longest row at hand, a row that does not parse is at fault, not cut off by us.
         if has_more and len(text) - position <= MAX_ROW_CHARACTERS:
@@ -54,12 +69,15 @@ def _values(stream: IO[str]) -> Iterator[tuple[int, object]]:
             break
         if (gap := _GAP.match(text, position)) and gap.end() > position:
             end = gap.end()
+        elif not has_started and text[position] not in "[{":
+            raise NotJsonError(text[position : position + _HEAD_CHARACTERS])
         elif array_line is None and _ARRAY_OF_ROWS.match(text, position):
-            array_line, end = line, position + 1
+            has_started, array_line, end = True, line, position + 1
         elif array_line is not None and text[position] == "]":
             array_line, end = None, position + 1
         else:
             value, end = _decode(text, position, line)
+            has_started = True
             yield line, value
         line += text.count("\n", position, end)
         position = end
@@ -75,7 +93,8 @@ def _decode(text: str, start: int, line: int) -> tuple[object, int]:
         if end - start <= MAX_ROW_CHARACTERS:
             place = f"line {line + text.count(chr(10), start, error.pos)}, column {error.colno}"
             cause = error.msg.removesuffix(" at")
-            raise RowError(line, f"this row is not valid JSON ({cause} at {place})") from None
+            kind = CutShortError if text.find("\n", start) < 0 else RowError
+            raise kind(line, f"this row is not valid JSON ({cause} at {place})") from None
     except (RecursionError, ValueError):
         raise RowError(line, "this row is nested too deeply, or has too long a number") from None
     if end - start > MAX_ROW_CHARACTERS:

@@ -51,14 +51,15 @@ def sweep(
     advance: Callable[[int], None],
 ) -> Sweep:
     """Replays a trace under each policy in each pool. `advance` counts the requests replayed."""
-    total, whole = _num_tokens(prompts), Optimum(prompts, geometry.block_size)
-    needs = [geometry.blocks_held(prompt.length) for prompt in prompts]
+    units = geometry.block_size, geometry.hash_size
+    total, whole = _num_tokens(prompts), Optimum(prompts, *units)
+    needs = [geometry.blocks_held(prompt.final_length) for prompt in prompts]
 
     def try_pool(size: PoolSize) -> Pool:
         num_usable = size.blocks - 1  # The optimum can use every block but the null block.
         served = [it for it, need in zip(prompts, needs, strict=True) if need <= num_usable]
         num_refused = len(prompts) - len(served)
-        optimum = Optimum(served, geometry.block_size) if num_refused else whole
+        optimum = Optimum(served, *units) if num_refused else whole
 
         def try_policy(policy: str) -> Outcome:
             advance(num_refused)
@@ -77,8 +78,8 @@ def sweep(
 
         lru, adaptive = map(try_policy, POLICIES)
         best = None
-        if geometry.num_full_groups:
-            best = optimum.hit_tokens(num_usable // geometry.num_full_groups) / total
+        if geometry.has_full_attention:
+            best = optimum.hit_tokens(geometry.tokens_in(num_usable) // geometry.block_size) / total
         return Pool(size.tokens, size.bytes, size.blocks, num_refused, lru, adaptive, best)
 
     return Sweep(
@@ -101,12 +102,10 @@ def _run(
 ) -> tuple[int, dict[str, int]]:
     """The tokens that hit, and the core's count of the others."""
     # Blocks that the trace could never fill would only cost this process memory.
-    fillable = 1 + len(geometry.groups) * sum(len(it.hashes) + _SPARE_BLOCKS for it in prompts)
-    engine, num_hit = Engine(geometry.layout(min(num_blocks, fillable), policy)), 0
-    for prompt in prompts:
-        num_hit += engine.prefill(prompt)
-        advance(1)
-    return num_hit, engine.missed_tokens
+    spare = len(geometry.groups) * _SPARE_BLOCKS + geometry.blocks_held(0)
+    fillable = 1 + sum(len(geometry.groups) * len(it.hashes) + spare for it in prompts)
+    engine = Engine(geometry, min(num_blocks, fillable), policy)
+    return sum(engine.serve(prompts, advance)), engine.missed_tokens
 
 
 def _num_tokens(prompts: Sequence[TracePrompt]) -> int:

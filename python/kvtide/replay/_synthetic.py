@@ -4,7 +4,8 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvtide.replay._trace import TOKENS_PER_ID, Prefixes, Request, Trace
+from kvtide.replay._requests import TOKENS_PER_ID, Prefixes, Request, Row, Trace
+from kvtide.replay._timing import in_order
 
 _SESSIONS_PER_SECOND = 2
 _MAX_CONTEXT_TOKENS = 128_000
@@ -28,7 +29,7 @@ _KINDS = {
 }
 
 
-def synthetic_trace(num_requests: int = 5000) -> Trace:
+def synthetic_trace(num_requests: int = 5000, concurrency: int | None = None) -> Trace:
     """Chats, coding agents and questions about long documents, interleaved. Always the same."""
     rng, prefixes, start = random.Random(0), Prefixes(), 0.0
     timed: list[tuple[float, Request]] = []
@@ -37,7 +38,9 @@ def synthetic_trace(num_requests: int = 5000) -> Trace:
         start += rng.expovariate(_SESSIONS_PER_SECOND)
         timed += _session(rng, prefixes, session, start)
     timed.sort(key=lambda pair: pair[0])
-    return Trace([request for _, request in timed[:num_requests]], TOKENS_PER_ID)
+    untimed = [Row(request, request.num_tokens) for _, request in timed[:num_requests]]
+    rows, timing = in_order(untimed, TOKENS_PER_ID, concurrency)
+    return Trace(rows, TOKENS_PER_ID, [timing])
 
 
 def _session(

@@ -1,200 +1,163 @@
-"""A trace: requests in time order, each with digests that name its prompt's prefixes."""
+"""Loading a trace from a file or a folder, in whichever format its rows turn out to be."""
 
-from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from hashlib import blake2b
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from io import BufferedReader
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from kvtide.replay._fields import first_key, identifier, show, timestamp, whole_number
-from kvtide.replay._rows import MAX_CHARACTERS, RowError, read_rows
+from kvtide.replay._fields import first_key, identifier, show
+from kvtide.replay._mooncake import MooncakeReader
+from kvtide.replay._reader import Fields, Place, Reader, Settings
+from kvtide.replay._recording import HEADER_KEY, RecordingReader
+from kvtide.replay._requests import TOKEN_BLOCK_SIZE, TOKENS_PER_ID, Request, Trace, digest
+from kvtide.replay._rows import MAX_CHARACTERS, CutShortError, NotJsonError, RowError, read_rows
+from kvtide.replay._tester import TesterReader
+from kvtide.replay._tokens import TOKEN_KEYS, RequestReader, ShareGptReader
 
-TOKENS_PER_ID = 512
-TOKEN_BLOCK_SIZE = 16
-MAX_REQUESTS = 1_000_000
-MAX_BLOCKS = 20_000_000
-MAX_PROMPT_TOKENS = 1 << 24
+__all__ = ["TOKENS_PER_ID", "Loader", "Request", "digest", "load_trace"]
 
-_TOKEN_KEYS = ("prompt_token_ids", "token_ids", "input_ids", "tokens", "prompt")
-_EXPECTED = "expected an object with input_length and hash_ids, or with prompt_token_ids"
-
-
-class Request(NamedTuple):
-    num_tokens: int
-    num_output_tokens: int
-    prefixes: list[bytes]
-    """A digest for each id, of that id and all before it. The last may cover fewer tokens."""
-
-
-@dataclass(frozen=True)
-class Trace:
-    requests: list[Request]
-    tokens_per_id: int
-
-    @property
-    def num_tokens(self) -> int:
-        return sum(request.num_tokens for request in self.requests)
-
-
-def digest(data: bytes) -> bytes:
-    return blake2b(data, digest_size=16).digest()
-
-
-class Prefixes:
-    """Chains ids into digests, and keeps one object for all the requests that share a prefix."""
-
-    def __init__(self) -> None:
-        self._known: dict[bytes, bytes] = {}
-
-    def of(self, ids: Iterable[bytes]) -> list[bytes]:
-        chain, parent = [], bytes(16)
-        for part in ids:
-            parent = digest(parent + part)
-            chain.append(self._known.setdefault(parent, parent))
-        return chain
-
-
-class _Row(NamedTuple):
-    line: int
-    time: float | None
-    has_tokens: bool
-    request: Request
+# A row belongs to the first of these readers for which it has a key.
+_READERS: dict[type[Reader], tuple[str, ...]] = {
+    RecordingReader: (HEADER_KEY, "hit_length"),
+    MooncakeReader: ("hash_ids",),
+    RequestReader: (*TOKEN_KEYS, "messages"),
+    ShareGptReader: ("conversations",),
+    TesterReader: ("requests",),
+}
+# Logs and batch files wrap a request and its response in these. Each may hold the next.
+_WRAPPERS = ("request", "body", "extra_body", "response", "body", "usage")
+_TRACE_NAME = re.compile(r"[^.].*\.(json|jsonl|ndjson)(\.gz)?", re.IGNORECASE | re.DOTALL)
+_LENGTH_NAME = re.compile(r"(context|input|prompt|request)[ _]?(tokens|len)", re.IGNORECASE)
+_CONTENT_NAME = re.compile(r"hash_ids|token_ids|input_ids|messages|\bprompt\b", re.IGNORECASE)
+_EXPECTED = (
+    "expected an object with input_length and hash_ids, or with prompt_token_ids, prompt, "
+    "messages, conversations or requests"
+)
+_LENGTHS_ONLY = (
+    "it has lengths only, which do not say what prompts share, so no hit rate follows from it. "
+    """A server writes a trace with --kv-cache-backend-config '{"record": "trace.jsonl"}'"""
+)
 
 
 def load_trace(
     path: Path,
     tokens_per_id: int = TOKENS_PER_ID,
     token_block_size: int = TOKEN_BLOCK_SIZE,
+    tokenizer: str | None = None,
+    concurrency: int | None = None,
     advance: Callable[[int], None] = lambda _: None,
 ) -> Trace:
-    """Reads Mooncake's format, or token ids, which get an id for each `token_block_size`."""
+    """Reads a file, or the JSON files of a folder in the order of their names."""
+    loader = Loader(Settings(tokens_per_id, token_block_size, tokenizer, concurrency), advance)
     try:
-        if (size := path.stat().st_size) > MAX_CHARACTERS:
-            raise ValueError(f"it has {size:,} bytes, and the limit is {MAX_CHARACTERS:,}")
-        with path.open("rb") as file:
-            return read_trace(file, tokens_per_id, token_block_size, advance)
-    except RowError as error:
-        raise ValueError(f"{str(path)!r}, {error}") from None
-    except (ValueError, OSError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise ValueError(f"cannot read {str(path)!r}: {cause}") from None
+        for file in _files(path):
+            with file.open("rb") as opened:
+                loader.read(opened, str(file))
+    except OSError as error:
+        raise ValueError(f"cannot read {error.filename or str(path)!r}: {error.strerror}") from None
+    return loader.finish(str(path))
 
 
-def read_trace(
-    file: BufferedReader, tokens_per_id: int, token_block_size: int, advance: Callable[[int], None]
-) -> Trace:
-    rows = []
-    for row in _parse(file, token_block_size):
-        rows.append(row)
-        advance(1)
-    if not rows:
-        raise ValueError("it holds no requests")
-    has_tokens = rows[0].has_tokens
-    if not has_tokens:
-        _fit_ids(rows, tokens_per_id)
-    rows.sort(key=lambda row: row.time or 0)
-    return Trace([row.request for row in rows], token_block_size if has_tokens else tokens_per_id)
+def _files(path: Path) -> list[Path]:
+    files = [path]
+    if path.is_dir():
+        files = sorted(it for it in path.iterdir() if _TRACE_NAME.fullmatch(it.name))
+        if not files:
+            raise ValueError(
+                f"the folder {str(path)!r} has no .json or .jsonl files, gzipped or not"
+            )
+    for file in files:
+        if (size := file.stat().st_size) > MAX_CHARACTERS:
+            raise ValueError(
+                f"cannot read {str(file)!r}: it has {size:,} bytes, and the limit is "
+                f"{MAX_CHARACTERS:,}"
+            )
+    return files
 
 
-def _parse(file: BufferedReader, block_size: int) -> Iterator[_Row]:
-    prefixes, first, num_ids = Prefixes(), None, 0
-    for number, (line, value) in enumerate(read_rows(file), 1):
+class Loader:
+    """Hands the rows of some files to the reader that the first row calls for."""
+
+    def __init__(self, settings: Settings, advance: Callable[[int], None]) -> None:
+        self._settings, self._advance = settings, advance
+        self._first: tuple[Reader, Place] | None = None
+        self._num_files = self._num_cut_short = 0
+        self._models: set[str] = set()
+
+    def read(self, file: BufferedReader, name: str) -> None:
+        self._num_files += 1
+        for place, value in self._values(file, name):
+            try:
+                self._read_row(_fields(value), place)
+            except ValueError as error:
+                raise place.error(error) from None
+
+    def _values(self, file: BufferedReader, name: str) -> Iterator[tuple[Place, object]]:
         try:
-            row = _parse_row(line, value, block_size, prefixes)
-            _require_alike(row, first := first or row)
+            for line, value in read_rows(file):
+                yield Place(name, line), value
+        except RowError as error:
+            is_recording = self._first and isinstance(self._first[0], RecordingReader)
+            if not (is_recording and isinstance(error, CutShortError)):
+                raise Place(name, error.line).error(error) from None
+            self._num_cut_short += 1
+        except NotJsonError as error:
+            cause = _LENGTHS_ONLY if _has_lengths_only(error.start) else error
+            raise ValueError(f"cannot replay {name!r}: {cause}") from None
         except ValueError as error:
-            raise RowError(line, error) from None
-        num_ids += len(row.request.prefixes)
-        if number > MAX_REQUESTS or num_ids > MAX_BLOCKS:
-            limits = f"{MAX_REQUESTS:,} requests and {MAX_BLOCKS:,} ids or blocks"
-            raise RowError(line, f"the limits are {limits}. Replay the part before this line")
-        yield row
+            raise ValueError(f"cannot read {name!r}: {error}") from None
+
+    def _read_row(self, fields: Fields, place: Place) -> None:
+        kind = next((it for it, keys in _READERS.items() if first_key(fields, *keys)), None)
+        if kind is None:
+            given = [key for key, value in fields.items() if value is not None]
+            if _has_lengths_only(" ".join(given)) and self._first is None:
+                raise ValueError(_LENGTHS_ONLY)
+            raise ValueError(f"{_EXPECTED}, got the keys {show(given)}")
+        reader, first = self._first = self._first or (kind(self._settings), place)
+        if not isinstance(reader, kind):
+            raise ValueError(
+                f"this row has {kind.contents}, and {first.seen_from(place)} has {reader.contents}"
+            )
+        num_before = len(reader.rows)
+        reader.read(fields, place)
+        self._advance(len(reader.rows) - num_before)
+        if fields.get("model") and kind in (MooncakeReader, RequestReader):
+            self._models.add(identifier("model", fields["model"]))
+
+    def finish(self, name: str) -> Trace:
+        if self._first is None or not self._first[0].rows:
+            raise ValueError(f"cannot read {name!r}: it holds no requests")
+        trace = self._first[0].finish()
+        return replace(trace, assumptions=[*trace.assumptions, *self._assumptions()])
+
+    def _assumptions(self) -> Iterator[str]:
+        if self._num_files > 1:
+            yield f"All {self._num_files:,} files are the traffic of one engine."
+        if len(self._models) > 1:
+            yield f"The {len(self._models):,} models share one pool, and no prefix."
+        if self._num_cut_short:
+            yield "The recording was cut short, so its last row is left out."
 
 
-def _parse_row(line: int, value: object, block_size: int, prefixes: Prefixes) -> _Row:
-    fields = {"prompt_token_ids": value} if isinstance(value, list) else value
-    if not isinstance(fields, dict):
+def _fields(value: object) -> Fields:
+    """A row's fields, with those of the request and the response that it wraps."""
+    if isinstance(value, list):
+        return {"prompt_token_ids": value}
+    if not isinstance(value, dict):
         raise ValueError(f"{_EXPECTED}, got {show(value)}")
-    key = first_key(fields, "hash_ids", *_TOKEN_KEYS)
-    if key is None:
-        raise ValueError(f"{_EXPECTED}, got the keys {show(list(fields))}")
-    if not isinstance(ids := fields[key], list):
-        raise ValueError(f"{key} must be a list of ids, got {show(ids)}")
-    if key == "hash_ids":
-        length = whole_number("input_length", fields.get("input_length"), 1, MAX_PROMPT_TOKENS)
-        parts = _spellings(ids)
-    else:
-        length = whole_number(f"the length of {key}", len(ids), 1, MAX_PROMPT_TOKENS)
-        parts = _blocks(key, ids, block_size)
-    output, time = fields.get("output_length"), fields.get("timestamp")
-    num_output = whole_number("output_length", output or 0, 0, MAX_PROMPT_TOKENS)
-    request = Request(length, num_output, prefixes.of(parts))
-    return _Row(line, None if time is None else timestamp(time), key != "hash_ids", request)
+    fields = value
+    for key in _WRAPPERS:
+        if isinstance(inner := fields.pop(key, None), str):
+            with suppress(ValueError, RecursionError):
+                inner = json.loads(inner)
+        if isinstance(inner, dict):
+            fields = inner | {name: it for name, it in fields.items() if it is not None}
+    return fields
 
 
-def _spellings(ids: list[object]) -> list[bytes]:
-    return [
-        b"%d" % it if type(it) is int else identifier("hash_ids", it).encode(errors="surrogatepass")
-        for it in ids
-    ]
-
-
-def _blocks(key: str, ids: list[Any], block_size: int) -> list[bytes]:
-    try:
-        tokens = array("I", ids)
-    except (TypeError, OverflowError):
-        tokens = array("I", [whole_number(f"an id in {key}", it, 0, 2**32 - 1) for it in ids])
-    return [tokens[i : i + block_size].tobytes() for i in range(0, len(tokens), block_size)]
-
-
-def _require_alike(row: _Row, first: _Row) -> None:
-    if row.has_tokens != first.has_tokens:
-        raise ValueError(f"one of this row and line {first.line} has token ids, and one hash_ids")
-    if (row.time is None) != (first.time is None):
-        raise ValueError(f"only one of this row and line {first.line} has a timestamp")
-
-
-def _fit_ids(rows: Sequence[_Row], unit: int) -> None:
-    """Checks the ids against the lengths. All partly filled last blocks have an id, or none has."""
-    misfits = min(
-        [row for row in rows if len(row.request.prefixes) != -(-row.request.num_tokens // unit)],
-        [row for row in rows if len(row.request.prefixes) != row.request.num_tokens // unit],
-        key=len,
-    )
-    if misfits:
-        length, _, ids = misfits[0].request
-        raise RowError(
-            misfits[0].line,
-            f"input_length {length} does not fit {len(ids)} hash_ids of {unit} tokens each. "
-            + _advice([row.request for row in rows], len(misfits)),
-        )
-    for number, row in enumerate(rows):
-        if len(row.request.prefixes) * unit < row.request.num_tokens:
-            row.request.prefixes.append(digest(b"the tail of row %d" % number))
-
-
-def _advice(requests: Sequence[Request], num_misfits: int) -> str:
-    counts = [(request.num_tokens, len(request.prefixes)) for request in requests]
-    # These are the tokens per id that would fit every row, with lengths rounded up or else down.
-    rounded_up = range(
-        max(-(-length // n) if n else MAX_PROMPT_TOKENS + 1 for length, n in counts),
-        min((length - 1) // (n - 1) if n > 1 else MAX_PROMPT_TOKENS for length, n in counts) + 1,
-    )
-    rounded_down = range(
-        max(length // (n + 1) + 1 for length, n in counts),
-        min(length // n if n else MAX_PROMPT_TOKENS for length, n in counts) + 1,
-    )
-    candidates = [_roundest(units) for units in (rounded_up, rounded_down) if units]
-    if candidates:
-        return f"Every row fits --tokens-per-id {max(candidates, key=lambda it: it & -it)}."
-    fitting = len(counts) - num_misfits
-    return f"{fitting:,} of {len(counts):,} rows fit, and no --tokens-per-id fits them all."
-
-
-def _roundest(units: range) -> int:
-    """The least power of two in a range, or else its number with the most factors of two."""
-    steps = [1 << bit for bit in range(MAX_PROMPT_TOKENS.bit_length())]
-    multiples = [-(-units.start // step) * step for step in reversed(steps)]
-    return next(it for it in steps + multiples if it in units)
+def _has_lengths_only(names: str) -> bool:
+    return bool(_LENGTH_NAME.search(names)) and not _CONTENT_NAME.search(names)

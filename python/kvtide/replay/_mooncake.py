@@ -1,0 +1,133 @@
+"""Mooncake's format, in which a prompt is a length and an id for each run of its tokens.
+
+In its variant with sessions, a session's later rows may hold only what each turn adds. The prompt
+of such a turn is all the session's earlier rows and their answers, and then its own tokens.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from kvtide._sizes import cdiv
+from kvtide.replay._fields import duration, identifier, spellings, whole_number
+from kvtide.replay._reader import Fields, Place, Reader, Settings, Timestamps, output_length
+from kvtide.replay._requests import MAX_PROMPT_TOKENS, Request, Row, Trace, digest, root_of
+from kvtide.replay._timing import in_order
+
+
+class MooncakeReader(Reader):
+    contents = "hash_ids"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._places: list[Place] = []
+        self._times = Timestamps()
+        self._sessions: dict[str, list[int]] = {}
+        self._first_ids: list[list[bytes]] = []
+        self._has_delays = False
+
+    def read(self, fields: Fields, place: Place) -> None:
+        ids = spellings(fields["hash_ids"])
+        length = whole_number("input_length", fields.get("input_length"), 1, MAX_PROMPT_TOKENS)
+        num_output = output_length(fields, "output_length")
+        session = []
+        if fields.get("session_id") not in (None, ""):
+            session = self._sessions.setdefault(identifier("session_id", fields["session_id"]), [])
+        if session and fields.get("timestamp") is None:
+            self._has_delays |= fields.get("delay") is not None
+            self._times.add_after(session[-1], duration("delay", fields.get("delay") or 0))
+        else:
+            self._times.add(fields, place)
+        session.append(len(self.rows))
+        self._places.append(place)
+        self._first_ids.append(ids[:1])
+        self.add(Row(Request(length, num_output, self.prefixes.of(ids, root_of(fields))), length))
+
+    def finish(self) -> Trace:
+        unit, assumptions = self.settings.tokens_per_id, []
+        fit_ids(self.rows, self._places, unit, "--tokens-per-id")
+        sessions = [
+            sorted(it, key=self._times.times.__getitem__)
+            for it in self._sessions.values()
+            if len(it) > 1
+        ]
+        if sessions and self._hold_only_new_tokens(sessions):
+            assumptions.append("A session's later rows hold only what each turn adds.")
+            for session in sessions:
+                self._join_turns(session)
+        elif sessions:
+            assumptions.append("Each row of a session holds its whole prompt.")
+        rows, timing = in_order(self._times.sort(self.rows), unit, self.settings.concurrency)
+        return Trace(rows, unit, [*assumptions, timing])
+
+    def _hold_only_new_tokens(self, sessions: list[list[int]]) -> bool:
+        """Whether later rows mostly start with another id than their last turn did."""
+        pairs = [pair for session in sessions for pair in pairwise(session)]
+        lengths, unit = [row.request.num_tokens for row in self.rows], self.settings.tokens_per_id
+        # A partly filled id changes as a prompt grows, so it is no evidence.
+        starts = [self._first_ids[a] == self._first_ids[b] for a, b in pairs if lengths[a] >= unit]
+        if starts:
+            return starts.count(False) > starts.count(True)
+        return self._has_delays or any(lengths[b] <= lengths[a] for a, b in pairs)
+
+    def _join_turns(self, session: list[int]) -> None:
+        """Gives each turn its whole prompt. What follows the first prompt is the session's own."""
+        unit, first = self.settings.tokens_per_id, self.rows[session[0]].request
+        prefixes, total = first.prefixes[: first.num_tokens // unit], 0
+        for number in session:
+            num_added, num_output, old = self.rows[number].request
+            try:
+                name = "the length of this session so far"
+                length = whole_number(name, total + num_added, 1, MAX_PROMPT_TOKENS)
+                total = length + num_output
+                self.count_ids(cdiv(total, unit) - len(old))
+            except ValueError as error:
+                raise self._places[number].error(error) from None
+            new = range(len(prefixes), cdiv(total, unit))
+            prefixes = prefixes + [digest(b"id %d of row %d" % (it, session[0])) for it in new]
+            self.rows[number] = Row(Request(length, num_output, prefixes), total)
+
+
+def fit_ids(rows: Sequence[Row], places: Sequence[Place], unit: int, setting: str) -> None:
+    """Checks the ids against the lengths. All partly filled last blocks have an id, or none has.
+
+    In the second case each gets one of its own. `setting` names what gave the `unit`.
+    """
+    counts = [(row.request.num_tokens, len(row.request.prefixes)) for row in rows]
+    misfits = min(
+        [number for number, (length, n) in enumerate(counts) if n != cdiv(length, unit)],
+        [number for number, (length, n) in enumerate(counts) if n != length // unit],
+        key=len,
+    )
+    if misfits:
+        length, num_ids = counts[misfits[0]]
+        raise places[misfits[0]].error(
+            f"input_length {length} does not fit {num_ids} hash_ids of {unit} tokens each. "
+            + _advice(counts, len(misfits), setting)
+        )
+    for number, (length, num_ids) in enumerate(counts):
+        if num_ids * unit < length:
+            rows[number].request.prefixes.append(digest(b"the tail of row %d" % number))
+
+
+def _advice(counts: Sequence[tuple[int, int]], num_misfits: int, setting: str) -> str:
+    # These are the tokens per id that would fit every row, with lengths rounded up or else down.
+    rounded_up = range(
+        max(cdiv(length, n) if n else MAX_PROMPT_TOKENS + 1 for length, n in counts),
+        min((length - 1) // (n - 1) if n > 1 else MAX_PROMPT_TOKENS for length, n in counts) + 1,
+    )
+    rounded_down = range(
+        max(length // (n + 1) + 1 for length, n in counts),
+        min(length // n if n else MAX_PROMPT_TOKENS for length, n in counts) + 1,
+    )
+    candidates = [_roundest(units) for units in (rounded_up, rounded_down) if units]
+    if candidates:
+        return f"Every row fits {setting} {max(candidates, key=lambda it: it & -it)}."
+    fitting = len(counts) - num_misfits
+    return f"{fitting:,} of {len(counts):,} rows fit, and no {setting} fits them all."
+
+
+def _roundest(units: range) -> int:
+    """The least power of two in a range, or else its number with the most factors of two."""
+    steps = [1 << bit for bit in range(MAX_PROMPT_TOKENS.bit_length())]
+    multiples = [cdiv(units.start, step) * step for step in reversed(steps)]
+    return next(it for it in steps + multiples if it in units)

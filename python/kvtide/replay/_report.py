@@ -1,0 +1,83 @@
+"""A replay's results as text."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvtide._sizes import format_size, format_tokens
+from kvtide.replay._sweep import POLICIES, Pool, Sweep
+
+_USUAL_CAUSES = ("never_seen", "evicted", "unaligned_tail")
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class RecordedEngine:
+    """The engine that made a recording. The fields are keys of `replay --json`."""
+
+    tokens: int
+    blocks: int
+    eviction: str
+    hit_rate: float
+
+
+def print_report(
+    result: Sweep, title: str, recorded: RecordedEngine | None, assumptions: Sequence[str]
+) -> None:
+    tokens = format_tokens(result.prompt_tokens)
+    print(f"{title}: {result.requests:,} requests, {tokens} prompt tokens")
+    blocks = f"Blocks of {result.block_size:,} tokens"
+    if result.block_bytes is not None:
+        groups = ", ".join(f"{count} {kind}" for kind, count in Counter(result.groups).items())
+        blocks += f" and {format_size(result.block_bytes)}. Groups of layers: {groups}"
+    print(blocks)
+    if recorded is not None:
+        print(
+            f"The engine itself hit {recorded.hit_rate:.1%}, with a pool of "
+            f"{format_tokens(recorded.tokens)} tokens and {recorded.eviction} eviction."
+        )
+    _print_hit_rates(result)
+    _print_misses(result)
+    print("\nAssumed")
+    for sentence in assumptions:
+        print(textwrap.fill(sentence, _WIDTH, initial_indent="- ", subsequent_indent="  "))
+
+
+def _print_hit_rates(result: Sweep) -> None:
+    print(
+        f"\nHit rate. LRU is stock vLLM. If every prefix that the trace repeats hit, it would be "
+        f"{result.max_hit_rate:.1%}."
+    )
+    rows = [[*_pool_headings(result), "LRU", "ADAPTIVE", "OPTIMUM"]]
+    for pool in result.pools:
+        rates = [pool.lru.hit_rate, pool.adaptive.hit_rate, pool.optimum_hit_rate]
+        rows.append(_pool_cells(pool) + ["-" if it is None else f"{it:.1%}" for it in rates])
+    _print_table(rows)
+
+
+def _print_misses(result: Sweep) -> None:
+    print("\nMisses by cause, as shares of the prompt tokens")
+    runs = [(pool, it, getattr(pool, it).missed_tokens) for pool in result.pools for it in POLICIES]
+    causes = [it for it in runs[0][2] if it in _USUAL_CAUSES or any(run[2][it] for run in runs)]
+    rows = [[*_pool_headings(result), "POLICY", *(it.replace("_", " ").upper() for it in causes)]]
+    for pool, policy, missed in runs:
+        shares = [f"{missed[cause] / result.prompt_tokens:.1%}" for cause in causes]
+        rows.append([*_pool_cells(pool), policy, *shares])
+    _print_table(rows)
+    if any(pool.requests_too_long for pool in result.pools):
+        print("\nTOO LONG: requests that do not fit the pool, which vLLM could not serve at all.")
+
+
+def _pool_headings(result: Sweep) -> list[str]:
+    return ["POOL"] if result.block_bytes is None else ["POOL", "MEMORY"]
+
+
+def _pool_cells(pool: Pool) -> list[str]:
+    return [format_tokens(pool.tokens), *([] if pool.bytes is None else [format_size(pool.bytes)])]
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.rjust, row, widths)))

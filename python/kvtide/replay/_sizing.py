@@ -1,0 +1,57 @@
+"""The geometry that the command's options ask for, and what it takes for granted."""
+
+from dataclasses import dataclass
+
+from kvtide.replay._geometry import Geometry
+from kvtide.replay._model import FULL, STATE, Model
+from kvtide.replay._requests import TOKEN_BLOCK_SIZE
+
+BITS = {"auto": None, "bfloat16": 16, "float16": 16, "fp8": 8}
+
+
+@dataclass(frozen=True)
+class Sizing:
+    model: Model | None
+    kv_cache_dtype: str
+    block_size: int | None
+
+    def __post_init__(self) -> None:
+        if self.model is None and self.kv_cache_dtype != "auto":
+            raise ValueError("--kv-cache-dtype needs --model")
+        if self._bits not in (8, 16):
+            raise ValueError(
+                f"the model declares a cache of {self._bits} bits, which replay cannot size. "
+                "Choose another with --kv-cache-dtype"
+            )
+
+    @property
+    def _bits(self) -> int:
+        return BITS[self.kv_cache_dtype] or (self.model and self.model.declared_bits) or 16
+
+    def geometry(self, tokens_per_id: int) -> Geometry:
+        """By default hits end where the trace's ids do, as far as the model allows."""
+        if self.model is None:
+            return Geometry.dense(self.block_size or tokens_per_id)
+        usual = Geometry.of(self.model, self.block_size or TOKEN_BLOCK_SIZE, self._bits // 8)
+        if self.block_size or STATE in self.model.layers:
+            return usual
+        num_blocks, rest = divmod(tokens_per_id, usual.block_size)
+        block_size = tokens_per_id if rest else num_blocks * usual.hash_size
+        return Geometry.of(self.model, block_size, self._bits // 8)
+
+    def assumptions(self) -> list[str]:
+        if (model := self.model) is None:
+            return []
+        source = "as --kv-cache-dtype says"
+        if self.kv_cache_dtype == "auto":
+            source = "as the model declares" if model.declared_bits else "which is vLLM's default"
+        found = [
+            f"A cached value has {self._bits} bits, {source}.",
+            "Memory is that of all devices together, with no copied heads and no draft model.",
+        ]
+        if model.index_bytes:
+            found.append(f"The indexers add {model.index_bytes:,} bytes to each token.")
+        if model.fp8_extra_bytes and self._bits == 8:
+            size = model.token_bytes(FULL, 1)
+            found.append(f"A latent takes {size} bytes, in FlashMLA's format fp8_ds_mla.")
+        return found
