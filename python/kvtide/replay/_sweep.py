@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kvtide.replay._engine import Engine
 from kvtide.replay._geometry import Geometry
+from kvtide.replay._headroom import require_memory
 from kvtide.replay._optimum import Optimum
 from kvtide.replay._pools import PoolSize
 from kvtide.replay._prompts import TracePrompt
@@ -104,7 +105,9 @@ def _run(
     # Blocks that the trace could never fill would only cost this process memory.
     spare = len(geometry.groups) * _SPARE_BLOCKS + geometry.blocks_held(0)
     fillable = 1 + sum(len(geometry.groups) * len(it.hashes) + spare for it in prompts)
-    engine = Engine(geometry, min(num_blocks, fillable), policy)
+    num_blocks = min(num_blocks, fillable)
+    require_memory(prompts, geometry, num_blocks)
+    engine = Engine(geometry, num_blocks, policy)
     return sum(engine.serve(prompts, advance)), engine.missed_tokens
 
 

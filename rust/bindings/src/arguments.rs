@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PySequence, PyString};
 
 use crate::errors::{InvalidArgumentError, InvalidBlockError};
+use crate::headroom::{out_of_memory, require_bytes};
 
 /// A number of tokens or blocks.
 pub struct Count(pub usize);
@@ -44,10 +45,12 @@ impl<'py> FromPyObject<'_, 'py> for Tokens {
     type Error = PyErr;
 
     fn extract(values: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        require_bytes(0)?;
         if let Ok(buffer) = PyBuffer::<i32>::get(&values)
             && buffer.dimensions() == 1
             && buffer.format() == c"i"
         {
+            require_bytes(buffer.len_bytes())?;
             return buffer.to_vec(values.py()).map(Self);
         }
         let out_of_range = |id: &_| {
@@ -128,6 +131,7 @@ fn integers<'py, T: FromPyObjectOwned<'py>>(
     let mut integers = Vec::new();
     for value in values.try_iter()? {
         let value = value?;
+        integers.try_reserve(1).map_err(|_| out_of_memory())?;
         integers.push(integer(&value, || out_of_range(&value))?);
     }
     Ok(integers)

@@ -6,6 +6,7 @@ use pyo3::types::{PyBytes, PyList};
 
 use crate::arguments::{Count, Tokens};
 use crate::errors::{InvalidArgumentError, OrRaise};
+use crate::headroom::require_blocks;
 
 /// Shorter runs hash in a fraction of a millisecond, and winning the GIL back can take five.
 const MIN_TOKENS_TO_RELEASE_GIL: usize = 8192;
@@ -27,6 +28,7 @@ pub fn hash_blocks<'py>(
     algorithm: &str,
     lookahead: Count,
 ) -> PyResult<Bound<'py, PyList>> {
+    require_blocks(tokens.0.len() / block_size.0.max(1))?;
     let algorithm = algorithm.parse().or_raise()?;
     let hasher = BlockHasher::new(algorithm, block_size.0, lookahead.0).or_raise()?;
     let parent = match parent {

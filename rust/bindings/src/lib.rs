@@ -5,12 +5,14 @@
 mod arguments;
 mod errors;
 mod hashing;
+mod headroom;
 mod layout;
 mod ledger;
 mod manager;
 mod messages;
 mod page_table;
 mod pool;
+mod remap;
 mod reservation;
 mod split;
 
@@ -23,7 +25,9 @@ mod _native {
     #[pymodule_export]
     use crate::manager::{DeferredFree, LookupCursor, Manager};
     #[pymodule_export]
-    use crate::pool::{BlockPool, Remap};
+    use crate::pool::BlockPool;
+    #[pymodule_export]
+    use crate::remap::Remap;
     #[pymodule_export]
     use crate::reservation::{Footprint, Reservation, page_size};
     #[pymodule_export]
