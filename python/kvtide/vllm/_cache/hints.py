@@ -1,12 +1,13 @@
 """What a client says of its prefix, through `kv_hints` or `vllm_xargs`.
 
 Both come from outside, and the scheduler reads them. So a hint that is malformed is logged and
-ignored, and the log never repeats what the client wrote.
+ignored. Of what the client wrote, the log repeats only a key, escaped and cut short.
 """
 
+import difflib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from vllm.logger import init_logger
@@ -21,6 +22,13 @@ MAX_TTL_S = 3600
 _DEFAULT_TTL_S = 300
 _MAX_PRIORITY = (1 << 15) - 1
 _XARGS_PREFIX = "kvtide_"
+_FIELDS = ("ttl_s", "release", "prefix_tokens")
+_ACTIONS = ("kvtide.retain", "kvtide.release")
+_MAX_SHOWN_CHARACTERS = 40
+# A client can make up any number of wrong keys, and must not fill the log with them.
+_MAX_WARNINGS = 64
+
+_warnings: set[str] = set()
 
 
 class ClientHint(NamedTuple):
@@ -34,6 +42,12 @@ class ClientHint(NamedTuple):
         return Hint(priority, deadline, self.releases, self.prefix_tokens)
 
 
+class Rejected(NamedTuple):
+    """A hint that is malformed, and so ignored."""
+
+    reason: str
+
+
 class _MalformedError(Exception):
     pass
 
@@ -43,6 +57,11 @@ def priority_of(request: Request) -> int:
 
 
 def hint_of(request: Request) -> ClientHint | None:
+    """A request's hint, if it has one that is well formed."""
+    return hint if isinstance(hint := read_hint(request), ClientHint) else None
+
+
+def read_hint(request: Request) -> ClientHint | Rejected | None:
     """A request's hint. Where both give a field, `kv_hints` wins, since it is the router's."""
     params = request.sampling_params
     xargs = params and params.extra_args
@@ -52,16 +71,32 @@ def hint_of(request: Request) -> ClientHint | None:
         fields = _from_xargs(xargs) | _from_envelope(request.kv_hints)
         return _checked(fields, request.num_tokens) if fields else None
     except _MalformedError as error:
-        logger.warning_once("kvtide ignores a cache hint: %s.", str(error))
-        return None
+        _warn_once(f"kvtide ignores a cache hint: {error}.")
+        return Rejected(str(error))
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warnings and len(_warnings) < _MAX_WARNINGS:
+        _warnings.add(message)
+        is_last = len(_warnings) == _MAX_WARNINGS
+        logger.warning("%s%s", message, " No more hints will be logged." if is_last else "")
+
+
+def _require_known(what: str, given: Iterable[object], known: tuple[str, ...]) -> None:
+    for name in given:
+        if name not in known:
+            shown = str(name)[:_MAX_SHOWN_CHARACTERS]
+            close = difflib.get_close_matches(shown, known, n=1, cutoff=0.7)
+            guess = f" (did you mean {close[0]}?)" if close else ""
+            raise _MalformedError(f"{what} {shown!a}{guess}. Choose from: {', '.join(known)}")
 
 
 def _from_xargs(xargs: object) -> dict[str, object]:
     given = xargs.items() if isinstance(xargs, Mapping) else ()
-    ours = (
-        (key, it) for key, it in given if isinstance(key, str) and key.startswith(_XARGS_PREFIX)
-    )
-    return {key.removeprefix(_XARGS_PREFIX): value for key, value in ours}
+    # A wrong case or separator is still meant for kvtide.
+    ours = {key: it for key, it in given if str(key)[:6].lower() == "kvtide"}
+    _require_known("vllm_xargs has the key", ours, tuple(_XARGS_PREFIX + it for it in _FIELDS))
+    return {key.removeprefix(_XARGS_PREFIX): value for key, value in ours.items()}
 
 
 def _from_envelope(envelope: KvHintsEnvelope | None) -> dict[str, object]:
@@ -73,12 +108,12 @@ def _from_envelope(envelope: KvHintsEnvelope | None) -> dict[str, object]:
         for action in (it for it in envelope.actions if it.action_type.startswith("kvtide.")):
             if (envelope.protocol_version, action.action_version.split(".")[0]) != ("0.1", "1"):
                 raise _MalformedError("kv_hints needs protocol_version 0.1 and action_version 1")
+            _require_known("kv_hints has the action", [action.action_type], _ACTIONS)
+            _require_known("a payload in kv_hints has the key", action.payload.keys(), _FIELDS)
             if action.action_type == "kvtide.retain":
                 fields |= {"ttl_s": _DEFAULT_TTL_S, **action.payload}
-            elif action.action_type == "kvtide.release":
-                fields |= {**action.payload, "release": True}
             else:
-                raise _MalformedError("the actions are kvtide.retain and kvtide.release")
+                fields |= {**action.payload, "release": True}
     except (AttributeError, TypeError):
         # An engine in the caller's process gets the object unchecked.
         raise _MalformedError("kv_hints is not a well-formed KvHintsEnvelope") from None
@@ -86,21 +121,20 @@ def _from_envelope(envelope: KvHintsEnvelope | None) -> dict[str, object]:
 
 
 def _checked(fields: dict[str, object], num_tokens: int) -> ClientHint:
-    if fields.keys() - {"ttl_s", "release", "prefix_tokens"}:
-        raise _MalformedError("the fields are ttl_s, release and prefix_tokens")
-    ttl_s = _amount(fields, "ttl_s", MAX_TTL_S)
-    prefix_tokens = _amount(fields, "prefix_tokens", num_tokens)
+    ttl_s, prefix_tokens = _amount(fields, "ttl_s"), _amount(fields, "prefix_tokens")
     release = fields.get("release", False)
     if release not in (0, 1, "0", "1", "false", "true"):
         raise _MalformedError("release must be 0 or 1")
+    if ttl_s is not None and ttl_s > MAX_TTL_S:
+        _warn_once(f"kvtide cuts a cache hint's ttl_s to the limit of {MAX_TTL_S} seconds.")
     return ClientHint(
-        ttl_s or None,
+        min(ttl_s, MAX_TTL_S) if ttl_s else None,
         release in (1, "1", "true"),
-        None if prefix_tokens is None else int(prefix_tokens),
+        None if prefix_tokens is None else int(min(prefix_tokens, num_tokens)),
     )
 
 
-def _amount(fields: dict[str, object], key: str, most: int) -> float | None:
+def _amount(fields: dict[str, object], key: str) -> float | None:
     if (given := fields.get(key)) is None:
         return None
     try:
@@ -110,4 +144,4 @@ def _amount(fields: dict[str, object], key: str, most: int) -> float | None:
         amount = math.nan
     if not 0 <= amount < math.inf:
         raise _MalformedError(f"{key} must be a number, and not negative")
-    return min(amount, most)
+    return amount
