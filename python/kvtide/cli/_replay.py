@@ -128,7 +128,9 @@ def _replay(
 
     title = "Synthetic workload" if trace is None else _printable(Path(trace).absolute().name)
     engine = _recorded_engine(requests)
-    assumptions = [*requests.assumptions, *_of_answers(requests), *sizing.assumptions()]
+    assumptions = [*requests.assumptions, *_of_answers(requests)]
+    if not recorded:
+        assumptions += sizing.assumptions(geometry)
     if geometry.block_bytes is not None:
         assumptions += units_understood(asked)
     if as_json:

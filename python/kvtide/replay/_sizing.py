@@ -8,6 +8,8 @@ from kvtide.replay._requests import TOKEN_BLOCK_SIZE
 
 BITS = {"auto": None, "bfloat16": 16, "float16": 16, "fp8": 8}
 
+_VLLM_BLOCK_SIZE = 64
+
 
 @dataclass(frozen=True)
 class Sizing:
@@ -32,20 +34,26 @@ class Sizing:
         """By default hits end where the trace's ids do, as far as the model allows."""
         if self.model is None:
             return Geometry.dense(self.block_size or tokens_per_id)
-        usual = Geometry.of(self.model, self.block_size or TOKEN_BLOCK_SIZE, self._bits // 8)
         if self.block_size or STATE in self.model.layers:
-            return usual
+            return Geometry.of(self.model, self.block_size or _VLLM_BLOCK_SIZE, self._bits // 8)
+        usual = Geometry.of(self.model, TOKEN_BLOCK_SIZE, self._bits // 8)
         num_blocks, rest = divmod(tokens_per_id, usual.block_size)
         block_size = tokens_per_id if rest else num_blocks * usual.hash_size
         return Geometry.of(self.model, block_size, self._bits // 8)
 
-    def assumptions(self) -> list[str]:
+    def assumptions(self, geometry: Geometry) -> list[str]:
+        found = []
+        if self.block_size is None and geometry.hash_size < _VLLM_BLOCK_SIZE:
+            found.append(
+                f"Blocks have {geometry.hash_size} tokens (--block-size). A server that keeps "
+                f"vLLM's default of {_VLLM_BLOCK_SIZE} hits a little less."
+            )
         if (model := self.model) is None:
-            return []
+            return found
         source = "as --kv-cache-dtype says"
         if self.kv_cache_dtype == "auto":
             source = "as the model declares" if model.declared_bits else "which is vLLM's default"
-        found = [
+        found += [
             f"A cached value has {self._bits} bits, {source}.",
             "Memory is that of all devices together, with no copied heads and no draft model.",
         ]
