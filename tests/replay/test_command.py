@@ -140,6 +140,15 @@ def test_a_model_turns_tokens_into_bytes_and_back(replay, trace, model):
     assert sizes("--sizes", "1g", "--kv-cache-dtype", "fp8") == [(2**20, 2**30)]
 
 
+def test_a_size_with_a_bare_letter_is_printed_with_its_unit(replay, trace, model):
+    report = replay(trace("a"), "--model", model(DENSE), "--sizes", "48M,48MiB")
+    assert "In --sizes, 48M is 48,000,000 tokens. For bytes" in report
+
+
+def test_the_report_says_when_answers_are_missing(replay, trace):
+    assert "2 of the answers are not in the trace" in replay(trace("ab", "ab"))
+
+
 @pytest.mark.parametrize(
     ("text", "n"),
     [("500k", 500_000), ("0.5M", 500_000), ("1m", 10**6), ("1e6", 10**6), ("4_096 Tokens", 4096)],
@@ -171,6 +180,7 @@ def test_tokens_are_printed_to_three_digits(n, text):
         (["--sizes", ","], "from 1 to 64 sizes"),
         (["--tokens-per-id", "0"], "--tokens-per-id must be a whole number"),
         (["--tokens-per-id", "64"], "Every row fits --tokens-per-id 512"),
+        (["--concurrency", "0"], "--concurrency must be a whole number"),
         (["--block-size", "x"], "--block-size must be a whole number"),
         (["--kv-cache-dtype", "fp8"], "needs --model"),
         (["--plot", "chart.gif"], "ends in .png, .svg, .pdf"),
@@ -190,7 +200,7 @@ def test_a_files_name_stays_text_in_the_table_and_the_chart(replay, trace, tmp_p
     path = trace("ab", "ab", name="$\\frac$ <b>\x1b[2J")
     assert "\x1b" not in replay(path, "--plot", tmp_path / "chart.svg")
     chart = (tmp_path / "chart.svg").read_text()
-    for text in ("LRU", "Adaptive", "Offline optimum", "frac$ &lt;b&gt;"):
+    for text in ("LRU (stock vLLM)", "Adaptive", "Offline optimum", "frac$ &lt;b&gt;"):
         assert text in chart
 
 

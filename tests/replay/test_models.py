@@ -8,6 +8,8 @@ import pytest
 
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._hub import load_model, parse_model
+from kvtide.replay._sizing import Sizing
+from support.model_configs import CONFIGS
 
 KIB = 1024
 GQA = {
@@ -56,6 +58,7 @@ MODELS = {
     "gpt-2": ({"n_layer": 12, "n_head": 12, "n_embd": 768}, 16, 36 * KIB, {FULL: 1}),
     "own head size": (GQA | {"head_dim": 64}, 16, 64 * KIB, {FULL: 1}),
     "respelt": (GQA | {"hidden_size": "4096", "head_dim": 128.0}, 16, 128 * KIB, {FULL: 1}),
+    "flags as text": (GQA | {"attn_type_list": ["1"] * 32}, 16, 128 * KIB, {FULL: 1}),
     "nested": ({"hidden_size": 1, "text_config": GQA}, 16, 128 * KIB, {FULL: 1}),
     "mla": (MLA, 16, 61 * 576 * 2, {FULL: 1}),
     "all windows": (WINDOWED, 16, 128 * KIB, {WINDOW: 1}),
@@ -88,6 +91,34 @@ def test_a_models_blocks(name):
     assert geometry.block_size == block_size
     assert geometry.block_bytes == block_size * token_bytes
     assert Counter(group.kind.name for group in geometry.groups) == groups
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_model_that_is_not_plain_has_the_blocks_that_vllm_gives_it(name):
+    config, block_bytes, block_sizes = CONFIGS[name]
+    geometry = Sizing(parse({"text_config": config}), "auto", 64).geometry(512)
+    assert geometry.block_bytes == block_bytes
+    assert Counter(group.block_size for group in geometry.groups) == block_sizes
+
+
+def test_a_declared_cache_type_counts_unless_another_is_given(tmp_path):
+    def token_bytes(dtype="auto"):
+        sizing = Sizing(load_model(str(tmp_path)), dtype, 1)
+        return sizing.geometry(1).block_bytes, sizing.assumptions(sizing.geometry(1))[0]
+
+    def declare(algorithm):
+        declared = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": algorithm}}
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(declared))
+
+    (tmp_path / "config.json").write_text(json.dumps(GQA))
+    declare(None)
+    assert token_bytes() == (128 * KIB, "A cached value has 16 bits, which is vLLM's default.")
+    declare("FP8")
+    assert token_bytes() == (64 * KIB, "A cached value has 8 bits, as the model declares.")
+    declare("NVFP4")
+    assert token_bytes("bfloat16")[0] == 128 * KIB
+    with pytest.raises(ValueError, match="declares a cache of 4 bits"):
+        token_bytes()
 
 
 @pytest.mark.parametrize(

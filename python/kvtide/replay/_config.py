@@ -63,3 +63,7 @@ class Config:
         if not isinstance(items := self.get(key), list | str) or len(items) > MAX_LAYERS:
             raise ValueError(f"{key} must list up to {MAX_LAYERS} layers, got {show(items)}")
         return list(items)
+
+    def flags(self, key: str) -> list[int]:
+        """A 0 or a 1 for each layer."""
+        return [whole_number(f"an item of {key}", it, 0, 1) for it in self.per_layer(key)]

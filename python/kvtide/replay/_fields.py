@@ -1,7 +1,7 @@
 """Values in a user's JSON, however they are spelt."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -40,6 +40,13 @@ def spellings(ids: object) -> list[bytes]:
         b"%d" % it if type(it) is int else identifier("hash_ids", it).encode(errors="surrogatepass")
         for it in ids
     ]
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    """One of some words, in either case."""
+    if isinstance(value, str) and (word := value.strip().lower()) in choices:
+        return word
+    raise ValueError(f"{name} must be one of {', '.join(choices)}, got {show(value)}")
 
 
 def objects(name: str, value: object) -> list[dict[str, Any]]:

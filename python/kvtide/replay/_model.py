@@ -97,7 +97,7 @@ def _layer_kinds(config: Config) -> list[str]:
     if listed := next((key for key in keys if config.get(key) is not None), None):
         return _listed_kinds(config.per_layer(listed))
     # MiniMax has a 1 for each layer of plain attention.
-    if config.has("attn_type_list") and any(it != 1 for it in config.per_layer("attn_type_list")):
+    if config.has("attn_type_list") and not all(config.flags("attn_type_list")):
         raise ValueError("its attn_type_list has lightning attention, which replay cannot size")
     if STATE not in (kinds := _implied_kinds(config)):
         for key in filter(_RECURRENT.fullmatch, config.keys):
@@ -212,7 +212,7 @@ def _indexer(config: Config, kinds: list[str]) -> _Indexer:
         if config.has("layer_types"):
             count = config.per_layer("layer_types").count("minimax_m3_sparse")
         else:
-            count = sum(map(bool, sparse.per_layer("sparse_attention_freq")))
+            count = sum(sparse.flags("sparse_attention_freq"))
         size = sparse.size("sparse_index_dim", default=config.size("index_head_dim", default=128))
         return _Indexer(count * 2 * size, block_multiple=128)
     raise ValueError(f"it has {show(key)}, and replay cannot size this model's indexer")

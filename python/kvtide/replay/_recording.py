@@ -18,7 +18,7 @@ from dataclasses import fields as fields_of
 from kvtide._core.layout import Group, LayerKind, Layout
 from kvtide._errors import KvtideError
 from kvtide._native import Manager
-from kvtide.replay._fields import duration, show, spellings, whole_number
+from kvtide.replay._fields import duration, first_line, spellings, whole_number
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._reader import Fields, Place, Reader, Settings, output_length
 from kvtide.replay._requests import MAX_PROMPT_TOKENS, Recorded, Request, Row, Span, Trace
@@ -104,7 +104,8 @@ def _parse_header(fields: Fields) -> Geometry:
         # The core checks the rest.
         Manager(replace(layout, num_blocks=2))
     except (AttributeError, KeyError, TypeError, KvtideError) as error:
-        raise ValueError(f"the layout in this header is damaged ({show(error)})") from None
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise ValueError(f"the layout in this header is damaged ({cause})") from None
     if not any(group.is_cached for group in layout.groups):
         raise ValueError("the layout in this header has no prefix caching")
     return Geometry(layout, block_bytes or None, step_tokens)

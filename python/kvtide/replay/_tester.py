@@ -6,7 +6,7 @@ unless its `hash_id_scope` is `global`.
 
 from itertools import pairwise
 
-from kvtide.replay._fields import duration, objects, show, spellings, whole_number
+from kvtide.replay._fields import duration, objects, one_of, spellings, whole_number
 from kvtide.replay._mooncake import fit_ids
 from kvtide.replay._reader import Fields, Place, Reader, Settings, output_length
 from kvtide.replay._requests import MAX_PROMPT_TOKENS, Request, Row, Span, Trace, digest, root_of
@@ -30,8 +30,7 @@ class TesterReader(Reader):
         if self._block_size not in (0, size):
             raise ValueError(f"its block_size is {size}, and earlier ones are {self._block_size}")
         self._block_size = size
-        if (scope := fields.get("hash_id_scope") or "local") not in ("local", "global"):
-            raise ValueError(f"hash_id_scope must be local or global, got {show(scope)}")
+        scope = one_of("hash_id_scope", fields.get("hash_id_scope") or "local", ("local", "global"))
         self._has_local_ids |= scope == "local"
         self._read_agent(fields, 0, b"%d" % len(self._ends) if scope == "local" else b"", 0)
         self._places += [place] * (len(self.rows) - len(self._places))

@@ -20,7 +20,7 @@ def in_order(
     A request that continues an earlier one waits for that one's answer, as its client did.
     """
     slots, start, timed = [0.0] * (concurrency or 1), 0.0, []
-    # The end and the whole length of the latest request whose prompt ends with each prefix.
+    # The end and the whole length of the latest request whose known tokens end at each prefix.
     turns: dict[bytes, tuple[float, int]] = {}
     for row in rows:
         length, num_output, prefixes = row.request
@@ -30,8 +30,8 @@ def in_order(
             start = max([start, *(end for end, whole in earlier if whole < length)])
         end = start + 1 + num_output
         heapq.heapreplace(slots, end)
-        if length >= tokens_per_id and num_output:
-            turns[prefixes[length // tokens_per_id - 1]] = end, length + num_output
+        if num_output and (depth := row.num_known_tokens // tokens_per_id):
+            turns[prefixes[depth - 1]] = end, length + num_output
         timed.append(row._replace(span=Span(start, start, end)))
     how_many = "one at a time" if len(slots) == 1 else f"up to {len(slots):,} at a time"
     return timed, f"Requests run in order, {how_many} (--concurrency)."

@@ -9,10 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from kvtide.replay._fields import first_line, objects, show
+from kvtide.replay._fields import first_line, objects, one_of, show
 
 Message = dict[str, Any]
 
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _TEMPLATE_ARGUMENTS = ("tools", "documents", "reasoning_effort")
 
@@ -114,9 +115,8 @@ def parse_messages(value: object) -> list[Message]:
 
 
 def parse_message(given: Mapping[str, Any]) -> Message:
-    if not isinstance(given.get("role"), str):
-        raise ValueError(f"a message must have a role, got {show(given)}")
     message = {key: value for key, value in given.items() if value not in (None, [])}
+    message["role"] = one_of("a message's role", given.get("role"), _ROLES)
     message["content"] = _text(given.get("content"))
     if "tool_calls" in message:
         message["tool_calls"] = [_call(it) for it in objects("tool_calls", message["tool_calls"])]

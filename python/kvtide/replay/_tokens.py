@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kvtide.replay._fields import first_key, objects, show, whole_number
+from kvtide.replay._fields import first_key, objects, one_of, show, whole_number
 from kvtide.replay._reader import Fields, Place, Reader, Settings, Timestamps, output_length
 from kvtide.replay._requests import MAX_PROMPT_TOKENS, ROOT, Request, Row, Trace, digest, root_of
 from kvtide.replay._timing import by_clients, in_order, turn_by_turn
@@ -189,8 +189,7 @@ class ShareGptReader(_TokenReader):
 
 def _from_sharegpt(turn: Fields) -> Message:
     speaker, text = turn.get("from", turn.get("role")), turn.get("value", turn.get("content"))
-    if (role := _ROLES.get(str(speaker).strip().lower())) is None:
-        raise ValueError(f"a turn must be from one of {', '.join(_ROLES)}, got {show(speaker)}")
+    role = _ROLES[one_of("a turn's speaker", speaker, _ROLES)]
     if not isinstance(text, str):
         raise ValueError(f"the value of a turn must be a text, got {show(text)}")
     return {"role": role, "content": text}
