@@ -73,7 +73,7 @@ def warming_up(device):
 @pytest.fixture
 def serving(warming_up):
     warming_up.end_warm_up()
-    assert warming_up.map_extent(1, EXTENT)
+    assert warming_up.map_extents({1: EXTENT})
     return warming_up
 
 
@@ -82,7 +82,7 @@ def serving(warming_up):
     [
         ("warming_up", "release_physical", ()),
         ("warming_up", "end_warm_up", ()),
-        ("serving", "unmap_extent", (1,)),
+        ("serving", "unmap_extents", ([1],)),
         ("serving", "release_physical", ()),
         ("serving", "free", ()),
     ],
@@ -96,7 +96,7 @@ def test_every_unmap_waits_for_the_device(request, device, phase, call, argument
 
 def test_a_map_does_not_wait_for_the_device(device, serving):
     device.num_queued = 1
-    assert serving.map_extent(0, [(0, PAGE)])
+    assert serving.map_extents({0: [(0, PAGE)]})
     assert device.num_queued == 1
 
 
@@ -122,7 +122,7 @@ def test_a_commit_that_still_does_not_fit_raises_and_changes_nothing(device, war
 
 def test_growth_does_not_take_the_activations_headroom(device, serving):
     device.taken_by = {"torch's cache"}
-    assert not serving.map_extent(0, [(0, PAGE)])
+    assert not serving.map_extents({0: [(0, PAGE)]})
     assert device.taken_by == {"torch's cache"}
 
 

@@ -1,6 +1,7 @@
 """How an elastic worker finds its GPU, and what it is charged for. The GPU is `fake_gpu`'s."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -63,7 +64,7 @@ def start(gpu, ledger, monkeypatch):
             model_runner=runner,
             init_device=init_device,
             determine_available_memory=None,
-            extend_kv_cache=None,
+            **dict.fromkeys(("extend_kv_cache", "sleep", "wake_up", "discard")),
             load_model=lambda: gpu.taken.update({"weights": WEIGHTS, "torch's cache": 5 * GIB}),
             shutdown=lambda: None,
         )
@@ -74,6 +75,7 @@ def start(gpu, ledger, monkeypatch):
         new.init_device()
         new.load_model()
         measurement = new.kvtide_elastic.device.measure_and_cap(new)
+        start.worker = new
         new.shutdown()
         return measurement, *caps
 
@@ -87,6 +89,18 @@ def start(gpu, ledger, monkeypatch):
 def test_overhead_and_torchs_cap_are_the_same_beside_a_neighbour(gpu, start, neighbour):
     gpu.taken["neighbour"] = neighbour
     assert start() == ((OVERHEAD, TOTAL - neighbour), WEIGHTS + HEADROOM - GIB // 2)
+
+
+def test_sleep_lends_the_weights_and_the_headroom_that_torch_does_not_use(gpu, start, monkeypatch):
+    offloaded = WEIGHTS - GIB
+    allocator = SimpleNamespace(get_current_usage=lambda: offloaded)
+    monkeypatch.setattr("vllm.device_allocator.get_mem_allocator_instance", lambda: allocator)
+    (overhead, _), _ = start()
+    lendable = partial(start.worker.kvtide_elastic.device.lendable_bytes, start.worker)
+    # What stays is the context, NCCL's buffers, torch's own and vLLM's reserve outside torch.
+    assert overhead - lendable() == CONTEXT + NCCL + GIB + GIB // 2
+    gpu.taken["torch's cache"] = GIB // 4
+    assert overhead - lendable() == CONTEXT + NCCL + GIB + GIB // 2 + GIB // 4
 
 
 @pytest.mark.parametrize("change", [-10 * GIB, 10 * GIB])

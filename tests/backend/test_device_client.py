@@ -16,7 +16,7 @@ from kvtide._elastic.geometry import BufferGeometry
 from kvtide._native import Account, list_engines
 from kvtide.cli import main as kvtide
 from kvtide.cli._engines import read_engines
-from kvtide.vllm._elastic.engine import Workers
+from kvtide.vllm._elastic.workers import Workers
 from support.bare_elastic import NoPages
 
 pytestmark = pytest.mark.usefixtures("ledger")
@@ -55,7 +55,9 @@ class Launch:
     def all_gather(self, own):
         self._gathered.append(own)
         self.barrier()
-        return self._gathered
+        everyones = self._gathered[-len(self.clients) :]
+        self.barrier()
+        return everyones
 
     def barrier(self):
         self._barrier.wait()
@@ -107,7 +109,7 @@ def test_an_engine_that_waits_for_room_on_one_gpu_locks_no_other(launch):
 def test_workers_on_one_device_are_one_engine_and_split_its_bounds(launch):
     engine = launch("chat", ["cpu", "cpu"], min="2g", max="8g").start([0, 0])
     assert [(it.min_bytes, it.max_bytes) for it in engine.clients] == [(GIB, 4 * GIB)] * 2
-    engine.workers.ask(DeviceClient.set_quota, 1, 1, 0, 80 * GIB)
+    engine.workers.ask(DeviceClient.set_quota, 1, 0, 80 * GIB)
     engine.workers.charge_first_extent()
     assert kvtide(["limit", "chat", "6g"]) == 0
     (row,), _ = read_engines()

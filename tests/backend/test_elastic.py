@@ -12,6 +12,7 @@ from vllm.v1.request import RequestStatus
 
 from kvtide._elastic.geometry import BufferGeometry, choose_extent_size
 from kvtide._elastic.mapper import ExtentMapper
+from kvtide._elastic.mapper import logger as mapper_logger
 from kvtide._elastic.messages import BlockUsage
 from kvtide._native import Account, list_engines, set_limit
 from kvtide.vllm._elastic.engine import make_elastic
@@ -110,24 +111,27 @@ def test_memory_taken_between_check_and_use_is_an_ordinary_miss():
     neighbour, min_bytes = Neighbour(80), device.account.mapped
     mapper = device.ranks[0].mapper
 
-    def charge_too_late(extent):
-        if device.account.mapped == 72:
+    def charge_too_late(extents):
+        if extents:
             assert neighbour.account.charge(8 - neighbour.account.mapped)
-        return ExtentMapper.charge(mapper, extent)
+        return ExtentMapper._charge(mapper, extents)
 
-    mapper.charge = charge_too_late
+    mapper._charge = charge_too_late
     for index in range(8):
-        engine.add(str(index), [index] * 140, 4)
-    for _ in range(3):
+        engine.add(str(index), [index] * 140, 12)
+    engine.step()
+    assert device.account.mapped == device.ranks[1].account.mapped == min_bytes
+    while device.account.mapped == min_bytes:
         engine.step()
         engine.manager.check_integrity()
+    engine.step()
     assert min_bytes < device.account.mapped == device.ranks[1].account.mapped == 72
     assert len(engine.scheduler.running) == 7
 
-    del mapper.charge
+    del mapper._charge
     assert neighbour.want(0)
     engine.drain()
-    assert all(engine.answers[str(it)] == continuation([it] * 140, 4) for it in range(8))
+    assert all(engine.answers[str(it)] == continuation([it] * 140, 12) for it in range(8))
 
 
 def test_a_map_that_fails_on_one_rank_is_undone_on_all():
@@ -147,6 +151,7 @@ def test_no_rank_maps_while_another_waits_for_a_neighbour_to_give():
     stubborn = Neighbour(64, device=DEVICES[1])
     assert stubborn.want(64 - device.account.mapped)
     stubborn.account.report(0, 0, 0, False)
+    device.idle()
     before = device.seen.copy()
     for index in range(24):
         engine.serve(prefix(index))
@@ -191,7 +196,7 @@ def test_a_slow_worker_is_waited_for_and_a_silent_one_is_an_error():
 
     is_silent = False
     engine = CheckedEngine("kvtide", 64, max_model_len=48, max_num_batched_tokens=64)
-    mapper = new_mapper(engine.scheduler, Account("cpu", "default", "engine", 64), 4, NoPages())
+    mapper = new_mapper(engine.scheduler, Account("cpu", "default", "engine", 64), 4)
     make_elastic(engine.scheduler, send, 4, min_extents_of(engine.scheduler, 4))
     for name in "abc":
         engine.add(name, [ord(name)] * 20, 1)
@@ -212,10 +217,10 @@ def test_blocks_that_do_not_fit_a_page_are_all_obtainable_and_all_given_back(pag
         ExtentMapper(account, geometry, size, NoPages()),
         -(-geometry.num_blocks // size),
     )
-    usage = BlockUsage(0, 0, extents, is_busy=True)
+    usage = BlockUsage(0, 0, extents, extents, is_busy=True)
     for extent in range(extents):
         assert mapper.execute([], usage).allowance.num_obtainable > 0
-        assert mapper.execute([(extent, True)], usage).outcomes == [True]
+        assert mapper.execute([(extent, True)], usage).has_mapped
     assert geometry.num_blocks * block <= account.mapped <= 64 * MIB
     mapper.execute([(extent, False) for extent in range(extents)], usage)
     assert account.mapped == 0
@@ -362,3 +367,68 @@ def test_an_idle_engine_keeps_its_cache_and_drops_its_empty_extents():
     device.idle()
     assert len(device.mapped) == 2 < busy
     assert [engine.serve(prefix(index)) for index in range(6)] == [16] * 6
+
+
+def beside_a_full_neighbour():
+    """A step of the first engine can fill 16 blocks. The second is idle, and has all the rest."""
+    engine, device = elastic(96, name="small", max_num_batched_tokens=256)
+    neighbour, its_device = elastic(96, name="full")
+    for index in range(87):
+        neighbour.serve(prefix(index))
+    its_device.idle()
+    device.idle()
+    assert (device.account.mapped, its_device.account.mapped) == (8, 88)
+
+    def serve(prompt):
+        engine.serve(prompt)
+        for _ in range(3):
+            device.idle(seconds=0.1)
+            its_device.idle(seconds=0.1)
+
+    return serve, device, neighbour, its_device
+
+
+@pytest.mark.parametrize("num_cached", [0, 7], ids=["with empty blocks", "with a full cache"])
+def test_a_tiny_request_leaves_a_full_neighbours_hits_untouched(num_cached):
+    serve, _, neighbour, its_device = beside_a_full_neighbour()
+    num_before = neighbour.manager.core.num_evictable
+    for index in range(num_cached):
+        serve(prefix(index)[:16])
+    for _ in range(20):
+        serve([7] * 5)
+    assert its_device.account.mapped == 88
+    assert neighbour.manager.core.num_evictable == num_before >= 86
+
+
+def test_an_engine_takes_from_a_neighbour_no_more_than_its_requests_fill():
+    serve, device, _, its_device = beside_a_full_neighbour()
+    for index in range(24):
+        serve(prefix(index))
+        assert 88 - its_device.account.mapped <= index
+    assert device.account.mapped >= 20
+
+
+def test_a_batch_of_extents_is_one_charge_and_one_credit():
+    class Counting:
+        def __getattr__(self, name):
+            calls[name] += 1
+            return getattr(account, name)
+
+    account, calls = Neighbour(64).account, Counter()
+    mapper = ExtentMapper(Counting(), BufferGeometry(4, 64, ((0, 1),)), 4, NoPages())
+    for is_map in (True, False):
+        reply = mapper.execute([(it, is_map) for it in range(16)], BlockUsage(0, 0, 0, 0, True))
+        assert reply.mapped_bytes == account.mapped == 64 * is_map
+    assert (calls["charge"], calls["credit"], calls["poll"]) == (1, 1, 2)
+
+
+def test_a_change_of_limit_is_logged(monkeypatch):
+    lines, (_, device) = [], elastic(64)
+    monkeypatch.setattr(mapper_logger, "info", lambda text, *args: lines.append(text % args))
+    for limit in (32, 32, None):
+        limit_the_first_rank(limit)
+        device.idle()
+    assert lines == [
+        "kvtide's limit for engine 'engine' changed from none to 32 B",
+        "kvtide's limit for engine 'engine' changed from 32 B to none",
+    ]

@@ -37,13 +37,13 @@ class Pages(set):
     def end_warm_up(self):
         self._note_unmap()
 
-    def map_extent(self, extent, ranges):
-        self.add(extent)
+    def map_extents(self, extents):
+        self.update(extents)
         return True
 
-    def unmap_extent(self, extent):
+    def unmap_extents(self, extents):
         self._note_unmap()
-        self.remove(extent)
+        self.difference_update(extents)
 
     def _note_unmap(self):
         self.ids_at_each_unmap.append(set(self._table.flatten().tolist()) - {0})
@@ -99,8 +99,11 @@ class InputQueue:
             return "a message"
         self._num_waits += 1
         assert self._num_waits < 1000, "the idle engine never got there"
-        time.sleep(timeout)
+        time.sleep(min(timeout, 0.01))
         raise queue.Empty
+
+    def put_nowait(self, message):
+        pass
 
 
 class ElasticEngine(CheckedEngine):
@@ -207,7 +210,7 @@ def test_every_map_and_unmap_is_answered_before_the_workers_sleep(engine, method
         (engine.executor.num_unanswered, {*engine.pages})
     )
     getattr(engine.executor, method)(argument)
-    assert seen == [(0, {0})]
+    assert seen == [(0, set())]
     engine.executor.wake_up()
     engine.fill_the_cache()
     engine.manager.check_integrity()

@@ -57,7 +57,7 @@ def test_status_has_a_row_for_each_live_engine_on_each_device(kvtide):
     sizes = [rows[0][f"{key}_bytes"] for key in ("mapped", "in_use", "cached", "limit")]
     assert sizes == [4 * GIB, GIB, 2 * GIB, None]
     last = " ".join(kvtide("status").splitlines()[3].split())
-    assert last == f"b cpu other {os.getpid()} idle 4 GiB 1 GiB 2 GiB 1 GiB 12 GiB - 16 GiB"
+    assert last == f"b cpu other {os.getpid()} idle 4 GiB 1 GiB 2 GiB 1 GiB 12 GiB - 16 GiB -"
 
 
 def test_status_warns_of_a_record_that_it_cannot_read(kvtide, folder):
@@ -139,3 +139,65 @@ def test_limit_says_what_is_wrong(kvtide):
         assert account.target() == 4 * GIB
         kvtide("limit", "org/model", "2g", "--device", "cpu")
     assert account.target() == 2 * GIB
+
+
+IDLE = (0, 0, 0, 0, False, False, False)
+
+
+def of_each(kvtide, key):
+    return [it[key] for it in json.loads(kvtide("status", "--json"))["engines"]]
+
+
+def test_the_survivor_of_a_rolling_deploy_gets_the_name_and_the_limit(kvtide):
+    with Neighbour("cpu", "default", "chat", None) as old:
+        new, newest = engine("chat"), engine("chat")
+        kvtide("limit", "chat", "2g")
+        old.target()
+        kvtide("limit", "chat-3", "3g")
+        assert new.poll(IDLE).limit is None
+        assert of_each(kvtide, "name") == ["chat", "chat-2", "chat-3"]
+    for account in (new, newest):
+        account.poll(IDLE)
+    assert (of_each(kvtide, "name"), new.target()) == (["chat", "chat-3"], 2 * GIB)
+    new.close()
+    newest.poll(IDLE)
+    assert (of_each(kvtide, "name"), newest.target()) == (["chat"], 3 * GIB)
+
+
+def test_a_budget_changes_for_a_pool_and_lasts_as_long_as_its_engines(kvtide):
+    first, other = engine("a"), engine("b", pool="other")
+    for account in (first, other):
+        account.poll(IDLE)
+    assert kvtide("budget", "3g") == "The pool default on cpu has a budget of 3 GiB.\n"
+    assert of_each(kvtide, "budget_bytes") == [3 * GIB, 16 * GIB]
+    assert of_each(kvtide, "max_bytes") == [3 * GIB, 12 * GIB]
+    assert (first.target(), other.target()) == (3 * GIB, 4 * GIB)
+
+    kvtide("budget", "20g")
+    first.poll(IDLE)
+    second = engine("c")
+    first.close()
+    assert second.poll(IDLE).budget == 20 * GIB
+    second.close()
+    assert engine("d").poll(IDLE).budget == 16 * GIB
+
+
+def test_budget_says_what_is_wrong_and_then_changes_no_device(kvtide):
+    accounts = [engine(device="GPU-0"), engine(device="GPU-1"), engine("b", device="GPU-1")]
+    assert "minimums add up to 2.00 GiB" in kvtide("budget", "1.5g", status=1)
+    assert {account.poll(IDLE).budget for account in accounts} == {16 * GIB}
+    assert "Pools: default on GPU-0" in kvtide("budget", "8g", "--pool", "x", status=1)
+    assert "a size like 24GiB" in kvtide("budget", "50%", status=1)
+
+
+def test_status_and_top_show_the_state_and_the_time_to_wake(kvtide, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "160")
+    asleep, busy, _idle = engine("a"), engine("b"), engine("c")
+    _starting = Account("cpu", "default", "d", None)
+    asleep.poll((0, 0, 0, 0, False, True, False))
+    asleep.report_wake(1250)
+    busy.report(0, 0, 0, True)
+    assert of_each(kvtide, "state") == ["asleep", "busy", "idle", "starting"]
+    assert of_each(kvtide, "wake_seconds") == [1.25, None, None, None]
+    assert kvtide("status").splitlines()[1].endswith("1.25 s")
+    assert "asleep, last woke in 1.25 s" in kvtide("top")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvtide._native import Account, list_engines
+from kvtide._native import Account, NudgeListener, list_engines
 from support import ledger_processes
 from support.ledger_processes import Neighbour
 
@@ -171,9 +171,10 @@ def test_shared_accounting_file_disappears(folder):
         assert can_charge_exactly(join("c"), 12)
 
 
-def test_eight_processes_killed_at_random_neither_exceed_the_budget_nor_strand_a_byte(folder):
+@pytest.mark.parametrize("mode", ["kill", "kill-sleepers"])
+def test_eight_processes_killed_at_random_neither_exceed_the_budget_nor_strand_a_byte(folder, mode):
     num_kills = os.environ.get("KVTIDE_TEST_KILLS", "100")
-    command = [sys.executable, ledger_processes.__file__, "kill", num_kills]
+    command = [sys.executable, ledger_processes.__file__, mode, num_kills]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert (result.returncode, result.stderr) == (0, "")
     last = join("last", ledger_processes.BUDGET)
@@ -200,6 +201,47 @@ def test_a_forked_child_does_not_close_its_parents_account():
         assert not Account("cpu", "pool", "b", 16).charge(13)
     """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_killed_engines_share_and_memory_are_freed_while_its_forked_child_lives():
+    code = """if True:
+        import os, sys
+        from kvtide._native import Account, Reservation
+        account, pages = Account("cpu", "pool", "a", 16), Reservation(1, None)
+        assert account.charge(4) and pages.map([(0, 1)])
+        if os.fork() == 0:
+            files = [os.path.realpath(f"/proc/self/fd/{it}") for it in os.listdir("/proc/self/fd")]
+            print("memfd:kvtide" in str(files) + open("/proc/self/maps").read(), flush=True)
+        sys.stdin.read()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes, text=True) as engine:
+        assert engine.stdout.readline() == "False\n"
+        assert (neighbour := join("b")).max_charge() == 12
+        engine.kill()
+        engine.wait()
+        assert neighbour.max_charge() == 16
+
+
+def test_a_lock_that_an_engine_leases_lapses_though_its_worker_runs():
+    leased, kept = join("a"), join("a", device="GPU-1")
+    for account in (leased, kept):
+        account.lock_device(reclaim=False)
+    leased.lease_device()
+    neighbours = join("b"), join("b", device="GPU-1")
+    assert [it.is_frozen() for it in neighbours] == [True, True]
+    time.sleep(3.2)
+    assert [it.is_frozen() for it in neighbours] == [False, True]
+
+
+def test_only_a_neighbour_that_has_to_act_is_nudged():
+    a, b, c = join("a"), join("b"), join("c")
+    listeners = [NudgeListener([it.id]) for it in (a, b)]
+    assert a.charge(12)
+    c.poll((0, 0, 4, 4, True, False, False))
+    assert [it.wait(0) for it in listeners] == [False, False]
+    c.poll((0, 0, 5, 5, True, False, False))
+    assert [it.wait(0) for it in listeners] == [True, False]
 
 
 def test_names_are_numbered_printable_and_never_paths(folder):

@@ -1,6 +1,7 @@
 """Engines in processes of their own, for the ledger's tests. It imports little, to start fast.
 
-`serve` answers calls on one account. `kill N` kills and stops busy engines at random.
+`serve` answers calls on one account. `kill N` kills and stops busy engines at random, and
+`kill-sleepers N` does so while most of them take turns to be awake.
 """
 
 import contextlib
@@ -17,6 +18,8 @@ import traceback
 from kvtide._native import Account
 
 NUM_ENGINES, BUDGET = 8, 16
+# Two engines with weights fit on the device, and then leave less than the budget.
+SLEEPER_MIN, WEIGHTS, CAPACITY = 5, 40, 94
 
 
 class Neighbour:
@@ -74,9 +77,7 @@ def churn(held, index, parent):
             n = random.randint(1, 4)
             if random.random() < 0.6 and account.charge(n):
                 held[index] += n
-                # One aligned read of eight bytes sees all engines at one instant.
-                everyone = memoryview(held).cast("Q")[0].to_bytes(8)
-                assert sum(everyone) <= BUDGET, f"over budget: {list(everyone)}"
+                check_sums(held)
             elif n <= held[index]:
                 held[index] -= n
                 account.credit(n)
@@ -84,8 +85,67 @@ def churn(held, index, parent):
         account.close()
 
 
-def kill_at_random(num_kills):
-    held = mmap.mmap(-1, NUM_ENGINES)
+def take_turns(held, index, parent, num_wakes):
+    """Sleeps and wakes as an engine does. Its byte of `held` includes its weights."""
+    account = Account("cpu", "pool", "engine", BUDGET)
+    # It starts asleep, so that there is no start to lock the device for.
+    while not try_to_start(account):
+        time.sleep(0.001)
+    account.lend(WEIGHTS)
+    while os.getppid() == parent:
+        ticket = time.time_ns() // 1000
+        while not (account.can_wake() and account.try_wake(ticket)):
+            account.poll((0, 0, 0, 0, False, True, True))
+            time.sleep(0.001)
+        account.leave_queue(True)
+        held[index] = WEIGHTS
+        check_sums(held)
+        num_wakes[0] += 1
+        while not (
+            allowance := account.poll((0, 0, 0, 8, True, False, True))
+        ).should_sleep_for_wake:
+            follow(account, allowance, held, index)
+        held[index] = 0
+        account.credit(account.mapped)
+        account.lend(WEIGHTS)
+
+
+def try_to_start(account):
+    try:
+        account.set_quota(SLEEPER_MIN, BUDGET, WEIGHTS, CAPACITY, WEIGHTS)
+    except ValueError:
+        # Another that started at the same moment took the room.
+        return False
+    return True
+
+
+def keep_a_cache(held, index, parent):
+    """Never sleeps, and maps all that it may."""
+    account = Account("cpu", "pool", "engine", BUDGET)
+    account.set_quota(0, BUDGET, 0, CAPACITY)
+    while os.getppid() == parent:
+        follow(account, account.poll((0, 0, 0, BUDGET, True, False, False)), held, index)
+
+
+def follow(account, allowance, held, index):
+    if (excess := account.mapped - allowance.target - allowance.spare) > 0:
+        held[index] -= excess
+        account.credit(excess)
+    elif account.charge(n := random.randint(1, 4)):
+        held[index] += n
+        check_sums(held)
+    time.sleep(random.uniform(0, 0.001))
+
+
+def check_sums(held):
+    # One aligned read of eight bytes sees all engines at one instant.
+    everyone = list(memoryview(held).cast("Q")[0].to_bytes(8))
+    assert sum(it % WEIGHTS for it in everyone) <= BUDGET, f"over budget: {everyone}"
+    assert sum(everyone) <= CAPACITY, f"out of memory: {everyone}"
+
+
+def kill_at_random(num_kills, has_sleepers):
+    held, num_wakes = mmap.mmap(-1, NUM_ENGINES), memoryview(mmap.mmap(-1, 8)).cast("Q")
     pids = {}
 
     def start(index):
@@ -93,7 +153,12 @@ def kill_at_random(num_kills):
         pids[index] = os.fork()
         if pids[index] == 0:
             try:
-                churn(held, index, parent)
+                if not has_sleepers:
+                    churn(held, index, parent)
+                elif index < 2:
+                    keep_a_cache(held, index, parent)
+                else:
+                    take_turns(held, index, parent, num_wakes)
             except BaseException:
                 traceback.print_exc()
             os._exit(1)
@@ -121,6 +186,12 @@ def kill_at_random(num_kills):
         for pid in pids.values():
             os.kill(pid, signal.SIGCONT)
 
+    def check_that_engines_go_on_waking():
+        before, deadline = num_wakes[0], time.monotonic() + 60
+        while num_wakes[0] < before + 3:
+            assert time.monotonic() < deadline, "no engine wakes any more"
+            time.sleep(0.001)
+
     try:
         for index in range(NUM_ENGINES):
             start(index)
@@ -130,7 +201,7 @@ def kill_at_random(num_kills):
             kill(index)
             start(index)
             if number % 4 == 0:
-                check_while_all_are_stopped()
+                (check_that_engines_go_on_waking if has_sleepers else check_while_all_are_stopped)()
         for index in range(NUM_ENGINES):
             kill(index)
     finally:
@@ -145,4 +216,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "serve":
         serve(sys.argv[2])
     else:
-        kill_at_random(int(sys.argv[2]))
+        kill_at_random(int(sys.argv[2]), has_sleepers=sys.argv[1] == "kill-sleepers")

@@ -8,10 +8,8 @@ has none locked while its ranks connect.
 import os
 import secrets
 import socket
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from kvtide._elastic import waiting
@@ -22,9 +20,6 @@ from kvtide._sizes import Size, format_size
 
 HOST = "cpu"
 """The ledger's name for the host's own memory."""
-
-# The time between repairs of the worker's record. A newcomer waits 0.2 s for a damaged one.
-_REPAIR_SECONDS = 0.05
 
 
 class DeviceLocation(NamedTuple):
@@ -42,6 +37,7 @@ class SharingOptions(NamedTuple):
     budget: str | int | None = None
     min: str | int | None = None
     max: str | int | None = None
+    sleep_after_s: float | None = None
 
 
 class Ranks(Protocol):
@@ -50,6 +46,16 @@ class Ranks(Protocol):
     def all_gather(self, own: object) -> list[Any]: ...
 
     def barrier(self) -> None: ...
+
+
+class _Alone:
+    """The collective operations of a worker that has not met its ranks."""
+
+    def all_gather(self, own: object) -> list[Any]:
+        return [own]
+
+    def barrier(self) -> None:
+        pass
 
 
 class DeviceClient:
@@ -67,9 +73,10 @@ class DeviceClient:
         # The engine's workers on this device, which divide its `min` and `max`. A GPU has one.
         self._num_here = 1
         self._require_room_for_min()
+        self._lends = options.sleep_after_s is not None
+        # Weights need the room that neighbours take. A budget on the host leaves plenty.
+        self._needs_room = device != HOST or self._budget is None
         self._account = self._open_account(engine_id=None)
-        self._has_left = threading.Event()
-        threading.Thread(target=self._keep_repaired, name="kvtide-ledger", daemon=True).start()
 
     @property
     def min_bytes(self) -> int:
@@ -81,13 +88,16 @@ class DeviceClient:
         limits = (it // self._num_here for it in (self._budget, self._max) if it is not None)
         return min(limits, default=None)
 
+    @property
+    def account(self) -> Account:
+        return self._account
+
     def name(self) -> str:
         return self._account.name
 
     def join(self) -> None:
         """Locks the device, and has the neighbours make room for the model's weights."""
-        waiting.until(partial(self.try_lock, self.location), "its turn")
-        self._make_room()
+        self._take_devices([self.location], _Alone())
 
     def rejoin_with_ranks(self, connect: Callable[[], None], ranks: Ranks) -> None:
         """Leaves the ledger while the engine's ranks connect, then joins again as one engine."""
@@ -97,17 +107,26 @@ class DeviceClient:
         locations, engine_ids = zip(*everyones, strict=True)
         self._num_here = locations.count(self.location)
         self._account = self._open_account(engine_ids[0])
-        for location in sorted(set(locations)):
-            waiting.until(partial(self.try_lock, location), "its turn")
-            ranks.barrier()
-        self._make_room()
+        self._take_devices(sorted(set(locations)), ranks)
 
     def try_lock(self, location: DeviceLocation) -> bool:
-        """Queues for a device's lock if the worker is there. Returns whether it need not wait."""
+        """Queues for a device's lock if the worker is there. Returns whether it need not wait.
+
+        The lock lapses within seconds unless this is called again, or `keeping_lock` is.
+        """
         if location != self.location:
             return True
-        self._account.lock_device(reclaim=False)
+        self._account.lease_device()
         return self._account.owns_lock()
+
+    @contextmanager
+    def keeping_lock(self) -> Iterator[None]:
+        """Keeps the device locked through a long call, such as one that moves the weights."""
+        self._lock()
+        try:
+            yield
+        finally:
+            self._account.lease_device()
 
     def unlock(self) -> None:
         self._account.unlock_device()
@@ -115,8 +134,12 @@ class DeviceClient:
     def attach_buffer(self, geometry: BufferGeometry, extent_size: int, pages: Pages) -> None:
         self.mapper = ExtentMapper(self._account, geometry, extent_size, pages)
 
-    def set_quota(self, min_extents: int, step_blocks: int, overhead: int, capacity: int) -> None:
-        """Writes the worker's bounds. `capacity` is what was free before it touched the device."""
+    def set_quota(self, min_extents: int, overhead: int, capacity: int, lendable: int = 0) -> bool:
+        """Writes the worker's bounds, and returns whether it has room to stay awake.
+
+        `capacity` is what was free before it touched the device. Sleep frees `lendable` bytes of
+        its overhead.
+        """
         min_bytes = self.mapper.bytes_to_guarantee(min_extents) * self._num_here
         max_bytes = self._max or self._device_bytes
         if min_bytes > max_bytes:
@@ -127,14 +150,27 @@ class DeviceClient:
             )
         # A later engine finds less free, and what it lacks is its neighbours' overhead.
         capacity = self._account.device_capacity() or capacity
-        own_max = max_bytes // self._num_here
-        self.mapper.set_quota(min_extents, step_blocks, own_max, overhead, capacity)
+        own_min = min_bytes // self._num_here
+        own_max = min(max_bytes // self._num_here, self.mapper.buffer_bytes)
+        loan = lendable if self._lends else None
+        return self._account.set_quota(own_min, own_max, overhead, capacity, loan)
 
     def charge_first_extent(self) -> bool:
-        return self.mapper.charge(0)
+        return self.mapper.charge_first_extent()
+
+    def can_wake(self) -> bool:
+        return self._account.can_wake()
+
+    def try_wake(self, ticket: int) -> bool:
+        return self._account.try_wake(ticket)
+
+    def leave_queue(self, is_waking: bool) -> None:
+        self._account.leave_queue(is_waking)
+
+    def report_wake(self, seconds: float) -> None:
+        self._account.report_wake(round(1000 * seconds))
 
     def leave(self) -> None:
-        self._has_left.set()
         self._account.close()
 
     @contextmanager
@@ -147,17 +183,30 @@ class DeviceClient:
             raise
 
     def _open_account(self, engine_id: int | None) -> Account:
-        return Account(self.location.device, self._pool, self._name, self._budget, engine_id)
+        account = Account(self.location.device, self._pool, self._name, self._budget, engine_id)
+        account.keep_repaired()
+        return account
 
-    def _make_room(self) -> None:
-        # Weights need the room that neighbours' caches take. A budget on the host leaves plenty.
-        if self.location.device != HOST or self._budget is None:
+    def _lock(self) -> None:
+        self._account.lock_device(reclaim=False)
+        waiting.until(self._account.owns_lock, "its turn")
+
+    def _take_devices(self, locations: list[DeviceLocation], ranks: Ranks) -> None:
+        """Locks a starting engine's devices, once the neighbours that should sleep have done so."""
+        asks = self._lends and self._needs_room
+        while True:
+            for location in locations:
+                if location == self.location:
+                    self._lock()
+                ranks.barrier()
+            if not any(ranks.all_gather(asks and self._account.ask_neighbours_to_sleep())):
+                break
+            # A neighbour needs the locks in order to sleep.
+            self.unlock()
+            asks = asks and waiting.let_neighbours_sleep(self._account)
+            ranks.barrier()
+        if self._needs_room:
             waiting.reclaim(self._account)
-
-    def _keep_repaired(self) -> None:
-        """Repairs the worker's record if it is damaged, even while the engine is in a long step."""
-        while not self._has_left.wait(_REPAIR_SECONDS):
-            self._account.target()
 
     def _require_room_for_min(self) -> None:
         bounds = {"budget": self._budget, "max": self._max, "device": self._device_bytes}

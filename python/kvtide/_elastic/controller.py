@@ -7,6 +7,10 @@ with its allowance. The controller is two small state machines, `Activity` and `
 It maps ahead of need with a low and a high watermark, counted in the blocks that one step can fill.
 For example, a step can fill 512 blocks, and 900 are empty. That is under two steps, so it asks for
 3 * 512 - 900 = 636 more, which is 5 extents of 128.
+
+That much comes only from memory that no engine uses. From its neighbours' caches the engine asks
+for as many empty blocks as its requests have had to evict since it was last idle, up to the high
+watermark. So a request that evicts next to nothing, such as a health probe, takes nothing.
 """
 
 from collections import deque
@@ -22,6 +26,8 @@ from kvtide._sizes import cdiv
 
 # The time between polls of an engine that has work and refuses no request.
 _BUSY_POLL_SECONDS = 0.1
+# The time between polls of an engine with nothing to do. A neighbour that needs it sends a nudge.
+_IDLE_POLL_SECONDS = 0.5
 # The watermarks, in steps. A map is answered a step after it is sent, so the low one is two.
 _LOW_WATERMARK, _HIGH_WATERMARK = 2, 3
 # The time after its last request for which an engine counts as busy, and keeps its empty extents.
@@ -43,12 +49,11 @@ class Activity(Enum):
     LINGERING = auto()
     IDLE = auto()
     ASLEEP = auto()
-    ASLEEP_WITH_WORK = auto()
-    """vLLM has scheduled a request before waking the KV cache."""
+    """The engine has nothing mapped, not even its first extent."""
 
     @property
     def has_work(self) -> bool:
-        return self in (Activity.WORKING, Activity.ASLEEP_WITH_WORK)
+        return self is Activity.WORKING
 
     @property
     def is_busy(self) -> bool:
@@ -57,7 +62,7 @@ class Activity(Enum):
 
     @property
     def is_asleep(self) -> bool:
-        return self in (Activity.ASLEEP, Activity.ASLEEP_WITH_WORK)
+        return self is Activity.ASLEEP
 
 
 class Supply(Enum):
@@ -73,11 +78,8 @@ class Supply(Enum):
 
 class _Call(NamedTuple):
     commands: list[Command]
+    has_maps: bool
     replies: Future[list[Reply]]
-
-    @property
-    def has_maps(self) -> bool:
-        return any(command.is_map for command in self.commands)
 
 
 class Controller:
@@ -90,7 +92,7 @@ class Controller:
         blocks_per_step: Sequence[int],
         clock: Callable[[], float],
     ) -> None:
-        """Makes the pool elastic, and maps `min_extents` extents as far as the ledger allows.
+        """Makes the pool elastic. It is asleep, with nothing mapped, until `wake` is called.
 
         `blocks_per_step` has, for each group, the number of blocks that one step's tokens can fill.
         """
@@ -99,19 +101,19 @@ class Controller:
         self._step_blocks, self._num_groups = sum(blocks_per_step), len(blocks_per_step)
         # The blocks that the running requests take if all of them start a new block at once.
         self._decode_blocks = 0
-        self.activity, self.supply = Activity.IDLE, Supply.FLOWING
+        self.activity, self.supply = Activity.ASLEEP, Supply.FLOWING
+        self.may_sleep = False
+        """Whether the engine would go to sleep for a neighbour."""
         self._in_flight: _Call | None = None
-        # The worst of the ranks' latest allowances.
-        self._allowance = Allowance(min_extents, num_obtainable=0, is_frozen=False)
+        self.allowance = Allowance(min_extents, num_obtainable=0, is_frozen=False)
+        """The worst of the ranks' latest allowances."""
         self._last_work = self._next_poll = self._next_trim = -_LINGER_SECONDS
-        # These are for the metrics. The queue is bounded, since they may never be read.
-        self.mapped_bytes, self.map_seconds = 0, deque[float](maxlen=100)
-
-        usage = BlockUsage(0, 0, min_extents, is_busy=False)
-        if not all(it.outcomes[0] for it in send([ExtentOp(0, is_map=True)], usage).result()):
-            raise MemoryError("The device has no memory left for the KV cache's first extent.")
+        # The core's count of evictions when the engine was last idle.
+        self._num_evicted_before = core.num_evicted
+        # These are for the metrics. The queues are bounded, since they may never be read.
+        self.mapped_bytes = 0
+        self.map_seconds, self.wake_seconds = deque[float](maxlen=100), deque[float](maxlen=100)
         core.enable_elastic(extent_size)
-        self.poll(has_work=False)
 
     def before_step(self, num_running: int) -> None:
         """Polls if the pool is running short or a poll is due. At most steps, neither is so."""
@@ -124,46 +126,71 @@ class Controller:
         if is_short or self._in_flight or self._clock() >= self._next_poll:
             self.poll(has_work=True, is_urgent=surplus < 0)
 
+    def seconds_to_poll(self) -> float:
+        return max(self._next_poll - self._clock(), 0)
+
     def is_poll_due(self) -> bool:
         return self._clock() >= self._next_poll
 
+    def hasten(self) -> None:
+        """Makes a poll due. Any thread may call this."""
+        self._next_poll = -_LINGER_SECONDS
+
     def poll(self, has_work: bool, is_urgent: bool = False) -> None:
         """Reports to the workers, and grows or shrinks the pool by their answer."""
+        if self.activity.is_asleep:
+            self._call([])
+            return
         now = self._clock()
-        self._enter(has_work, self.activity.is_asleep, now)
+        self._enter(has_work, now)
         # An old allowance will do for growing, since each worker's ledger has the last word.
         if self._in_flight is None:
             self._dispatch(self._grow())
         if self._collect(self._should_wait(is_urgent)) and (commands := self._resize(now)):
             self._dispatch(commands)
             self._collect(self._should_wait(is_urgent))
+        if not has_work and self._core.num_leaving_extents:
+            # Their blocks move during the next few steps.
+            self._next_poll = now + POLL_SECONDS
 
     def sleep(self) -> None:
-        """Gives back all but the first extent. vLLM has reset the cache."""
+        """Unmaps everything. vLLM has reset the cache, and runs no request until `wake`."""
+        if self.activity.is_asleep:
+            return
+        self._collect(wait=True)
         self.activity = Activity.ASLEEP
-        self._collect(wait=True)
         self._core.shrink_to(1)
-        self._dispatch(self._core.take_unmaps(is_idle=True))
-        self._collect(wait=True)
+        self._call(self._core.take_unmaps(is_idle=True))
+        self._set_first_extent(is_mapped=False)
 
     def wake(self) -> None:
-        self.activity = Activity.IDLE
-        if self.supply is Supply.SETTLED:
-            self.supply = Supply.FLOWING
+        """Maps `min_extents` extents, as far as the ledger allows."""
+        if not self.activity.is_asleep:
+            return
+        if not self._set_first_extent(is_mapped=True):
+            self._set_first_extent(is_mapped=False)
+            raise MemoryError("The device has no memory left for the KV cache's first extent.")
+        self.activity, self.supply = Activity.IDLE, Supply.FLOWING
+        self._num_evicted_before = self._core.num_evicted
         self.poll(has_work=False)
 
-    def _enter(self, has_work: bool, is_asleep: bool, now: float) -> None:
+    def _set_first_extent(self, is_mapped: bool) -> bool:
+        """Maps or unmaps the extent of the null block, which the core takes to be always there."""
+        replies = self._send([ExtentOp(0, is_mapped)], self._usage()).result()
+        self.mapped_bytes = replies[0].mapped_bytes
+        return all(it.has_mapped for it in replies)
+
+    def _enter(self, has_work: bool, now: float) -> None:
         """Moves to the activity that these facts call for."""
         if has_work:
-            self._last_work = now
-        if is_asleep:
-            self.activity = Activity.ASLEEP_WITH_WORK if has_work else Activity.ASLEEP
-        elif has_work:
-            self.activity = Activity.WORKING
+            self.activity, self._last_work = Activity.WORKING, now
         elif now - self._last_work < _LINGER_SECONDS:
             self.activity = Activity.LINGERING
         else:
             self.activity = Activity.IDLE
+            # A few evictions carry over, so that the cache also grows under sparse traffic.
+            if self._blocks_to_take():
+                self._num_evicted_before = self._core.num_evicted
 
     def _should_wait(self, is_urgent: bool) -> bool:
         """Whether to wait for the call in flight.
@@ -175,11 +202,8 @@ class Controller:
         may_gain = self.supply is not Supply.REFUSED or self._in_flight.has_maps
         return not self.activity.has_work or (is_urgent and may_gain)
 
-    def _fewest_extents(self) -> int:
-        return 1 if self.activity.is_asleep else self._min_extents
-
     def _most_extents(self) -> int:
-        return max(self._allowance.num_allowed, self._fewest_extents())
+        return max(self.allowance.num_allowed, self._min_extents)
 
     def _wanted_extents(self) -> int:
         core, missing = self._core, 0
@@ -189,18 +213,34 @@ class Controller:
             refill = _HIGH_WATERMARK * self._step_blocks - spare if is_low else 0
             missing = max(refill, core.shortfall - core.num_free)
         wanted = core.num_mapped_extents + cdiv(missing, self._extent_size)
-        return max(wanted, self._fewest_extents())
+        return max(wanted, self._min_extents)
+
+    def _blocks_to_take(self) -> int:
+        """The empty blocks that the engine should have, even at the cost of a neighbour's cache."""
+        num_evicted = self._core.num_evicted - self._num_evicted_before
+        # The smallest request takes a block or two in each group, which later ones use again.
+        if num_evicted < max(self._extent_size, 2 * self._num_groups + 1):
+            return 0
+        return min(num_evicted, _HIGH_WATERMARK * self._step_blocks)
 
     def _usage(self) -> BlockUsage:
-        core, activity = self._core, self.activity
+        core, activity, size = self._core, self.activity, self._extent_size
+        if activity.is_asleep:
+            return BlockUsage(0, 0, 0, 0, is_busy=False, is_asleep=True, may_sleep=self.may_sleep)
+        num_in_use, num_evictable = core.num_in_use, core.num_evictable
         about_to_use = core.shortfall + self._decode_blocks if activity.has_work else 0
-        num_needed = cdiv(1 + core.num_in_use + about_to_use, self._extent_size)
-        num_needed = max(num_needed, self._fewest_extents())
-        return BlockUsage(core.num_in_use, core.num_evictable, num_needed, activity.is_busy)
+        return BlockUsage(
+            num_in_use,
+            num_evictable,
+            max(cdiv(1 + num_in_use + about_to_use, size), self._min_extents),
+            cdiv(1 + num_in_use + num_evictable + self._blocks_to_take(), size),
+            activity.is_busy,
+            may_sleep=self.may_sleep,
+        )
 
     def _grow(self) -> list[Command]:
         """Asks the core for the missing extents, and returns the maps that the ledger allows."""
-        core, num_obtainable = self._core, self._allowance.num_obtainable
+        core, num_obtainable = self._core, self.allowance.num_obtainable
         num_more = min(self._wanted_extents(), self._most_extents()) - core.num_mapped_extents
         maps = core.grow(num_more) if num_more > 0 else []
         for command in maps[num_obtainable:]:
@@ -209,9 +249,9 @@ class Controller:
 
     def _resize(self, now: float) -> list[Command]:
         """Brings the pool within an allowance that has just arrived, and returns the commands."""
-        core, fewest, is_busy = self._core, self._fewest_extents(), self.activity.is_busy
+        core, fewest, is_busy = self._core, self._min_extents, self.activity.is_busy
         is_over = core.num_mapped_extents > self._most_extents()
-        if self._allowance.is_frozen:
+        if self.allowance.is_frozen:
             self.supply = Supply.REFUSED
             return []
         if self.supply is Supply.SETTLED and not (is_busy or is_over):
@@ -236,11 +276,20 @@ class Controller:
             self.supply = Supply.SETTLED
         return core.take_unmaps(is_idle=not self.activity.has_work) + maps
 
+    def _poll_interval(self) -> float:
+        if self.activity.has_work:
+            return POLL_SECONDS if self._core.shortfall else _BUSY_POLL_SECONDS
+        return _BUSY_POLL_SECONDS if self.activity.is_busy else _IDLE_POLL_SECONDS
+
+    def _call(self, commands: list[Command]) -> None:
+        self._dispatch(commands)
+        self._collect(wait=True)
+
     def _dispatch(self, commands: list[Command]) -> None:
-        is_calm = self.activity.has_work and not self._core.shortfall
-        self._next_poll = self._clock() + (_BUSY_POLL_SECONDS if is_calm else POLL_SECONDS)
-        operations = [ExtentOp(command.extent, command.is_map) for command in commands]
-        self._in_flight = _Call(commands, self._send(operations, self._usage()))
+        self._next_poll = self._clock() + self._poll_interval()
+        operations = [ExtentOp(extent, is_map) for _, extent, is_map in commands]
+        has_maps = any(it.is_map for it in commands)
+        self._in_flight = _Call(commands, has_maps, self._send(operations, self._usage()))
 
     def _collect(self, wait: bool) -> bool:
         """Takes in the answer to the call in flight, and returns whether there was one."""
@@ -249,16 +298,16 @@ class Controller:
         replies = call.replies.result()
         if call.has_maps:
             self.map_seconds.append(max(reply.seconds for reply in replies))
-        outcomes = [all(ranks) for ranks in zip(*(it.outcomes for it in replies), strict=True)]
-        results = list(zip(call.commands, outcomes, strict=True))
-        # An extent is mapped on all ranks or on none, so a map that failed anywhere is undone.
-        if undo := [ExtentOp(command.extent, is_map=False) for command, ok in results if not ok]:
+        # An extent is mapped on all ranks or on none, so maps that failed anywhere are undone.
+        if not (has_mapped := all(reply.has_mapped for reply in replies)):
+            undo = [ExtentOp(it.extent, is_map=False) for it in call.commands if it.is_map]
             replies = self._send(undo, self._usage()).result()
             self.supply = Supply.REFUSED
         self._in_flight, self.mapped_bytes = None, replies[0].mapped_bytes
-        for command, has_succeeded in results:
-            self._core.complete(command.number, has_succeeded)
-        allowed, obtainable, are_frozen = zip(*(it.allowance for it in replies), strict=True)
-        # After a failure, the next attempt waits for the next poll.
-        self._allowance = Allowance(min(allowed), 0 if undo else min(obtainable), any(are_frozen))
+        for number, _, is_map in call.commands:
+            self._core.complete(number, has_mapped or not is_map)
+        self.allowance = Allowance.of_all(reply.allowance for reply in replies)
+        if not has_mapped:
+            # The next attempt waits for the next poll.
+            self.allowance = self.allowance._replace(num_obtainable=0)
         return True

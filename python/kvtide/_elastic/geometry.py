@@ -12,6 +12,9 @@ _MAX_PAGES_PER_SEGMENT = 4
 # Each extent costs a command and a wait for the device, so one of a single page would be slow.
 _PAGES_IN_A_PACKED_EXTENT = 32
 
+Ranges = list[tuple[int, int]]
+"""Parts of a buffer, each as an offset and a length in bytes."""
+
 
 @dataclass(frozen=True)
 class BufferGeometry:
@@ -29,7 +32,7 @@ class BufferGeometry:
     def block_bytes(self) -> int:
         return sum(stride for _, stride in self.segments)
 
-    def ranges(self, extent: int, extent_size: int) -> list[tuple[int, int]]:
+    def ranges(self, extent: int, extent_size: int) -> Ranges:
         """An extent's offset and length in each segment."""
         first = extent * extent_size
         count = min(extent_size, self.num_blocks - first)

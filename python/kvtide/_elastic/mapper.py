@@ -1,22 +1,38 @@
-"""A worker's maps and unmaps. It charges the ledger before a map, and credits it after an unmap."""
+"""A worker's maps and unmaps. It charges the ledger before a map, and credits it after an unmap.
 
+A call's extents are handled as one batch: with one charge or credit, and with one request to the
+driver, in which adjacent pages share their calls.
+"""
+
+import logging
 import time
-from collections.abc import Sequence
-from itertools import count
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, count, filterfalse
 from typing import Protocol
 
-from kvtide._elastic.geometry import BufferGeometry
-from kvtide._elastic.messages import Allowance, BlockUsage, ExtentOp, Reply
-from kvtide._native import Account, Footprint
-from kvtide._sizes import cdiv
+from kvtide._elastic.geometry import BufferGeometry, Ranges
+from kvtide._elastic.messages import (
+    Allowance,
+    BlockUsage,
+    ByteUsage,
+    ExtentOp,
+    Reply,
+    SleepRequest,
+)
+from kvtide._native import Account, ByteAllowance, Footprint
+from kvtide._sizes import format_size
+
+# vLLM shows only the loggers under its own name.
+logger = logging.getLogger("vllm.kvtide")
 
 
 class Pages(Protocol):
-    """The memory behind a worker's KV buffer. A range is an offset and a length in bytes."""
+    """The memory behind a worker's KV buffer."""
 
-    def map_extent(self, extent: int, ranges: list[tuple[int, int]]) -> bool: ...
+    def map_extents(self, extents: Mapping[int, Ranges]) -> bool:
+        """Maps all of the extents or none, and returns which."""
 
-    def unmap_extent(self, extent: int) -> None: ...
+    def unmap_extents(self, extents: Sequence[int]) -> None: ...
 
 
 class ExtentMapper:
@@ -29,68 +45,80 @@ class ExtentMapper:
         self._footprint = Footprint(geometry.page_size)
         self._block_bytes = geometry.block_bytes
         self._most_bytes = geometry.most_bytes(extent_size)
+        self._logged: tuple[str, int | None, int | None] | None = None
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The bytes that mapping the whole pool takes."""
+        return self._geometry.most_bytes(self._geometry.num_blocks)
 
     def bytes_to_guarantee(self, num_extents: int) -> int:
         return self._geometry.bytes_to_guarantee(num_extents, self._extent_size)
 
-    def set_quota(
-        self, min_extents: int, step_blocks: int, max_bytes: int, overhead: int, capacity: int
-    ) -> None:
-        """Writes the worker's bounds in the ledger. `overhead` and `capacity` are in bytes."""
-        min_bytes = self.bytes_to_guarantee(min_extents)
-        step_bytes = self.bytes_to_guarantee(cdiv(step_blocks, self._extent_size))
-        self.account.set_quota(min_bytes, max_bytes, overhead, capacity, step_bytes)
-
     def execute(self, operations: Sequence[ExtentOp], usage: BlockUsage) -> Reply:
         """Carries out the controller's call, and answers it."""
-        started = time.perf_counter()
-        outcomes = [self._map(it) if is_map else self._unmap(it) for it, is_map in operations]
+        started, has_mapped = time.perf_counter(), True
+        if operations:
+            # An undo can name extents whose map failed on this rank.
+            self._unmap([it for it, is_map in operations if not is_map and it in self._charged])
+            has_mapped = self._map({it: self._ranges(it) for it, is_map in operations if is_map})
         seconds = time.perf_counter() - started
-        self._report(usage)
-        return Reply(outcomes, self._allowance(), self.account.mapped, seconds)
+        allowance = self.account.poll(self._in_bytes(usage))
+        self._log_changes(allowance)
+        return Reply(has_mapped, self._in_extents(allowance), self._footprint.mapped_bytes, seconds)
 
-    def charge(self, extent: int) -> bool:
-        """Charges the ledger for an extent, unless that is done. Returns whether there was room."""
-        if extent not in self._charged:
-            ranges = self._ranges(extent)
+    def charge_first_extent(self) -> bool:
+        return self._charge({0: self._ranges(0)})
+
+    def _charge(self, extents: Mapping[int, Ranges]) -> bool:
+        """Charges for those extents that are not yet charged. Returns whether there was room."""
+        if ranges := _joined(it for extent, it in extents.items() if extent not in self._charged):
             if not self.account.charge(self._footprint.cost(ranges)):
                 return False
             self._footprint.add(ranges)
-            self._charged.add(extent)
+            self._charged.update(extents)
         return True
 
-    def _credit(self, extent: int) -> None:
-        self._charged.remove(extent)
-        self._footprint.remove(self._ranges(extent))
+    def _credit(self, extents: Sequence[int]) -> None:
+        self._charged.difference_update(extents)
+        self._footprint.remove(_joined(map(self._ranges, extents)))
         self.account.credit(self.account.mapped - self._footprint.mapped_bytes)
 
-    def _map(self, extent: int) -> bool:
-        if not self.charge(extent):
+    def _map(self, extents: Mapping[int, Ranges]) -> bool:
+        if not self._charge(extents):
             return False
-        if not (is_mapped := self._pages.map_extent(extent, self._ranges(extent))):
-            self._credit(extent)
-        return is_mapped
-
-    def _unmap(self, extent: int) -> bool:
-        """Unmaps an extent if it is mapped. An undo can name one whose map failed on this rank."""
-        if extent in self._charged:
-            self._pages.unmap_extent(extent)
-            self._credit(extent)
+        if extents and not self._pages.map_extents(extents):
+            self._credit(list(extents))
+            return False
         return True
 
-    def _report(self, usage: BlockUsage) -> None:
-        num_more, block = usage.num_needed_extents - len(self._charged), self._block_bytes
-        each = self._most_bytes if num_more > 0 else self._extent_size * block
-        needed = max(self.account.mapped + num_more * each, 0)
-        in_use, cached = usage.num_blocks_in_use * block, usage.num_evictable_blocks * block
-        self.account.report(in_use, cached, needed, usage.is_busy)
+    def _unmap(self, extents: Sequence[int]) -> None:
+        if extents:
+            self._pages.unmap_extents(extents)
+            self._credit(extents)
 
-    def _allowance(self) -> Allowance:
-        account = self.account
-        unused_share = account.target() - account.mapped
-        num_allowed = len(self._charged) + unused_share // (self._extent_size * self._block_bytes)
-        room = min(unused_share, account.max_charge())
-        return Allowance(num_allowed, self._num_that_fit(room), account.is_frozen())
+    def _in_bytes(self, usage: BlockUsage) -> ByteUsage:
+        num_in_use, num_evictable, num_needed, num_wanted, is_busy, is_asleep, may_sleep = usage
+        in_use, cached = num_in_use * self._block_bytes, num_evictable * self._block_bytes
+        needed, wanted = self._bytes_with(num_needed), self._bytes_with(num_wanted)
+        return ByteUsage(in_use, cached, needed, wanted, is_busy, is_asleep, may_sleep)
+
+    def _bytes_with(self, num_extents: int) -> int:
+        """The most that is mapped once the worker has grown or shrunk to this many extents."""
+        num_more = num_extents - len(self._charged)
+        each = self._most_bytes if num_more > 0 else self._extent_size * self._block_bytes
+        return max(self._footprint.mapped_bytes + num_more * each, 0)
+
+    def _in_extents(self, allowance: ByteAllowance) -> Allowance:
+        unused = allowance.target + allowance.spare - self._footprint.mapped_bytes
+        num_allowed = len(self._charged) + unused // (self._extent_size * self._block_bytes)
+        num_obtainable = self._num_that_fit(min(unused, allowance.max_charge))
+        request = SleepRequest.NONE
+        if allowance.should_sleep_for_wake:
+            request = SleepRequest.FOR_WAKE
+        elif allowance.should_sleep_for_start:
+            request = SleepRequest.FOR_START
+        return Allowance(num_allowed, num_obtainable, allowance.is_frozen, request)
 
     def _num_that_fit(self, room: int) -> int:
         """The number of further extents that are sure to fit in `room` bytes.
@@ -100,9 +128,27 @@ class ExtentMapper:
         if room >= self._most_bytes:
             return room // self._most_bytes
         # The core maps the lowest extent first, which may share pages with those that are mapped.
-        extent = next(it for it in count() if it not in self._charged)
+        extent = next(filterfalse(self._charged.__contains__, count()))
         exists = extent * self._extent_size < self._geometry.num_blocks
         return int(exists and self._footprint.cost(self._ranges(extent)) <= room)
 
-    def _ranges(self, extent: int) -> list[tuple[int, int]]:
+    def _log_changes(self, allowance: ByteAllowance) -> None:
+        """Logs what an operator's command or a neighbour's exit has changed."""
+        name, limit, budget = now = self.account.name, allowance.limit, allowance.budget
+        if now == self._logged:
+            return
+        old_name, old_limit, old_budget = self._logged or (name, None, budget)
+        self._logged = now
+        if name != old_name:
+            logger.info("kvtide's engine %r is now named %r", old_name, name)
+        for what, old, new in (("limit", old_limit, limit), ("budget", old_budget, budget)):
+            if new != old:
+                sizes = ("none" if it is None else format_size(it) for it in (old, new))
+                logger.info("kvtide's %s for engine %r changed from %s to %s", what, name, *sizes)
+
+    def _ranges(self, extent: int) -> Ranges:
         return self._geometry.ranges(extent, self._extent_size)
+
+
+def _joined(extents: Iterable[Ranges]) -> Ranges:
+    return list(chain.from_iterable(extents))

@@ -1,10 +1,11 @@
 """What an engine's controller and its workers say to each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from enum import IntEnum
 from typing import NamedTuple
 
-# The time between polls of the ledger, for an engine that is idle or is waiting for something.
+# The time between polls of the ledger, for an engine that is waiting for something.
 POLL_SECONDS = 0.02
 
 
@@ -21,25 +22,57 @@ class BlockUsage(NamedTuple):
     num_blocks_in_use: int
     num_evictable_blocks: int
     num_needed_extents: int
+    num_wanted_extents: int
+    """The extents that its blocks fill, and those that it would take from a neighbour's cache."""
     is_busy: bool
+    is_asleep: bool = False
+    may_sleep: bool = False
+    """Whether it would go to sleep for a neighbour."""
+
+
+class ByteUsage(NamedTuple):
+    """A worker's part of the `BlockUsage`, as the ledger takes it."""
+
+    in_use: int
+    cached: int
+    needed: int
+    wanted: int
+    is_busy: bool
+    is_asleep: bool
+    may_sleep: bool
+
+
+class SleepRequest(IntEnum):
+    """The reason why a neighbour asks an engine to sleep. A greater one is more pressing."""
+
+    NONE = 0
+    FOR_START = 1
+    FOR_WAKE = 2
 
 
 class Allowance(NamedTuple):
     """What a worker's ledger allows it, in extents."""
 
     num_allowed: int
-    """The worker's fair share, which the ledger calls its target."""
+    """The worker's fair share, and the memory that is nobody's share."""
     num_obtainable: int
     """The number that it could add now. Its neighbours may still have the rest of its share."""
     is_frozen: bool
     """Whether a neighbour needs all mappings on the device to stay as they are."""
+    sleep_request: SleepRequest = SleepRequest.NONE
+
+    @classmethod
+    def of_all(cls, ranks: Iterable["Allowance"]) -> "Allowance":
+        """What every one of an engine's workers is allowed."""
+        allowed, obtainable, are_frozen, requests = zip(*ranks, strict=True)
+        return cls(min(allowed), min(obtainable), any(are_frozen), max(requests))
 
 
 class Reply(NamedTuple):
     """A worker's answer to a call."""
 
-    outcomes: list[bool]
-    """Whether each operation succeeded. A failure is a value, so that every rank is heard."""
+    has_mapped: bool
+    """Whether the maps succeeded: all do, or none. It is a value, so that every rank is heard."""
     allowance: Allowance
     mapped_bytes: int
     seconds: float

@@ -12,6 +12,8 @@ logger = logging.getLogger("vllm.kvtide")
 
 # How long a starting engine waits for a neighbour that does not give, such as one that is stopped.
 _PATIENCE_SECONDS = 10
+# How long it waits for neighbours to copy their weights to the host, one after another.
+_SLEEP_PATIENCE_SECONDS = 120
 # Starting takes minutes, and two engines cannot measure a device at once.
 _TIMEOUT_SECONDS = 1800
 
@@ -23,6 +25,16 @@ def reclaim(account: Account) -> None:
     while account.reclaimable() and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
     account.lock_device(reclaim=False)
+
+
+def let_neighbours_sleep(account: Account) -> bool:
+    """Waits for the idle neighbours that allow it to sleep, and returns whether they did."""
+    deadline = time.monotonic() + _SLEEP_PATIENCE_SECONDS
+    while account.ask_neighbours_to_sleep():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(POLL_SECONDS)
+    return True
 
 
 def until(is_done: Callable[[], bool], what: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from kvtide import __version__
 from kvtide.cli import _replay, _verify
+from kvtide.cli._budget import budget
 from kvtide.cli._limit import limit
 from kvtide.cli._status import status
 from kvtide.cli._top import top
@@ -64,6 +65,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SIZE",
         help="like 8GiB, or 50%% of what its pool may map, or `none` to lift the limit",
     )
+    command.add_argument("--device", help="only on this device, as `kvtide status` shows it")
+    command = add("budget", budget, "change the KV memory that running engines may map together")
+    command.add_argument("size", metavar="SIZE", help="like 24GiB, for each device")
+    command.add_argument("--pool", default="default", help="of these engines (default: default)")
     command.add_argument("--device", help="only on this device, as `kvtide status` shows it")
     _replay.add_arguments(
         add("replay", _replay.replay, "show the hit rate that each pool size gives on a trace")

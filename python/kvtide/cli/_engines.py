@@ -25,6 +25,10 @@ class Engine:
     seat: str
     """The id of the worker's account in the ledger."""
     is_busy: bool
+    state: str
+    """`starting`, `busy`, `idle` or `asleep`."""
+    wake_seconds: float | None
+    """The time that its latest wake-up took, from the request that caused it."""
     mapped_bytes: int
     in_use_bytes: int
     cached_bytes: int
@@ -51,17 +55,19 @@ class Placement:
     member_ids: list[str]
     identity: object
     """A value that is the same on all the engine's devices."""
+    is_first_release: bool
 
 
 def read_placements() -> tuple[list[Placement], list[str]]:
     """The live engines, and a warning for each record that cannot be read."""
     rows, warnings = _native.list_engines()
     workers = defaultdict[tuple[object, str, str], list[Engine]](list)
+    old = {row["seat"] for row in rows if row.pop("is_first_release")}
     for row in sorted(rows, key=lambda it: (it["device"], it["pool"], it["name"], it["pid"])):
         identity = row.pop("engine_id") or (row["pid"], row["pid_namespace"])
         workers[identity, row["device"], row["name"]].append(Engine(**row))
     return [
-        Placement(_together(group), [it.seat for it in group], identity)
+        Placement(_together(group), [it.seat for it in group], identity, group[0].seat in old)
         for (identity, _, _), group in workers.items()
     ], warnings
 
@@ -74,4 +80,6 @@ def read_engines() -> tuple[list[Engine], list[str]]:
 def _together(workers: list[Engine]) -> Engine:
     parts = {key: [getattr(worker, key) for worker in workers] for key in _PARTS}
     sums: dict[str, Any] = {key: None if None in it else sum(it) for key, it in parts.items()}
+    if (budget := workers[0].budget_bytes) is not None and sums["max_bytes"] is not None:
+        sums["max_bytes"] = min(sums["max_bytes"], budget)
     return replace(workers[0], **sums)

@@ -10,7 +10,7 @@ from kvtide._sizes import format_size
 from kvtide.cli._engines import Engine, read_engines
 
 NO_ENGINES = "No elastic engines are running."
-_HEADINGS = "NAME,DEVICE,POOL,PID,STATE,MAPPED,IN USE,CACHED,MIN,MAX,LIMIT,BUDGET"
+_HEADINGS = "NAME,DEVICE,POOL,PID,STATE,MAPPED,IN USE,CACHED,MIN,MAX,LIMIT,BUDGET,WAKE"
 
 
 def status(as_json: bool) -> int:
@@ -36,9 +36,9 @@ def _cells(engine: Engine) -> list[str]:
         engine.limit_bytes,
         engine.budget_bytes,
     ]
-    state = "busy" if engine.is_busy else "idle"
-    labels = [engine.name, engine.device, engine.pool, str(engine.pid), state]
-    return labels + ["-" if size is None else format_size(size) for size in sizes]
+    labels = [engine.name, engine.device, engine.pool, str(engine.pid), engine.state]
+    wake = "-" if engine.wake_seconds is None else f"{engine.wake_seconds:.2f} s"
+    return labels + ["-" if size is None else format_size(size) for size in sizes] + [wake]
 
 
 def _print_table(rows: list[list[str]]) -> None:

@@ -46,7 +46,9 @@ def _frame(width: int) -> RenderableType:
         table.add_row(Text(device, "bold"), *_gauge(members, room, width // 3))
         for engine in members:
             bar, figures = _gauge([engine], engine.pool_room_bytes, width // 3)
-            figures.append(f", {'busy' if engine.is_busy else 'idle'}")
+            figures.append(f", {engine.state}")
+            if engine.wake_seconds is not None:
+                figures.append(f", last woke in {engine.wake_seconds:.2f} s")
             if engine.limit_bytes is not None:
                 figures.append(f", limit {format_size(engine.limit_bytes)}")
             table.add_row(Text.assemble(f"  {engine.name} ", (engine.pool, "dim")), bar, figures)

@@ -7,7 +7,7 @@
 | A worker is created | `WorkerWrapperBase.worker`, then the worker's methods | Elastic memory |
 | The model is loaded | `EngineCore.model_executor` | The Gated DeltaNet kernels |
 | The scheduler is built | Its module's name `KVCacheManager` | The cache manager |
-| The scheduler exists | `EngineCore.scheduler` | Metrics, admission, elastic memory, dedup |
+| The scheduler exists | `EngineCore.scheduler` | Metrics, admission, elastic memory, sleep, dedup |
 | The hasher is made | `EngineCore.request_block_hasher` | Hashing in Rust |
 | The loggers are made | `StatLoggerManager.stat_loggers` | Metrics, in the front end |
 
@@ -117,7 +117,7 @@ def _hook_elastic_worker(worker: Any) -> None:
             hooks.init_device(stock)
         wrap_all(worker, hooks, "load_model", "determine_available_memory")
         wrap(worker.model_runner, "initialize_kv_cache", initialize_kv_cache)
-        wrap_all(worker, hooks, "extend_kv_cache", "shutdown")
+        wrap_all(worker, hooks, "extend_kv_cache", "sleep", "wake_up", "discard", "shutdown")
 
     def initialize_kv_cache(stock: Callable[..., None], config: object, **options: Any) -> None:
         if options.get("is_profiling"):
@@ -186,17 +186,42 @@ def _on_scheduler(engine: Any, scheduler: Any) -> object:
     return scheduler
 
 
-def _hook_elastic_engine(engine: Any, scheduler: object) -> None:
-    from kvtide.vllm._elastic.engine import IdleHooks, SleepHooks, start
+def _hook_elastic_engine(engine: Any, scheduler: Any) -> None:
+    try:
+        _start_elastic_engine(engine, scheduler)
+    except BaseException:
+        # The workers have their devices locked, and an engine's caller may live on.
+        engine.model_executor.shutdown()
+        raise
 
-    executor = engine.model_executor
-    workers, controller = start(executor, scheduler)
-    wrap_all(executor, SleepHooks(executor, workers, controller), "sleep", "discard", "wake_up")
+
+def _start_elastic_engine(engine: Any, scheduler: Any) -> None:
+    from kvtide.vllm._elastic.auto_sleep import AutoSleep
+    from kvtide.vllm._elastic.engine import start
+    from kvtide.vllm._elastic.idle import IdleHooks
+    from kvtide.vllm._elastic.sleep import SleepHooks
+
+    executor, options = engine.model_executor, Options.of(scheduler.vllm_config.additional_config)
+    sleeps_by_itself = options.sleep_after_s is not None
+    workers, controller, member_ids = start(executor, scheduler, lends=sleeps_by_itself)
+    sleeping = SleepHooks(executor, workers, controller, options)
+    wrap_all(executor, sleeping, "sleep", "discard", "wake_up")
+    wrap_all(scheduler, sleeping, "set_pause_state")
+    auto_sleep = AutoSleep(engine, workers, controller, options) if sleeps_by_itself else None
+    engine.kvtide_auto_sleep = auto_sleep
+    if auto_sleep is not None:
+        wrap_all(engine, auto_sleep, "post_step", "is_sleeping", "is_scheduler_paused")
+        wrap_all(engine, auto_sleep, "is_inference_ready")
+        if controller.activity.is_asleep:
+            auto_sleep.start_asleep(scheduler)
     # An engine in its caller's process has no loop to idle in.
     if hasattr(engine, "input_queue"):
-        idling = IdleHooks(engine, controller)
+        idling = IdleHooks(engine, controller, auto_sleep)
+        idling.listen_for_nudges(member_ids)
         wrap_all(engine.input_queue, idling, "get")
         wrap_all(engine, idling, "execute_dummy_batch")
+        if auto_sleep is not None:
+            wrap_all(engine, auto_sleep, "check_health_generate", "_invoke_utility_method")
 
 
 def hook_remaps(worker: Any) -> str | None:

@@ -25,6 +25,7 @@ _GAUGES = {
     "mapped_bytes": "KV memory that is mapped on a device.",
     "in_use_bytes": "KV memory on a device that running requests hold.",
     "cached_bytes": "KV memory on a device that holds only cached prefixes.",
+    "asleep": "Whether an elastic engine is asleep: 1 or 0.",
     "held_requests": "Requests that wait so that returning contexts stay cached.",
 }
 _COUNTERS = {
@@ -34,6 +35,7 @@ _COUNTERS = {
     "prefill_saved_tokens": "Tokens that hit because admission made some request wait.",
 }
 _MAP_SECONDS_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 1)
+_WAKE_SECONDS_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 
 
 class Reporter:
@@ -70,7 +72,10 @@ class Reporter:
         self._sent = Counter(totals)
         while controller and controller.map_seconds:
             figures[f"map_ns:{len(figures)}"] = round(controller.map_seconds.popleft() * 1e9)
+        while controller and controller.wake_seconds:
+            figures[f"wake_ns:{len(figures)}"] = round(controller.wake_seconds.popleft() * 1e9)
         return figures | {
+            "asleep": int(controller is not None and controller.activity.is_asleep),
             "mapped_bytes": controller.mapped_bytes if controller else self._pool_bytes,
             "in_use_bytes": core.num_in_use * self._block_bytes,
             "held_requests": num_held,
@@ -141,5 +146,9 @@ class Exporter:
         text = "Time that the slowest worker took for a batch of maps."
         latency = add(stock._histogram_cls, "map_seconds", text, buckets=_MAP_SECONDS_BUCKETS)
         self._metrics["map_ns"] = latency
+        text = "Time from a request to a sleeping engine until the engine was awake."
+        waking = add(stock._histogram_cls, "wake_seconds", text, buckets=_WAKE_SECONDS_BUCKETS)
+        self._metrics["wake_ns"] = waking
         for labels in self._labels.values():
             latency.labels(*labels)
+            waking.labels(*labels)

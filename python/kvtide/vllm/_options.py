@@ -27,6 +27,7 @@ _CHOICES: dict[str, tuple[str, ...] | tuple[bool, ...]] = {
 }
 _MAX_SECONDS = 86_400
 _NAMES = ("name", "pool")
+_SECONDS = ("max_wait_s", "sleep_after_s")
 _SIZES = ("budget", "min", "max")
 
 
@@ -44,12 +45,13 @@ class Options:
     allow_untested_vllm: bool = False
     admission: str = "adaptive"
     max_wait_s: float = 600
+    sleep_after_s: float | None = None
 
     def __post_init__(self) -> None:
         if self.memory == "fixed" and self._asks_to_share:
             raise ValueError(
-                'kvtide\'s "pool", "budget", "min" and "max" need elastic memory, but "memory" is '
-                '"fixed". Drop them, or drop "memory".'
+                'kvtide\'s "pool", "budget", "min", "max" and "sleep_after_s" need elastic memory, '
+                'but "memory" is "fixed". Drop them, or drop "memory".'
             )
 
     @property
@@ -58,7 +60,8 @@ class Options:
 
     @property
     def _asks_to_share(self) -> bool:
-        return any(it is not None for it in (self.pool, self.budget, self.min, self.max))
+        sharing = (self.pool, self.budget, self.min, self.max, self.sleep_after_s)
+        return any(it is not None for it in sharing)
 
     @classmethod
     def parse(cls, given: object) -> Self:
@@ -76,10 +79,10 @@ class Options:
         if not isinstance(given, Mapping):
             raise ValueError(f"{OPTIONS_KEY} must be an object like '{cls()}', got {given!r}.")
         for key, value in given.items():
-            _require_choice("kvtide option", key, (*_CHOICES, *_NAMES, *_SIZES, "max_wait_s"))
+            _require_choice("kvtide option", key, (*_CHOICES, *_NAMES, *_SIZES, *_SECONDS))
             if key in _CHOICES:
                 _require_choice(f"kvtide {key}", value, _CHOICES[key])
-            elif key == "max_wait_s":
+            elif key in _SECONDS:
                 _require_seconds(key, value)
             elif key in _SIZES:
                 _require_size(key, value)

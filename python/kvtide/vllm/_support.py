@@ -28,10 +28,24 @@ def require_supported_config(config: VllmConfig) -> None:
     """The checks that need no model, so that they can fail before one loads."""
     if Options.of(config.additional_config).is_elastic and (reason := _why_not_elastic(config)):
         refuse_elastic(reason)
+    if Options.of(config.additional_config).sleep_after_s is not None:
+        _require_sleep_mode(config)
     if config.kv_transfer_config is not None:
         _require_supported_connectors(config.kv_transfer_config)
     if config.observability_config.kv_cache_metrics:
         refuse("block residency metrics", "Drop --kv-cache-metrics")
+
+
+def _require_sleep_mode(config: VllmConfig) -> None:
+    model, problem = config.model_config, None
+    if config.parallel_config.data_parallel_size > 1 and model.is_moe:
+        problem = "data-parallel experts step together, and cannot sleep one by one. Drop it"
+    elif current_platform.is_cuda() and not model.enable_sleep_mode:
+        problem = "it needs vLLM's sleep mode. Add --enable-sleep-mode"
+    elif model.sleep_mode_backend != "cumem":
+        problem = 'it knows only what the sleep backend "cumem" frees. Drop --sleep-mode-backend'
+    if problem:
+        raise ValueError(f'kvtide cannot use "sleep_after_s": {problem}.')
 
 
 def _why_not_elastic(config: VllmConfig) -> str | None:
@@ -79,7 +93,7 @@ def _why_not_extensible(cache: CacheConfig) -> str:
 def refuse_elastic(reason: str) -> NoReturn:
     raise ValueError(
         f"kvtide's memory cannot be elastic: {reason}. Run without the options "
-        '"memory", "pool", "budget", "min" and "max".'
+        '"memory", "pool", "budget", "min", "max" and "sleep_after_s".'
     )
 
 

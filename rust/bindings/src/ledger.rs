@@ -2,7 +2,11 @@
 //!
 //! Every call releases the GIL before it takes the account's mutex.
 
-use kvtide_memory::ledger::{self, Error, Quota, UNLIMITED, Usage, default_folder};
+use std::time::Duration;
+
+use kvtide_memory::ledger::{
+    self, Error, Loan, Quota, SleepRequest, UNLIMITED, Usage, default_folder,
+};
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -17,6 +21,27 @@ fn exception(error: Error) -> PyErr {
         }
         Error::UnreadableRecord { .. } | Error::Folder { .. } => PyOSError::new_err(message),
     }
+}
+
+fn if_bounded(bound: u64) -> Option<u64> {
+    (bound != UNLIMITED).then_some(bound)
+}
+
+/// `kvtide._elastic.messages.ByteUsage`, which is a tuple.
+#[derive(FromPyObject)]
+struct ByteUsage(u64, u64, u64, u64, bool, bool, bool);
+
+/// What the ledger allows a worker now. Sizes are in bytes, and `None` sets no bound.
+#[pyclass(frozen, get_all, module = "kvtide._native")]
+pub struct ByteAllowance {
+    target: u64,
+    spare: u64,
+    max_charge: u64,
+    is_frozen: bool,
+    should_sleep_for_start: bool,
+    should_sleep_for_wake: bool,
+    limit: Option<u64>,
+    budget: Option<u64>,
 }
 
 /// A worker's account in the ledger, on one device. Sizes are in bytes.
@@ -46,11 +71,17 @@ impl Account {
     }
 
     #[getter]
+    fn id(&self, py: Python<'_>) -> String {
+        py.detach(|| self.0.id())
+    }
+
+    #[getter]
     fn mapped(&self, py: Python<'_>) -> u64 {
         py.detach(|| self.0.mapped())
     }
 
-    #[pyo3(signature = (min, max, overhead, capacity, min_growth=0))]
+    /// `lendable` is the overhead that sleep frees, for an engine that lends its room.
+    #[pyo3(signature = (min, max, overhead, capacity, lendable=None))]
     fn set_quota(
         &self,
         py: Python<'_>,
@@ -58,16 +89,21 @@ impl Account {
         max: u64,
         overhead: u64,
         capacity: u64,
-        min_growth: u64,
-    ) -> PyResult<()> {
+        lendable: Option<u64>,
+    ) -> PyResult<bool> {
         let quota = Quota {
             min,
             max,
             overhead,
             capacity,
-            min_growth,
+            ..Quota::default()
         };
-        py.detach(|| self.0.set_quota(quota)).map_err(exception)
+        let loan = lendable.map_or_else(Loan::default, |it| Loan {
+            min,
+            overhead: it.min(overhead),
+        });
+        py.detach(|| self.0.set_lendable_quota(quota, loan))
+            .map_err(exception)
     }
 
     fn charge(&self, py: Python<'_>, n: u64) -> bool {
@@ -89,8 +125,65 @@ impl Account {
                 cached,
                 needed,
                 is_busy,
+                ..Usage::default()
             })
         });
+    }
+
+    fn poll(&self, py: Python<'_>, usage: ByteUsage) -> ByteAllowance {
+        let ByteUsage(in_use, cached, needed, wanted, is_busy, is_asleep, may_sleep) = usage;
+        let usage = Usage {
+            in_use,
+            cached,
+            needed,
+            is_busy,
+            wanted: Some(wanted),
+            is_asleep,
+            may_sleep,
+        };
+        let allowance = py.detach(|| self.0.poll(usage));
+        ByteAllowance {
+            target: allowance.target,
+            spare: allowance.spare,
+            max_charge: allowance.max_charge,
+            is_frozen: allowance.is_frozen,
+            should_sleep_for_start: allowance.sleep_request == Some(SleepRequest::ForStart),
+            should_sleep_for_wake: allowance.sleep_request == Some(SleepRequest::ForWake),
+            limit: if_bounded(allowance.limit),
+            budget: if_bounded(allowance.budget),
+        }
+    }
+
+    fn keep_repaired(&self, py: Python<'_>) -> PyResult<()> {
+        Ok(py.detach(|| self.0.keep_repaired())?)
+    }
+
+    fn lend(&self, py: Python<'_>, overhead: u64) {
+        py.detach(|| self.0.lend(overhead));
+    }
+
+    fn can_wake(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.can_wake())
+    }
+
+    fn try_wake(&self, py: Python<'_>, ticket: u64) -> bool {
+        py.detach(|| self.0.try_wake(ticket))
+    }
+
+    fn leave_queue(&self, py: Python<'_>, is_waking: bool) {
+        py.detach(|| self.0.leave_queue(is_waking));
+    }
+
+    fn report_wake(&self, py: Python<'_>, milliseconds: u64) {
+        py.detach(|| self.0.report_wake(milliseconds));
+    }
+
+    fn ask_neighbours_to_sleep(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.ask_neighbours_to_sleep())
+    }
+
+    fn lease_device(&self, py: Python<'_>) {
+        py.detach(|| self.0.lease_device());
     }
 
     fn target(&self, py: Python<'_>) -> u64 {
@@ -126,6 +219,25 @@ impl Account {
     }
 }
 
+/// The receiving end of the nudges for some workers on this host.
+#[pyclass(frozen, module = "kvtide._native")]
+pub struct NudgeListener(ledger::NudgeListener);
+
+#[pymethods]
+impl NudgeListener {
+    #[new]
+    fn new(member_ids: Vec<String>) -> PyResult<Self> {
+        Ok(Self(ledger::NudgeListener::new(
+            &default_folder(),
+            &member_ids,
+        )?))
+    }
+
+    fn wait(&self, py: Python<'_>, milliseconds: u64) -> PyResult<bool> {
+        Ok(py.detach(|| self.0.wait(Duration::from_millis(milliseconds)))?)
+    }
+}
+
 /// Lists the live members on all devices, with a message for each record that cannot be read.
 #[pyfunction]
 pub fn list_engines(py: Python<'_>) -> PyResult<(Vec<Bound<'_, PyDict>>, Vec<String>)> {
@@ -150,6 +262,12 @@ fn row<'py>(py: Python<'py>, member: &ledger::Member) -> PyResult<Bound<'py, PyD
     row.set_item("engine_id", &record.engine_id)?;
     row.set_item("seat", &member.id)?;
     row.set_item("is_busy", record.usage.is_busy)?;
+    row.set_item("state", state(record))?;
+    row.set_item(
+        "wake_seconds",
+        record.sleep.wake_ms.map(|it| it as f64 / 1000.0),
+    )?;
+    row.set_item("is_first_release", record.is_first_release())?;
     for (key, number) in [
         ("pid", record.pid),
         ("pid_namespace", record.pid_namespace),
@@ -158,7 +276,7 @@ fn row<'py>(py: Python<'py>, member: &ledger::Member) -> PyResult<Bound<'py, PyD
         ("cached_bytes", record.usage.cached),
         ("needed_bytes", record.usage.needed),
         ("overhead_bytes", record.quota.overhead),
-        ("min_bytes", record.quota.min),
+        ("min_bytes", record.quota.min.max(record.sleep.loan.min)),
     ] {
         row.set_item(key, number)?;
     }
@@ -168,9 +286,20 @@ fn row<'py>(py: Python<'py>, member: &ledger::Member) -> PyResult<Bound<'py, PyD
         ("budget_bytes", member.pool_budget),
         ("device_room_bytes", member.device_room),
     ] {
-        row.set_item(key, (bound != UNLIMITED).then_some(bound))?;
+        row.set_item(key, if_bounded(bound))?;
     }
     Ok(row)
+}
+
+fn state(record: &ledger::Record) -> &'static str {
+    match record.usage {
+        Usage {
+            is_asleep: true, ..
+        } => "asleep",
+        Usage { is_busy: true, .. } => "busy",
+        _ if record.is_starting() => "starting",
+        _ => "idle",
+    }
 }
 
 /// Limits a member, or lifts its limit. `list_engines` gives its id under the key `seat`.
@@ -180,4 +309,17 @@ pub fn set_limit(py: Python<'_>, member_id: &str, limit: Option<u64>) -> PyResul
     let folder = default_folder();
     py.detach(|| ledger::set_limit(&folder, member_id, limit))
         .map_err(exception)
+}
+
+/// Sets a pool's budget on each of some devices, or on none if its engines would not fit in one.
+#[pyfunction]
+pub fn set_budgets(py: Python<'_>, pool: &str, budgets: Vec<(String, u64)>) -> PyResult<()> {
+    let folder = default_folder();
+    let set = || {
+        for (device, budget) in &budgets {
+            ledger::check_budget(&folder, device, pool, *budget)?;
+        }
+        (budgets.iter()).try_for_each(|(device, it)| ledger::set_budget(&folder, device, pool, *it))
+    };
+    py.detach(set).map_err(exception)
 }

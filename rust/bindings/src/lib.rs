@@ -21,7 +21,9 @@ mod _native {
     #[pymodule_export]
     use crate::hashing::hash_blocks;
     #[pymodule_export]
-    use crate::ledger::{Account, list_engines, set_limit};
+    use crate::ledger::{
+        Account, ByteAllowance, NudgeListener, list_engines, set_budgets, set_limit,
+    };
     #[pymodule_export]
     use crate::manager::{DeferredFree, LookupCursor, Manager};
     #[pymodule_export]

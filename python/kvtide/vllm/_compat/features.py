@@ -412,9 +412,13 @@ ELASTIC = Feature(
         "vllm.multimodal.gpu_ipc_memory:reserve_mm_ipc_gpu_memory",
         *_of(
             "vllm.config:ModelConfig",
-            "enable_nccl_comm_suspend get_sliding_window is_moe multimodal_config rswa_window "
-            "served_model_name",
+            "enable_nccl_comm_suspend enable_sleep_mode get_sliding_window is_moe "
+            "multimodal_config rswa_window served_model_name sleep_mode_backend",
         ),
+        *_of(_LOOP, "_send_finish_outputs_to_client pause_scheduler resume_scheduler"),
+        f"{_ENGINE}.wake_up",
+        *_of(_SCHEDULER, "finish_requests num_waiting_for_streaming_input pause_state"),
+        "vllm.device_allocator.cumem:CuMemAllocator.get_current_usage",
         *_of(_LOOP, "batch_queue input_queue is_running output_queue"),
         *_of(_EXECUTOR, "collective_rpc discard shutdown sleep sleeping_tags wake_up"),
         *_of(_WORKER, "init_free_memory load_model shutdown"),
@@ -431,7 +435,9 @@ ELASTIC = Feature(
     replaces=(
         f"{_WRAPPER}.init_device",
         f"{_LOOP}.execute_dummy_batch",
-        *_of(_WORKER, "determine_available_memory extend_kv_cache"),
+        *_of(_LOOP, "_invoke_utility_method check_health_generate"),
+        *_of(_ENGINE, "is_inference_ready is_scheduler_paused is_sleeping post_step"),
+        *_of(_WORKER, "determine_available_memory discard extend_kv_cache sleep wake_up"),
         *_of(
             "vllm.utils.extensible_tensor:ExtensibleTensor",
             "__init__ free full_view granularity physical_bytes release_physical resize_segments_ "
@@ -445,6 +451,7 @@ ELASTIC = Feature(
             "init_distributed_environment"
         ),
         f"{_LOOP}._process_input_queue": "get input_queue",
+        f"{_LOOP}._handle_client_request": "WAKEUP _invoke_utility_method",
         "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop": "rpc_broadcast_mq",
         f"{_QUEUES}:MessageQueue.__init__": "_spin_condition",
         f"{_QUEUES}:SpinCondition.wait": "last_read",
@@ -453,6 +460,7 @@ ELASTIC = Feature(
     },
     repeats=(
         *_of(_EXTENSIBLE, "commit release_physical"),
+        "vllm.device_allocator.cumem:CuMemAllocator.sleep",
         f"{_WORKER}.extend_kv_cache",
         "vllm.v1.worker.extensible_kv_cache:measure_kv_cache_blocks",
         *_of(

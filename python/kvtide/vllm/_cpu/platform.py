@@ -21,6 +21,10 @@ class TorchCpuPlatform(CpuPlatform):
         # What `--dtype auto` gives. Triton's interpreter is silently wrong in bfloat16.
         return [torch.float32]
 
+    def is_sleep_mode_available(self) -> bool:
+        """So that a GPU's command line runs here. Only elastic KV memory is freed."""
+        return True
+
     @classmethod
     def device_id_to_physical_device_id(cls, device_id: int) -> int:
         """vLLM would want a NUMA node for each data-parallel rank, but nothing here is bound."""

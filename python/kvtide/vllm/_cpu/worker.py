@@ -37,6 +37,19 @@ class TorchCpuWorker(CPUWorker):
             return max(_DEFAULT_KV_BYTES, 2 * longest)
         return super().determine_available_memory()
 
+    def sleep(self, level: int = 1) -> None:
+        """Releases an extensible KV cache as a GPU's worker does. The weights stay in place."""
+        if cache := getattr(self.model_runner, "extensible_kv_cache", None):
+            cache.release_physical()
+        else:
+            super().sleep(level)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        if not (cache := getattr(self.model_runner, "extensible_kv_cache", None)):
+            super().wake_up(tags)
+        elif tags is None or "kv_cache" in tags:
+            cache.recommit()
+
 
 def _sample(
     logits: torch.Tensor,

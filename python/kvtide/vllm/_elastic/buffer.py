@@ -1,6 +1,6 @@
 """A worker's KV memory: addresses for the whole pool, and pages for some of it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 import torch
@@ -8,6 +8,7 @@ from torch.utils.dlpack import from_dlpack
 from vllm.logger import init_logger
 
 from kvtide import _arena
+from kvtide._elastic.geometry import Ranges
 from kvtide._native import Reservation
 
 logger = init_logger("vllm.kvtide")
@@ -29,7 +30,7 @@ class Buffer:
         self._offsets = list(accumulate(segment_capacities[:-1], initial=0))
         self._sizes = [0] * len(self._offsets)
         # The ranges of each mapped extent. It is None until the warm-up has ended.
-        self._extents: dict[int, list[tuple[int, int]]] | None = None
+        self._extents: dict[int, Ranges] | None = None
         self._is_released = False
 
     @property
@@ -77,21 +78,23 @@ class Buffer:
             self._reservation.clear()
             self._extents = {}
 
-    def map_extent(self, extent: int, ranges: list[tuple[int, int]]) -> bool:
-        """Maps an extent if it can. Torch's cache stays, since it is the activations' headroom."""
+    def map_extents(self, extents: Mapping[int, Ranges]) -> bool:
+        """Maps extents if it can. Torch's cache stays, since it is the activations' headroom."""
         assert self._extents is not None
+        ranges = [span for extent in extents.values() for span in extent]
         try:
             is_mapped = not self._is_released and self._reservation.map(ranges)
         except OSError as error:
             logger.warning_once("kvtide could not map KV memory: %s", str(error))
             is_mapped = False
         if is_mapped:
-            self._extents[extent] = ranges
+            self._extents.update(extents)
         return is_mapped
 
-    def unmap_extent(self, extent: int) -> None:
+    def unmap_extents(self, extents: Sequence[int]) -> None:
         assert self._extents is not None
-        if (ranges := self._extents.pop(extent, None)) and not self._is_released:
+        ranges = [span for extent in extents for span in self._extents.pop(extent, ())]
+        if ranges and not self._is_released:
             self._finish_queued_work()
             self._reservation.unmap(ranges)
 

@@ -56,6 +56,10 @@ class Host:
     def measure_and_cap(self, worker: Any) -> Measurement:
         return Measurement(psutil.Process().memory_info().rss, self.total_bytes)
 
+    def lendable_bytes(self, worker: Any) -> int:
+        """The weights are in the host's memory already, so sleep frees only the KV cache."""
+        return 0
+
 
 class Gpu:
     """A GPU or a MIG slice. A worker calls the methods in order, each with the device locked."""
@@ -70,7 +74,7 @@ class Gpu:
         # A slice has this prefix too: only NVML tells it from a GPU, and a neighbour may lack NVML.
         self.name = f"GPU-{self._uuid}"
         self._nvml_free_before: int | None = None
-        self._taken = self._free_with_context = 0
+        self._taken = self._free_with_context = self._torch_cap = 0
 
     def before_context(self) -> None:
         """CUDA reports free memory only to a context, so the context's own size comes from NVML."""
@@ -115,7 +119,8 @@ class Gpu:
         )
         headroom = free_now + cache.physical_bytes - after_headroom
         for_torch = max(headroom - extensible_kv_cache.KV_CACHE_NON_TORCH_RESERVE_BYTES, 0)
-        cache.set_torch_memory_limit(torch.accelerator.memory_reserved(runner.device) + for_torch)
+        self._torch_cap = torch.accelerator.memory_reserved(runner.device) + for_torch
+        cache.set_torch_memory_limit(self._torch_cap)
 
         # The API servers may decode video on this GPU.
         for_kv = reserve_mm_ipc_gpu_memory(
@@ -125,6 +130,17 @@ class Gpu:
         )
         free_at_start = max(self._free_with_context, worker.init_free_memory) + self._taken
         return Measurement(free_at_start - for_kv, min(free_at_start, self.total_bytes))
+
+    def lendable_bytes(self, worker: Any) -> int:
+        """The overhead that sleep frees: what vLLM offloads, and the activations' headroom.
+
+        Torch's cache has just been emptied. It counts what is offloaded as reserved all the same.
+        """
+        from vllm.device_allocator import get_mem_allocator_instance
+
+        reserved = torch.accelerator.memory_reserved(worker.model_runner.device)
+        offloaded: int = get_mem_allocator_instance().get_current_usage()
+        return offloaded + max(self._torch_cap - reserved, 0)
 
     def _nvml_free(self) -> int | None:
         """None where there is no NVML, or it gives no figure, as on an integrated GPU."""

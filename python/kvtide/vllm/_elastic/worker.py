@@ -28,7 +28,7 @@ _GATHER_TIMEOUT = timedelta(seconds=60)
 
 
 class WorkerHooks:
-    """Hooks for a worker's start and end. Each takes vLLM's function of the same name first.
+    """Hooks for a worker's start, sleep and end. Each first takes vLLM's function of its name.
 
     The device is locked from before the worker first touches it until the engine has its cache.
     """
@@ -48,7 +48,7 @@ class WorkerHooks:
         config = self._worker.vllm_config
         options = Options.of(config.additional_config)
         name = options.name or str(config.model_config.served_model_name)
-        sharing = SharingOptions(options.pool, options.budget, options.min, options.max)
+        sharing = SharingOptions(*(getattr(options, key) for key in SharingOptions._fields))
         self.device = device_of(self._worker)
         self.client = DeviceClient(name, sharing, self.device.name, self.device.total_bytes)
         with self.client.leaving_on_error():
@@ -97,6 +97,12 @@ class WorkerHooks:
         _cache(self._worker).buffer.end_warm_up()
         stock(num_blocks)
 
+    def sleep(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self.client.keeping_lock():
+            stock(*args, **kwargs)
+
+    wake_up = discard = sleep
+
     def shutdown(self, stock: Callable[[], None]) -> None:
         stock()
         self.client.leave()
@@ -132,6 +138,7 @@ class Report:
     location: DeviceLocation
     geometry: BufferGeometry
     min_bytes: int
+    member_id: str
 
 
 def take_over(worker: Any, num_blocks: int) -> Report:
@@ -140,14 +147,22 @@ def take_over(worker: Any, num_blocks: int) -> Report:
     _clear_stale_block_ids(worker)
     cache.buffer.end_warm_up()
     cache.commit(num_blocks)
-    return Report(client.location, _geometry(cache), client.min_bytes)
+    return Report(client.location, _geometry(cache), client.min_bytes, client.account.id)
 
 
-def set_quota(worker: Any, extent_size: int, min_extents: int, step_blocks: int) -> None:
+def set_quota(worker: Any, extent_size: int, min_extents: int, lends: bool) -> bool:
+    """Returns whether the worker has room to stay awake."""
     cache, hooks = _cache(worker), _hooks(worker)
     overhead, capacity = hooks.device.measure_and_cap(worker)
     hooks.client.attach_buffer(_geometry(cache), extent_size, cache.buffer)
-    hooks.client.set_quota(min_extents, step_blocks, overhead, capacity)
+    lendable = hooks.device.lendable_bytes(worker) if lends else 0
+    return hooks.client.set_quota(min_extents, overhead, capacity, lendable)
+
+
+def lend(worker: Any) -> None:
+    """Lends the room of a worker that has just gone to sleep."""
+    hooks = _hooks(worker)
+    hooks.client.account.lend(hooks.device.lendable_bytes(worker))
 
 
 def execute(worker: Any, operations: list[ExtentOp], usage: BlockUsage) -> Reply:

@@ -9,15 +9,15 @@ use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
 use std::{io, process};
 
-use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::libc::{ENOMEM, ENOSPC, off_t};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
 use super::error::Error;
 use super::interface::{Backing, assert_within, pages_to_reserve};
 use super::ranges::PageRun;
+use crate::fork::CloseOnFork;
 
 const PAGE_SIZE: usize = HostBacking::PAGE_SIZE;
 const RESERVED: MapFlags = MapFlags::MAP_PRIVATE
@@ -30,15 +30,13 @@ const PUNCH_HOLE: FallocateFlags =
 /// A backing of shared memory, which the kernel reports as `RssShmem`. Touching an unmapped page is
 /// a fault.
 pub struct HostBacking {
-    file: File,
+    /// A forked child gets neither the file nor its mappings, or the memory could outlive its owner.
+    file: CloseOnFork,
     space: Mapping,
     /// A mapping that is dropped to make room for an unmap. Beyond `vm.max_map_count` the kernel
     /// refuses every `mmap`, even one that would lower the count.
     spare: Option<Mapping>,
     num_pages: usize,
-    /// The id of the process that made the file. A forked child shares the file, and must not empty
-    /// it as it exits.
-    owner: u32,
 }
 
 impl HostBacking {
@@ -49,10 +47,9 @@ impl HostBacking {
     /// Reserves `num_bytes`, rounded up to whole pages.
     pub fn reserve(num_bytes: usize) -> Result<Self, Error> {
         let num_pages = pages_to_reserve(num_bytes, PAGE_SIZE)?;
-        let file = File::from(
-            memfd_create("kvtide", MFdFlags::MFD_CLOEXEC).map_err(failed("memfd_create"))?,
-        );
-        file.set_len((num_pages * PAGE_SIZE) as u64)
+        let create = || Ok(File::from(memfd_create("kvtide", MFdFlags::MFD_CLOEXEC)?));
+        let file = CloseOnFork::open(create).map_err(failed("memfd_create"))?;
+        file.with(|it| it.set_len((num_pages * PAGE_SIZE) as u64))
             .map_err(failed("ftruncate"))?;
         Ok(Self {
             file,
@@ -60,7 +57,6 @@ impl HostBacking {
             space: Mapping::inaccessible((num_pages + 1) * PAGE_SIZE, RESERVED)?,
             spare: None,
             num_pages,
-            owner: process::id(),
         })
     }
 
@@ -69,8 +65,11 @@ impl HostBacking {
         let offset = (run.start * PAGE_SIZE) as off_t;
         let length = (run.len() * PAGE_SIZE) as off_t;
         loop {
-            match fallocate(&self.file, mode, offset, length) {
-                Err(Errno::EINTR) => {}
+            match self
+                .file
+                .with(|it| Ok(fallocate(it, mode, offset, length)?))
+            {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 result => return result.map_err(failed("fallocate")),
             }
         }
@@ -92,8 +91,11 @@ impl HostBacking {
         let flags = MapFlags::MAP_SHARED | MapFlags::MAP_POPULATE | MapFlags::MAP_FIXED;
         let offset = (run.start * PAGE_SIZE) as off_t;
         // SAFETY: the run is within our own address space, to which Rust holds no reference.
-        let result = unsafe { mmap(start, length, access, flags, &self.file, offset) };
-        result.map(drop).map_err(failed("mmap"))
+        let map = |file: &File| unsafe {
+            let pages = mmap(start, length, access, flags, file, offset)?;
+            Ok(madvise(pages, length.get(), MmapAdvise::MADV_DONTFORK)?)
+        };
+        self.file.with(map).map_err(failed("mmap"))
     }
 
     /// Maps inaccessible pages over the run. A `munmap` would leave a gap, in which another
@@ -165,10 +167,8 @@ impl Backing for HostBacking {
 
 impl Drop for HostBacking {
     fn drop(&mut self) {
-        // Closing the file frees nothing while a forked child has it open.
-        if process::id() == self.owner {
-            let _ = self.fallocate(PUNCH_HOLE, &(0..self.num_pages));
-        }
+        // Closing the file frees nothing while another process has it open.
+        let _ = self.fallocate(PUNCH_HOLE, &(0..self.num_pages));
     }
 }
 
@@ -176,6 +176,8 @@ impl Drop for HostBacking {
 struct Mapping {
     address: usize,
     length: usize,
+    /// The id of the process that made it. In a forked child it has gaps, which others may fill.
+    owner: u32,
 }
 
 impl Mapping {
@@ -185,13 +187,19 @@ impl Mapping {
         // SAFETY: without MAP_FIXED this replaces nothing.
         let start = unsafe { mmap_anonymous(None, size, ProtFlags::PROT_NONE, flags) };
         let address = start.map_err(failed("mmap"))?.as_ptr().expose_provenance();
-        Ok(Self { address, length })
+        Ok(Self {
+            address,
+            length,
+            owner: process::id(),
+        })
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if let Some(start) = NonNull::new(ptr::with_exposed_provenance_mut(self.address)) {
+        if let Some(start) = NonNull::new(ptr::with_exposed_provenance_mut(self.address))
+            && process::id() == self.owner
+        {
             // SAFETY: the addresses are ours, and Rust holds no reference to them.
             let _ = unsafe { munmap(start, self.length) };
         }

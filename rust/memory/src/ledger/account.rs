@@ -15,16 +15,21 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
 use super::device_lock::{LEASE_MS, neighbours_lock};
 use super::error::Error;
-use super::fair_share::fair_shares;
+use super::fair_share::unshared;
 use super::handle::LedgerHandle;
-use super::record::{DeviceLock, Quota, Record, UNLIMITED, Usage};
-use super::{bounds, names, sys};
+use super::record::{Loan, Quota, Record, UNLIMITED, Usage};
+use super::sleep::SleepRequest;
+use super::state::{State, max_mapped, targets};
+use super::{bounds, names, sleep, sys};
+
+/// The time between repairs of a member's record. A newcomer waits 200 ms for a damaged one.
+const REPAIR_INTERVAL: Duration = Duration::from_millis(125);
 
 /// A member's account on one device. Sizes are in bytes. Threads may share it.
 ///
@@ -44,14 +49,24 @@ use super::{bounds, names, sys};
 /// ```
 pub struct Account(Arc<Mutex<State>>);
 
-struct State {
-    handle: LedgerHandle,
-    /// The member's own record. Its file is only a copy, which can be written again.
-    own: Record,
-    /// The neighbours' records, from the last time that all could be read.
-    neighbours: Vec<Record>,
-    /// Whether the thread that renews the device lock is running.
-    is_renewing: bool,
+/// What the ledger allows a member now. Sizes are in bytes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allowance {
+    /// The most that the member should have mapped at its neighbours' cost. It is what is mapped
+    /// already while a record is unreadable.
+    pub target: u64,
+    /// The memory beyond that which is nobody's share, and which the member may map too.
+    pub spare: u64,
+    /// The largest charge that would succeed.
+    pub max_charge: u64,
+    /// Whether a neighbour owns the device lock and wants all mappings to stay as they are.
+    pub is_frozen: bool,
+    /// The reason, if any, why a neighbour asks the member's engine to sleep.
+    pub sleep_request: Option<SleepRequest>,
+    /// The operator's limit on the member.
+    pub limit: u64,
+    /// The budget in force for the member's pool.
+    pub budget: u64,
 }
 
 impl Account {
@@ -73,31 +88,18 @@ impl Account {
             engine_id: engine_id.map(|id| format!("{id:x}")).unwrap_or_default(),
             pid: std::process::id().into(),
             pid_namespace: std::fs::metadata("/proc/self/ns/pid").map_or(0, |it| it.ino()),
-            budget: budget.unwrap_or(UNLIMITED),
+            budget: UNLIMITED,
             limit: UNLIMITED,
             ..Record::default()
         };
         let handle = LedgerHandle::join(folder, &own).map_err(Error::folder(folder))?;
-        let mut state = State {
-            handle,
-            own,
-            neighbours: Vec::new(),
-            is_renewing: false,
-        };
-        // A name is settled once it has been published and no other engine is then seen with it.
-        loop {
-            state.snapshot_with_retries()?;
-            let other_engines =
-                (state.neighbours.iter()).filter(|it| !it.is_sibling_of(&state.own));
-            let is_taken = |name: &str| other_engines.clone().any(|it| it.name == name);
-            if !state.own.name.is_empty() && !is_taken(&state.own.name) {
-                return Ok(Self(Arc::new(Mutex::new(state))));
-            }
-            state.own.name = names::first_free(&name, is_taken);
-        }
+        // The budget is published only once the operator's has been looked for, which replaces it.
+        let budget = budget.unwrap_or(UNLIMITED);
+        let state = State::settle(handle, Record { budget, ..own }, name)?;
+        Ok(Self(Arc::new(Mutex::new(state))))
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -111,27 +113,14 @@ impl Account {
         self.state().own.mapped
     }
 
-    /// Sets the quota, or keeps the old one if the minimums would not fit.
+    /// Returns the id that names the member's files.
+    pub fn id(&self) -> String {
+        self.state().handle.id().to_string()
+    }
+
+    /// Sets the quota of a member that never lends it, or keeps the old one if it would not fit.
     pub fn set_quota(&self, quota: Quota) -> Result<(), Error> {
-        let Quota { min, max, .. } = quota;
-        if min > max {
-            let message = format!("the min of {min} bytes is above the max of {max}");
-            return Err(Error::InvalidArgument(message));
-        }
-        let mut state = self.state();
-        // A quota that cannot fit is never published, since neighbours would evict for it.
-        let mut records = state.snapshot_with_retries()?;
-        records[0].quota = quota;
-        bounds::check_minimums(&records)?;
-        let old = std::mem::replace(&mut state.own.quota, quota);
-        let result = state
-            .snapshot_with_retries()
-            .and_then(|records| bounds::check_minimums(&records));
-        if result.is_err() {
-            state.own.quota = old;
-            state.publish();
-        }
-        result
+        self.set_lendable_quota(quota, Loan::default()).map(drop)
     }
 
     /// Charges `bytes` before they are mapped. Returns false unless they are certain to fit.
@@ -140,26 +129,24 @@ impl Account {
         let Some(raised) = state.own.mapped.checked_add(bytes) else {
             return false;
         };
-        // A charge that cannot fit is never published. If the process were stopped with it pending,
-        // it would block its neighbours' charges.
-        if !state.may_map(raised) {
-            return false;
+        let fits = |records: &[Record]| max_mapped(records).is_some_and(|bound| raised <= bound);
+        // A charge that is unlikely to fit is never published. If the process were stopped with it
+        // pending, it would block its neighbours' charges. The latest poll's records will do here.
+        if !fits(&state.records()) {
+            let records = state.latest_snapshot();
+            if !fits(&records) {
+                state.nudge_neighbours(&records, &targets(&records));
+                return false;
+            }
         }
         state.own.pending = bytes;
-        let is_granted = state.may_map(raised);
+        let is_granted = state.snapshot().is_ok_and(|records| fits(&records));
         state.own.pending = 0;
         if is_granted {
             state.own.mapped = raised;
         }
         state.publish();
         is_granted
-    }
-
-    /// Returns the largest charge that would succeed now.
-    pub fn max_charge(&self) -> u64 {
-        let mut state = self.state();
-        let bound = state.max_mapped().unwrap_or(0);
-        bound.saturating_sub(state.own.mapped)
     }
 
     /// Credits `bytes` after they are unmapped, so that a neighbour can charge them.
@@ -176,32 +163,63 @@ impl Account {
     /// Publishes the member's usage, from which the fair shares are computed.
     pub fn report(&self, usage: Usage) {
         let mut state = self.state();
-        if state.own.usage != usage {
-            if state.own.usage.is_busy && !usage.is_busy {
-                state.own.idle_since = sys::now();
-            }
-            state.own.usage = usage;
-            state.publish();
-        }
+        state.set_usage(usage);
+        state.publish();
     }
 
-    /// Returns the most that the member should have mapped now, which is normally its fair share.
-    ///
-    /// The target leaves out the cache while a neighbour's device lock reclaims it. It is what is
-    /// mapped already while a record is unreadable. Call this often, since it also repairs the
-    /// member's own record.
-    pub fn target(&self) -> u64 {
+    /// Reports the usage, and answers from one reading of the ledger. An engine that has called
+    /// this must go on calling it, at least once a second, or it counts as stalled.
+    pub fn poll(&self, usage: Usage) -> Allowance {
         let mut state = self.state();
-        let share = match state.snapshot() {
-            Ok(records)
-                if neighbours_lock(&records, sys::now()).is_some_and(|lock| lock.reclaims) =>
-            {
-                fair_shares(&records)[0].min(state.own.usage.needed)
+        state.set_usage(usage);
+        state.note_poll();
+        let allowance = allowance(&mut state);
+        state.take_name_back();
+        allowance
+    }
+
+    /// Returns [`Allowance::target`].
+    pub fn target(&self) -> u64 {
+        allowance(&mut self.state()).target
+    }
+
+    /// Returns [`Allowance::max_charge`].
+    pub fn max_charge(&self) -> u64 {
+        allowance(&mut self.state()).max_charge
+    }
+
+    /// Returns [`Allowance::is_frozen`].
+    pub fn is_frozen(&self) -> bool {
+        allowance(&mut self.state()).is_frozen
+    }
+
+    /// Starts a thread that writes the member's record again whenever it is damaged, even while
+    /// the engine is in a long step. The thread ends with the account.
+    pub fn keep_repaired(&self) -> std::io::Result<()> {
+        self.repeat("kvtide-repair", REPAIR_INTERVAL, |state| {
+            let _ = state.handle.repair(&state.own);
+            state.handle.is_open()
+        })
+    }
+
+    /// Calls `tick` in a new thread, until it returns false or the account is dropped.
+    fn repeat(
+        &self,
+        name: &str,
+        interval: Duration,
+        tick: fn(&mut State) -> bool,
+    ) -> std::io::Result<()> {
+        let shared = Arc::downgrade(&self.0);
+        let run = move || {
+            thread::sleep(interval);
+            while (shared.upgrade()).is_some_and(|it| tick(&mut Self(it).state())) {
+                thread::sleep(interval);
             }
-            Ok(records) => fair_shares(&records)[0],
-            Err(_) => state.own.mapped,
         };
-        share.clamp(state.own.quota.min, state.own.effective_max())
+        thread::Builder::new()
+            .name(name.into())
+            .spawn(run)
+            .map(drop)
     }
 
     /// Queues for the device lock, whose owner stops its neighbours from growing.
@@ -227,14 +245,20 @@ impl Account {
     pub fn lock_device(&self, reclaims: bool) -> std::io::Result<()> {
         let mut state = self.state();
         if !state.is_renewing {
-            let shared = Arc::downgrade(&self.0);
-            thread::Builder::new()
-                .name("kvtide-lock".into())
-                .spawn(|| keep_renewing(shared))?;
-            state.is_renewing = true;
+            // A thread renews the lease, since the owner may spend minutes on its weights.
+            self.repeat("kvtide-lock", Duration::from_millis(LEASE_MS / 12), renew)?;
         }
+        (state.should_renew, state.is_renewing) = (true, true);
         state.renew_lock(reclaims);
         Ok(())
+    }
+
+    /// Queues for the device lock as [`Account::lock_device`] does, but the entry lapses unless
+    /// the call is repeated. So an engine that is stopped does not keep it through its workers.
+    pub fn lease_device(&self) {
+        let mut state = self.state();
+        state.should_renew = false;
+        state.renew_lock(false);
     }
 
     /// Releases the device lock, or leaves the queue for it.
@@ -242,12 +266,6 @@ impl Account {
         let mut state = self.state();
         state.own.device_lock = None;
         state.publish();
-    }
-
-    /// Returns whether a neighbour owns the device lock and wants all mappings to stay as they are.
-    pub fn is_frozen(&self) -> bool {
-        let records = self.state().latest_snapshot();
-        neighbours_lock(&records, sys::now()).is_some_and(|lock| !lock.reclaims)
     }
 
     /// Returns whether a member that has called [`Account::lock_device`] now owns the lock.
@@ -259,10 +277,13 @@ impl Account {
             .is_ok_and(|records| neighbours_lock(&records, sys::now()).is_none())
     }
 
-    /// Returns the bytes that the neighbours have mapped beyond their needs.
+    /// Returns the bytes that the neighbours have mapped beyond their needs, and nudges them.
     pub fn reclaimable(&self) -> u64 {
         let beyond_needs = |it: &Record| it.mapped.saturating_sub(it.usage.needed);
-        bounds::total(self.state().latest_snapshot()[1..].iter().map(beyond_needs))
+        let mut state = self.state();
+        let records = state.latest_snapshot();
+        state.nudge_neighbours(&records, &targets(&records));
+        bounds::total(records[1..].iter().map(beyond_needs))
     }
 
     /// Returns the smallest capacity that a neighbour gave, if any did.
@@ -279,101 +300,37 @@ impl Account {
     }
 }
 
-impl State {
-    /// Publishes a change that is safe to lose for a while. The next snapshot retries a failure.
-    fn publish(&mut self) {
-        let _ = self.handle.publish(&self.own);
+fn allowance(state: &mut State) -> Allowance {
+    let (snapshot, now) = (state.snapshot(), sys::now());
+    let is_readable = snapshot.is_ok();
+    let (records, own) = (snapshot.unwrap_or_else(|_| state.records()), &state.own);
+    let lock = neighbours_lock(&records, now);
+    let mut allowance = Allowance {
+        target: own.mapped.clamp(own.quota.min, own.effective_max()),
+        spare: 0,
+        max_charge: 0,
+        is_frozen: lock.is_some_and(|it| !it.reclaims),
+        sleep_request: None,
+        limit: own.limit,
+        budget: bounds::pool_budget(&records, &own.pool),
+    };
+    if is_readable {
+        let targets = targets(&records);
+        state.nudge_neighbours(&records, &targets);
+        allowance.target = targets[0];
+        if lock.is_none() {
+            let below_max = own.effective_max().saturating_sub(allowance.target);
+            allowance.spare = unshared(&records, &targets).min(below_max);
+        }
+        allowance.max_charge = max_mapped(&records).unwrap_or(0).saturating_sub(own.mapped);
+        allowance.sleep_request = sleep::requests(&records, now)[0];
     }
-
-    /// Publishes the member's record, and only then reads the others. Its own is first in the
-    /// result.
-    fn snapshot(&mut self) -> Result<Vec<Record>, Error> {
-        // A limit stays if its file is lost. To lift one, the operator writes `UNLIMITED`.
-        self.own.limit = self.handle.limit().unwrap_or(self.own.limit);
-        self.handle.repair(&self.own)?;
-        self.neighbours = self.handle.neighbours()?;
-        Ok(self.records())
-    }
-
-    /// Takes a snapshot, but gives neighbours 200 ms to repair their records. It sleeps, so it is
-    /// for start-up only.
-    fn snapshot_with_retries(&mut self) -> Result<Vec<Record>, Error> {
-        (0..20).fold(self.snapshot(), |result, _| match result {
-            Err(Error::UnreadableRecord { .. }) => {
-                thread::sleep(Duration::from_millis(10));
-                self.snapshot()
-            }
-            result => result,
-        })
-    }
-
-    /// Takes a snapshot, or falls back on the last records that could be read.
-    fn latest_snapshot(&mut self) -> Vec<Record> {
-        self.snapshot().unwrap_or_else(|_| self.records())
-    }
-
-    fn records(&self) -> Vec<Record> {
-        [&self.own]
-            .into_iter()
-            .chain(&self.neighbours)
-            .cloned()
-            .collect()
-    }
-
-    fn may_map(&mut self, bytes: u64) -> bool {
-        self.max_mapped().is_some_and(|bound| bytes <= bound)
-    }
-
-    /// Returns the most that the member may have mapped, or `None` if it may not charge at all.
-    fn max_mapped(&mut self) -> Option<u64> {
-        let records = self.snapshot().ok()?;
-        bounds::max_mapped(&records).filter(|_| neighbours_lock(&records, sys::now()).is_none())
-    }
-
-    /// Renews the lease on the device lock, and first draws a ticket if there is no valid one.
-    fn renew_lock(&mut self, reclaims: bool) {
-        let renewed_at = sys::now();
-        // A member whose lease has expired goes to the back of the queue.
-        let current = self
-            .own
-            .device_lock
-            .filter(|it| renewed_at - it.renewed_at < LEASE_MS);
-        let ticket = current.map(|lock| lock.ticket).unwrap_or_else(|| {
-            self.own.device_lock = Some(DeviceLock {
-                ticket: 0,
-                renewed_at,
-                reclaims,
-            });
-            let tickets = self
-                .latest_snapshot()
-                .into_iter()
-                .filter_map(|it| Some(it.device_lock?.ticket));
-            // The clock keeps the order when a neighbour's ticket cannot be read.
-            tickets.fold(renewed_at, u64::max).saturating_add(1)
-        });
-        self.own.device_lock = Some(DeviceLock {
-            ticket,
-            renewed_at,
-            reclaims,
-        });
-        self.publish();
-    }
+    allowance
 }
 
-/// Renews the lease until the device is unlocked or the account is dropped.
-///
-/// It runs in its own thread, since the owner spends minutes loading weights and makes no call.
-fn keep_renewing(shared: Weak<Mutex<State>>) {
-    loop {
-        thread::sleep(Duration::from_millis(LEASE_MS / 12));
-        let Some(account) = shared.upgrade().map(Account) else {
-            return;
-        };
-        let mut state = account.state();
-        let Some(lock) = state.own.device_lock else {
-            state.is_renewing = false;
-            return;
-        };
-        state.renew_lock(lock.reclaims);
-    }
+/// Renews the lease on the device lock, and returns whether to go on doing so.
+fn renew(state: &mut State) -> bool {
+    let lock = state.own.device_lock.filter(|_| state.should_renew);
+    state.is_renewing = lock.is_some();
+    lock.map(|it| state.renew_lock(it.reclaims)).is_some()
 }

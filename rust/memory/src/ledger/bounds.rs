@@ -74,6 +74,18 @@ pub fn max_mapped(records: &[Record]) -> Option<u64> {
     Some(own.effective_max().min(in_pool).min(on_device))
 }
 
+/// Returns the bytes by which the minimums exceed `pool`'s budget, plus those by which they exceed
+/// the device's room.
+pub fn shortage(records: &[Record], pool: &str) -> u64 {
+    let in_pool = records.iter().filter(|it| it.pool == pool);
+    let in_pool = total(in_pool.map(|it| it.quota.min));
+    let on_device = total(records.iter().map(|it| it.quota.min));
+    total([
+        in_pool.saturating_sub(pool_budget(records, pool)),
+        total([on_device, overheads(records)]).saturating_sub(capacity(records)),
+    ])
+}
+
 /// Checks that the minimums fit, both in the first member's pool and on the device.
 pub fn check_minimums(records: &[Record]) -> Result<(), Error> {
     let check = |members: Vec<&Record>, room: u64, bound: String| {
@@ -83,6 +95,7 @@ pub fn check_minimums(records: &[Record]) -> Result<(), Error> {
         }
         let minimums = members
             .iter()
+            .filter(|it| !it.sleep.is_lending)
             .map(|it| format!("{}: {}", it.name, size(it.quota.min)));
         let (sum, minimums) = (size(sum), minimums.collect::<Vec<_>>().join(", "));
         Err(Error::MinimumsDoNotFit(format!(

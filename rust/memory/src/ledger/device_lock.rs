@@ -12,16 +12,24 @@
 //! For example, `chat` and `code` both draw 1,001 at 1,000 ms, and `chat` owns the lock by its
 //! name. If its process is then stopped, its lease expires at 4,000 ms and `code` owns the lock.
 
-use super::record::{DeviceLock, Record};
+use super::record::{DeviceLock, Record, are_one_engine};
 
 /// The time for which an entry counts after its last renewal.
 pub const LEASE_MS: u64 = 3000;
 
 /// Returns the owner's entry, if the owner is of another engine than the first record.
 pub fn neighbours_lock(records: &[Record], now: u64) -> Option<DeviceLock> {
-    let (index, owner, lock) = (records.iter().enumerate())
+    let index = lock_owner(records, now)?;
+    records[index]
+        .device_lock
+        .filter(|_| !are_one_engine(records, 0, index))
+}
+
+/// Returns the owner's index.
+pub fn lock_owner(records: &[Record], now: u64) -> Option<usize> {
+    (records.iter().enumerate())
         .filter_map(|(index, record)| Some((index, record, record.device_lock?)))
         .filter(|(_, _, lock)| now.abs_diff(lock.renewed_at) < LEASE_MS)
-        .min_by_key(|(_, record, lock)| (lock.ticket, &record.name))?;
-    (index != 0 && !owner.is_sibling_of(&records[0])).then_some(lock)
+        .min_by_key(|(_, record, lock)| (lock.ticket, &record.name))
+        .map(|(index, ..)| index)
 }

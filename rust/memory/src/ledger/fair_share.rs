@@ -11,21 +11,22 @@
 //! device's room. The rounds have these demands:
 //!
 //! 1. Requests: every member demands `needed`.
-//! 2. Cache: a busy member demands `max(mapped, needed) + growth`, where `growth` is
-//!    `max(ceil(min(pool_budget, device_room) / 16), min_growth)`.
+//! 2. Cache: a busy member demands `wanted`. A member of the first release does not say that, and
+//!    demands `max(mapped, needed) + max(ceil(min(pool_budget, device_room) / 16), min_growth)`.
 //! 3. Idle cache: an idle member demands `mapped`. Each engine has a round of its own, the most
 //!    recently busy first, so the one that has been idle longest loses first.
+//! 4. Empty blocks: a busy member demands `mapped`, which includes what it has mapped ahead.
 //!
+//! What is left after that is nobody's share, and goes to whoever charges it first.
 //! [`fair_shares`] has a worked example.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::bounds::{self, pool_budget, total};
-use super::record::Record;
+use super::record::{Record, are_one_engine};
 
-/// The divisor of a pool's memory that gives a busy member's growth. Asking for a little at a time
-/// lets an idle neighbour keep its cache until the memory is really used.
+/// The divisor of a pool's memory that gives the growth of a busy member of the first release.
 const GROWTH_DIVISOR: u64 = 16;
 
 /// Returns the most that each member of one device should have mapped, in the order of `records`.
@@ -37,26 +38,26 @@ const GROWTH_DIVISOR: u64 = 16;
 /// |---|---|---|
 /// | Minimums | 10 | 10 |
 /// | Requests | 40 | 10 |
-/// | Cache | 40 + 160 / 16 = 50 | 10 |
+/// | Cache | 50 | 10 |
 /// | Idle cache | 50 | 160 - 50 = 110 |
 ///
 /// ```
 /// use kvtide_memory::ledger::{Quota, Record, UNLIMITED, Usage, fair_shares};
 ///
-/// let record = |mapped, needed, is_busy| Record {
+/// let record = |mapped, needed, wanted, is_busy| Record {
 ///     budget: 160,
 ///     limit: UNLIMITED,
 ///     quota: Quota { min: 10, ..Quota::default() },
-///     usage: Usage { needed, is_busy, ..Usage::default() },
+///     usage: Usage { needed, wanted: Some(wanted), is_busy, ..Usage::default() },
 ///     mapped,
 ///     ..Record::default()
 /// };
-/// assert_eq!(fair_shares(&[record(20, 40, true), record(140, 0, false)]), [50, 110]);
+/// assert_eq!(fair_shares(&[record(20, 40, 50, true), record(140, 0, 0, false)]), [50, 110]);
 /// ```
 pub fn fair_shares(records: &[Record]) -> Vec<u64> {
     // An engine's workers count as busy or idle together. They report one after another, and none
     // may gain memory at a sibling's cost in between.
-    let same_engine = |a: usize, b: usize| a == b || records[a].is_sibling_of(&records[b]);
+    let same_engine = |a, b| are_one_engine(records, a, b);
     let is_busy = |a| (0..records.len()).any(|b| same_engine(a, b) && records[b].usage.is_busy);
     let mut allocation = Allocation::at_minimums(records);
     allocation.raise(|_, record| record.usage.needed);
@@ -67,7 +68,8 @@ pub fn fair_shares(records: &[Record]) -> Vec<u64> {
             .div_ceil(GROWTH_DIVISOR);
         let current = record.mapped.max(record.usage.needed);
         if is_busy(index) {
-            current.saturating_add(growth.max(record.quota.min_growth))
+            let presumed = current.saturating_add(growth.max(record.quota.min_growth));
+            record.usage.wanted.unwrap_or(presumed)
         } else {
             0
         }
@@ -83,7 +85,21 @@ pub fn fair_shares(records: &[Record]) -> Vec<u64> {
             }
         });
     }
+    allocation.raise(|_, record| record.mapped);
     allocation.shares
+}
+
+/// Returns the memory that is nobody's share, of that which the first member could map.
+pub fn unshared(records: &[Record], shares: &[u64]) -> u64 {
+    let pool = &records[0].pool;
+    let in_pool = records
+        .iter()
+        .zip(shares)
+        .filter(|(it, _)| it.pool == *pool);
+    let in_pool = total(in_pool.map(|(_, &share)| share));
+    let on_device = total(shares.iter().copied());
+    (pool_budget(records, pool).saturating_sub(in_pool))
+        .min(bounds::device_room(records).saturating_sub(on_device))
 }
 
 /// The shares so far, and the bounds that they must stay within.

@@ -1,7 +1,8 @@
 //! The ledger's folder, and the files in it.
 //!
 //! A member has up to two files. It writes its record to `ID.engine`, and an operator may write a
-//! limit to `ID.limit`.
+//! limit to `ID.limit`. An operator may also write a pool's budget on a device, to a file
+//! `DEVICE-POOL.budget` that is named after the hashes of both names.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
@@ -12,8 +13,9 @@ use nix::fcntl::OFlag;
 use nix::libc::{EACCES, ELOOP};
 
 use super::error::Error;
+use super::format::{Frame, decode_size, encode_size, fnv1a};
 use super::member_id::MemberId;
-use super::record::{Frame, Record, decode_limit, encode_limit};
+use super::record::Record;
 use super::sys;
 
 /// Returns the ledger's path: `KVTIDE_LEDGER_DIR`, or else the user's own folder in `/dev/shm`.
@@ -111,11 +113,31 @@ impl Folder {
 
     /// Reads the operator's limit on a member, if its file exists and is intact.
     pub fn read_limit(&self, id: MemberId) -> Option<u64> {
-        decode_limit(&self.read(&format!("{id}.limit")).ok()?).ok()
+        decode_size(&self.read(&format!("{id}.limit")).ok()?).ok()
     }
 
     pub fn write_limit(&self, id: MemberId, limit: u64) -> io::Result<()> {
-        self.write(&format!("{id}.limit"), &encode_limit(limit))
+        self.write(&format!("{id}.limit"), &encode_size(limit))
+    }
+
+    /// Reads the operator's budget for a member's pool, if its file exists and is intact.
+    pub fn read_budget(&self, member: &Record) -> Option<u64> {
+        decode_size(&self.read(&budget_name(member)).ok()?).ok()
+    }
+
+    pub fn write_budget(&self, member: &Record, budget: u64) -> io::Result<()> {
+        self.write(&budget_name(member), &encode_size(budget))
+    }
+
+    pub fn remove_budget(&self, member: &Record) {
+        // There is usually no such file.
+        let _ = sys::remove_in(&self.file, &budget_name(member));
+    }
+
+    /// Asks a member's engine to poll now. See `nudge.rs`.
+    pub fn nudge(&self, id: MemberId) {
+        // An engine that misses a nudge polls a little later.
+        let _ = sys::touch_in(&self.file, &format!("{id}.engine"));
     }
 
     /// Removes a member's files, as far as it can.
@@ -150,4 +172,9 @@ impl Folder {
         })?;
         file.write_all_at(frame, 0)
     }
+}
+
+fn budget_name(member: &Record) -> String {
+    let [device, pool] = [&member.device, &member.pool].map(|name| fnv1a(name.as_bytes()));
+    format!("{device:016x}-{pool:016x}.budget")
 }

@@ -88,23 +88,30 @@ impl LedgerHandle {
         }
     }
 
-    /// Reads the operator's limit on this member.
-    pub fn limit(&self) -> Option<u64> {
-        self.folder.read_limit(self.id)
+    pub fn id(&self) -> MemberId {
+        self.id
+    }
+
+    pub fn folder(&self) -> &Folder {
+        &self.folder
     }
 
     /// Reads the record of every live neighbour, and fails if any is unreadable.
-    pub fn neighbours(&self) -> Result<Vec<Record>, Error> {
+    pub fn neighbours(&self) -> Result<Vec<(MemberId, Record)>, Error> {
         let read = || {
             let live = self
                 .check_open()
                 .and_then(|()| self.liveness.list_live(self.id.device));
             (live.map_err(Error::folder(&self.folder.path))?.into_iter())
                 .filter(|&(_, phase)| phase == Phase::Joined)
-                .map(|(id, _)| self.folder.read_record(id))
+                .map(|(id, _)| Ok((id, self.folder.read_record(id)?)))
                 .collect::<Result<Vec<_>, _>>()
         };
         (1..READ_ATTEMPTS).fold(read(), |result, _| result.or_else(|_| read()))
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.is_closed
     }
 
     /// Fails once the handle is closed, and in a forked child, which must not write for its parent.

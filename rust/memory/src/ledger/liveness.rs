@@ -21,7 +21,6 @@
 //! other.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
@@ -29,9 +28,10 @@ use std::os::unix::fs::MetadataExt;
 use nix::fcntl::OFlag;
 
 use super::folder::Folder;
+use super::format::fnv1a;
 use super::member_id::{MemberId, NUMBER_BITS};
-use super::record::fnv1a;
 use super::sys;
+use crate::fork::CloseOnFork;
 
 /// The most directories that stay locked, however often the folder is replaced.
 const MAX_DIRECTORIES: usize = 16;
@@ -48,7 +48,7 @@ pub enum Phase {
 
 /// A directory that carries liveness locks.
 struct LockDirectory {
-    file: File,
+    file: CloseOnFork,
     inode: (u64, u64),
     /// A number that separates the locks of ledgers that have the same parent.
     salt: u64,
@@ -85,8 +85,10 @@ impl LivenessLocks {
             .unwrap_or_default()
             .as_encoded_bytes();
         for (path, salt) in [(".", 0), ("..", fnv1a(name))] {
-            let file = sys::open_in(&folder.file, path, OFlag::O_RDONLY)?;
-            let inode = file.metadata().map(|it| (it.dev(), it.ino()))?;
+            let file = CloseOnFork::open(|| sys::open_in(&folder.file, path, OFlag::O_RDONLY))?;
+            let inode = file
+                .with(|it| it.metadata())
+                .map(|it| (it.dev(), it.ino()))?;
             let known = self
                 .directories
                 .iter()
@@ -101,15 +103,19 @@ impl LivenessLocks {
 
     /// Takes the member's lock on every directory, or extends it to a later phase.
     pub fn lock(&self, id: MemberId, phase: Phase) -> io::Result<()> {
-        let lock = |it: &LockDirectory| sys::lock_shared(&it.file, it.member_bytes(id, phase));
+        let lock = |it: &LockDirectory| {
+            it.file
+                .with(|file| sys::lock_shared(file, it.member_bytes(id, phase)))
+        };
         self.directories.iter().try_for_each(lock)
     }
 
-    /// Drops the member's locks. Closing the directories would not, if a forked child has them
-    /// open.
+    /// Drops the member's locks. Closing the directories would not, while a child that has yet to
+    /// run its program has them open.
     pub fn unlock(&mut self, id: MemberId) {
         for directory in self.directories.drain(..) {
-            let _ = sys::unlock(&directory.file, directory.member_bytes(id, Phase::Joined));
+            let bytes = directory.member_bytes(id, Phase::Joined);
+            let _ = directory.file.with(|file| sys::unlock(file, bytes));
         }
     }
 
@@ -123,7 +129,10 @@ impl LivenessLocks {
             let all = directory.device_bytes(device);
             let mut unsearched = vec![all.clone()];
             while let Some(bytes) = unsearched.pop() {
-                let Some(lock) = sys::find_lock(&directory.file, bytes.clone())? else {
+                let Some(lock) = directory
+                    .file
+                    .with(|file| sys::find_lock(file, bytes.clone()))?
+                else {
                     continue;
                 };
                 let id = MemberId {

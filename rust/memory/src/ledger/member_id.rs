@@ -3,7 +3,7 @@
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 
-use super::record::fnv1a;
+use super::format::fnv1a;
 
 /// The width of the random part of an id.
 pub const NUMBER_BITS: u32 = 29;

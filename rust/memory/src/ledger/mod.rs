@@ -25,10 +25,10 @@
 //! let (chat, code) = (join("chat")?, join("code")?);
 //! assert!(chat.charge(160)); // The idle engine's cache fills the budget.
 //!
-//! code.report(Usage { needed: 40, is_busy: true, ..Usage::default() });
+//! code.report(Usage { needed: 40, wanted: Some(50), is_busy: true, ..Usage::default() });
 //! assert!(!code.charge(40));
 //!
-//! // The busy engine gets what it needs, and a sixteenth of the budget for its cache.
+//! // The busy engine gets what its requests need, and what they are about to fill.
 //! assert_eq!((chat.target(), code.target()), (110, 50));
 //! chat.credit(50)?;
 //! assert!(code.charge(40));
@@ -40,12 +40,15 @@
 //! | File | Subject |
 //! |---|---|
 //! | `account.rs` | The charge protocol, which keeps racing members within the budget |
+//! | `state.rs` | A member's own record, its name, and its snapshots of the others |
 //! | `bounds.rs` | The most that a member may map |
 //! | `fair_share.rs` | How much each member should map |
 //! | `liveness.rs` | The file locks that tell live members from dead ones |
 //! | `device_lock.rs` | How a starting engine stops its neighbours from growing |
-//! | `record.rs`, `folder.rs` | The format on disk |
-//! | `operator.rs` | What `kvtide status` and `kvtide limit` call |
+//! | `sleep.rs`, `waking.rs` | How a sleeping engine lends its room, and gets it back |
+//! | `nudge.rs` | How an idle engine hears that it should poll |
+//! | `record.rs`, `format.rs`, `folder.rs` | The record, and the format on disk |
+//! | `operator.rs` | What `kvtide status`, `limit` and `budget` call |
 
 mod account;
 mod bounds;
@@ -53,17 +56,24 @@ mod device_lock;
 mod error;
 mod fair_share;
 mod folder;
+mod format;
 mod handle;
 mod liveness;
 mod member_id;
 mod names;
+mod nudge;
 mod operator;
 mod record;
+mod sleep;
+mod state;
 mod sys;
+mod waking;
 
-pub use account::Account;
+pub use account::{Account, Allowance};
 pub use error::Error;
 pub use fair_share::fair_shares;
 pub use folder::default_folder;
-pub use operator::{Member, list_engines, set_limit};
-pub use record::{DeviceLock, Quota, Record, UNLIMITED, Usage};
+pub use nudge::NudgeListener;
+pub use operator::{Member, check_budget, list_engines, set_budget, set_limit};
+pub use record::{DeviceLock, Loan, Quota, Record, Sleep, UNLIMITED, Usage};
+pub use sleep::SleepRequest;

@@ -46,3 +46,11 @@ pub fn first_free(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
     }
     candidate
 }
+
+/// Returns whether `numbered` is `name` with a suffix from [`first_free`].
+pub fn is_numbered_after(numbered: &str, name: &str) -> bool {
+    let number = numbered
+        .strip_prefix(name)
+        .and_then(|it| it.strip_prefix('-'));
+    number.is_some_and(|it| it.parse::<u32>().is_ok())
+}

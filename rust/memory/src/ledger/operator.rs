@@ -1,15 +1,15 @@
-//! The operator's calls, which list the members and limit them without joining the ledger.
+//! The operator's calls, which list the members and bound them without joining the ledger.
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use super::bounds;
 use super::error::Error;
 use super::folder::Folder;
 use super::liveness::{LivenessLocks, Phase};
 use super::member_id::MemberId;
 use super::record::{Record, UNLIMITED};
+use super::{bounds, sleep};
 
 /// The most passes over the records in search of two that agree.
 const READ_ATTEMPTS: usize = 8;
@@ -18,7 +18,7 @@ const READ_ATTEMPTS: usize = 8;
 pub struct Member {
     /// The member's id, which [`set_limit`] takes.
     pub id: String,
-    /// The member's record, with the newest limit.
+    /// The member's record, with the newest limit and budget.
     pub record: Record,
     /// The budget in force for the member's pool.
     pub pool_budget: u64,
@@ -72,8 +72,16 @@ fn read_all(folder: &Folder) -> io::Result<(Vec<Member>, Vec<Error>)> {
                 Ok(record) if record.name.is_empty() => {}
                 Ok(record) => {
                     let limit = folder.read_limit(id).unwrap_or(record.limit);
+                    let budget = folder
+                        .read_budget(&record)
+                        .filter(|_| !record.is_first_release());
+                    let budget = budget.unwrap_or(record.budget);
                     ids.push(id);
-                    records.push(Record { limit, ..record });
+                    records.push(Record {
+                        limit,
+                        budget,
+                        ..record
+                    });
                 }
                 Err(error) => unreadable.push(error),
             }
@@ -104,6 +112,54 @@ fn read_all(folder: &Folder) -> io::Result<(Vec<Member>, Vec<Error>)> {
 pub fn set_limit(path: &Path, id: &str, limit: Option<u64>) -> Result<(), Error> {
     let id = MemberId::parse(id)
         .ok_or_else(|| Error::InvalidArgument(format!("no member has the id {id:?}")))?;
-    let written = Folder::open(path).and_then(|it| it.write_limit(id, limit.unwrap_or(UNLIMITED)));
-    written.map_err(Error::folder(path))
+    let folder = Folder::open(path).map_err(Error::folder(path))?;
+    (folder.write_limit(id, limit.unwrap_or(UNLIMITED))).map_err(Error::folder(path))?;
+    folder.nudge(id);
+    Ok(())
+}
+
+/// Checks that every engine of a pool on a device could have its `min` under a new budget.
+pub fn check_budget(path: &Path, device: &str, pool: &str, budget: u64) -> Result<(), Error> {
+    let members = members_on(path, device, pool)?;
+    let mut records: Vec<_> = members.into_iter().map(|it| it.record).collect();
+    for record in records.iter_mut().filter(|it| it.pool == pool) {
+        record.budget = budget;
+    }
+    sleep::check_turns(&records).and_then(|()| bounds::check_minimums(&records))
+}
+
+/// Replaces the budgets of a pool's members on a device. This lasts, for later members too,
+/// until the pool has no member there. The first release ignores it.
+///
+/// ```
+/// use kvtide_memory::ledger::{Account, set_budget};
+///
+/// # let parent = tempfile::tempdir()?;
+/// # let folder = parent.path().join("ledger");
+/// let account = Account::join(&folder, "cpu", "default", "chat", Some(16), None)?;
+/// set_budget(&folder, "cpu", "default", 24)?;
+/// assert_eq!(account.max_charge(), 24);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn set_budget(path: &Path, device: &str, pool: &str, budget: u64) -> Result<(), Error> {
+    let members = members_on(path, device, pool)?;
+    let folder = Folder::open(path).map_err(Error::folder(path))?;
+    (folder.write_budget(&members[0].record, budget)).map_err(Error::folder(path))?;
+    for id in members.iter().filter_map(|it| MemberId::parse(&it.id)) {
+        folder.nudge(id);
+    }
+    Ok(())
+}
+
+/// Lists a device's members, with one of `pool` first.
+fn members_on(path: &Path, device: &str, pool: &str) -> Result<Vec<Member>, Error> {
+    let (mut members, _) = list_engines(path)?;
+    members.retain(|it| it.record.device == device);
+    members.sort_by_key(|it| it.record.pool != pool);
+    match members.first() {
+        Some(first) if first.record.pool == pool => Ok(members),
+        _ => Err(Error::InvalidArgument(format!(
+            "no engine on {device} is in the pool '{pool}'"
+        ))),
+    }
 }

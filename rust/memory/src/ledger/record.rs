@@ -1,20 +1,9 @@
-//! The record that a member publishes, and its bytes on disk.
-//!
-//! A file is one *frame* of 1,024 bytes: `kvtide\0\0`, the format version, the fields, zeros, and
-//! an FNV-1a checksum. Numbers are little-endian `u64`, and a text follows its length. One `pwrite`
-//! writes the frame, so no signal leaves it half written. The file is never mapped, so its
-//! truncation cannot cause a SIGBUS.
+//! The record that a member publishes. `format.rs` has its bytes on disk.
 
-use super::names::printable;
+use super::device_lock::LEASE_MS;
 
 /// A size that sets no bound.
 pub const UNLIMITED: u64 = u64::MAX;
-
-const MAGIC: &[u8; 8] = b"kvtide\0\0";
-const VERSION: u64 = 1;
-const FRAME_BYTES: usize = 1024;
-/// The whole contents of one file.
-pub type Frame = [u8; FRAME_BYTES];
 
 /// A member's bounds on its memory, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,7 +16,7 @@ pub struct Quota {
     pub overhead: u64,
     /// The memory that all members may use on the device, overheads included.
     pub capacity: u64,
-    /// The smallest amount by which the member's cache can usefully grow.
+    /// The smallest amount by which the cache can usefully grow, if [`Usage::wanted`] is not said.
     pub min_growth: u64,
 }
 
@@ -54,6 +43,35 @@ pub struct Usage {
     pub needed: u64,
     /// Whether the engine is serving requests, and so competes for more cache.
     pub is_busy: bool,
+    /// The memory that a busy engine would fill: its blocks, and the empty ones that its requests
+    /// are about to take. The first release does not say this.
+    pub wanted: Option<u64>,
+    /// Whether the engine has given up its KV cache for vLLM's sleep mode.
+    pub is_asleep: bool,
+    /// Whether the engine would go to sleep for a neighbour.
+    pub may_sleep: bool,
+}
+
+/// The part of a [`Quota`] that a member lends to its neighbours while it sleeps, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Loan {
+    /// All of its `min`.
+    pub min: u64,
+    /// The overhead that sleep frees: its weights and its activation headroom.
+    pub overhead: u64,
+}
+
+/// What a member publishes of its sleeping and waking. `sleep.rs` has the rules.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Sleep {
+    /// What it lends while it sleeps. This is nothing for an engine that never sleeps by itself.
+    pub loan: Loan,
+    /// Whether it is lending now, so that its quota leaves the loan out.
+    pub is_lending: bool,
+    /// Its place in the queue to wake, where the lowest goes first.
+    pub ticket: Option<u64>,
+    /// The time that its latest wake-up took, in milliseconds.
+    pub wake_ms: Option<u64>,
 }
 
 /// A member's entry in the queue for the device lock, whose owner stops others from growing.
@@ -82,7 +100,7 @@ pub struct Record {
     pub pid: u64,
     /// The inode of that namespace, which tells the processes of different containers apart.
     pub pid_namespace: u64,
-    /// The budget that the member gave for its pool. The smallest in the pool applies.
+    /// The member's budget for its pool, or the operator's. The smallest in the pool applies.
     pub budget: u64,
     /// The member's own bounds.
     pub quota: Quota,
@@ -98,6 +116,11 @@ pub struct Record {
     pub idle_since: u64,
     /// The member's entry for the device lock, if it owns the lock or waits for it.
     pub device_lock: Option<DeviceLock>,
+    /// The time of one of the engine's latest polls, in milliseconds of the monotonic clock. The
+    /// first release does not say this.
+    pub polled_at: Option<u64>,
+    /// The member's loan, and its place in the queue to wake.
+    pub sleep: Sleep,
 }
 
 impl Record {
@@ -111,212 +134,29 @@ impl Record {
         !self.engine_id.is_empty() && self.engine_id == other.engine_id
     }
 
-    pub(super) fn encode(&self) -> Frame {
-        let Quota {
-            min,
-            max,
-            overhead,
-            capacity,
-            min_growth,
-        } = self.quota;
-        let Usage {
-            in_use,
-            cached,
-            needed,
-            is_busy,
-        } = self.usage;
-        let lock = self.device_lock.map_or([0; 4], |it| {
-            [1, it.ticket, it.renewed_at, it.reclaims.into()]
-        });
-        let numbers = [
-            [self.pid, self.pid_namespace, self.budget, self.limit],
-            [min, max, overhead, capacity],
-            [in_use, cached, needed, is_busy.into()],
-            lock,
-            [self.mapped, self.pending, self.idle_since, min_growth],
-        ];
-        encode_frame(
-            numbers.as_flattened(),
-            &[&self.device, &self.pool, &self.name, &self.engine_id],
-        )
+    /// Returns whether the engine has not yet measured itself and written its quota.
+    pub fn is_starting(&self) -> bool {
+        self.quota.capacity == UNLIMITED
     }
 
-    pub(super) fn decode(frame: &Frame) -> Result<Self, String> {
-        let mut fields = Fields::from_frame(frame)?;
-        let [pid, pid_namespace, budget, limit] = fields.numbers()?;
-        let [min, max, overhead, capacity] = fields.numbers()?;
-        let [in_use, cached, needed, is_busy] = fields.numbers()?;
-        let [has_lock, ticket, renewed_at, reclaims] = fields.numbers()?;
-        let [mapped, pending, idle_since, min_growth] = fields.numbers()?;
-        Ok(Self {
-            device: fields.text()?,
-            pool: fields.text()?,
-            name: fields.text()?,
-            engine_id: fields.text()?,
-            pid,
-            pid_namespace,
-            budget,
-            quota: Quota {
-                min,
-                max,
-                overhead,
-                capacity,
-                min_growth,
-            },
-            limit,
-            mapped,
-            pending,
-            usage: Usage {
-                in_use,
-                cached,
-                needed,
-                is_busy: is_busy != 0,
-            },
-            idle_since,
-            device_lock: (has_lock != 0).then_some(DeviceLock {
-                ticket,
-                renewed_at,
-                reclaims: reclaims != 0,
-            }),
-        })
-    }
-}
-
-pub fn encode_limit(limit: u64) -> Frame {
-    encode_frame(&[limit], &[])
-}
-
-pub fn decode_limit(frame: &Frame) -> Result<u64, String> {
-    Fields::from_frame(frame)?.numbers().map(|[limit]| limit)
-}
-
-/// Returns the 64-bit FNV-1a hash.
-pub fn fnv1a(bytes: &[u8]) -> u64 {
-    let mix = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    bytes.iter().fold(0xcbf2_9ce4_8422_2325, mix)
-}
-
-fn encode_frame(numbers: &[u64], texts: &[&str]) -> Frame {
-    let mut bytes = [*MAGIC, VERSION.to_le_bytes()].concat();
-    bytes.extend(numbers.iter().flat_map(|number| number.to_le_bytes()));
-    for text in texts {
-        bytes.extend((text.len() as u64).to_le_bytes());
-        bytes.extend(text.as_bytes());
-    }
-    let mut frame = [0; FRAME_BYTES];
-    let (body, checksum) = frame.split_at_mut(FRAME_BYTES - 8);
-    body[..bytes.len()].copy_from_slice(&bytes);
-    checksum.copy_from_slice(&fnv1a(body).to_le_bytes());
-    frame
-}
-
-const GARBLED: &str = "is garbled";
-
-/// A cursor over a frame's unread fields.
-struct Fields<'a>(&'a [u8]);
-
-impl<'a> Fields<'a> {
-    /// Checks the magic bytes, the version and the checksum, and starts at the first field.
-    fn from_frame(frame: &'a Frame) -> Result<Self, String> {
-        let (body, checksum) = frame.split_at(FRAME_BYTES - 8);
-        let mut fields = Self(body.strip_prefix(MAGIC).ok_or(GARBLED)?);
-        let [version] = fields.numbers()?;
-        if version != VERSION {
-            return Err(format!(
-                "has format version {version}, and this kvtide reads {VERSION}"
-            ));
-        }
-        if checksum != fnv1a(body).to_le_bytes() {
-            return Err(GARBLED.into());
-        }
-        Ok(fields)
+    /// Returns whether the engine runs the first release, which writes no extension.
+    pub fn is_first_release(&self) -> bool {
+        self.polled_at.is_none() && !self.is_starting()
     }
 
-    fn numbers<const N: usize>(&mut self) -> Result<[u64; N], String> {
-        let mut numbers = [0; N];
-        for number in &mut numbers {
-            let (bytes, rest) = self.0.split_first_chunk().ok_or(GARBLED)?;
-            (*number, self.0) = (u64::from_le_bytes(*bytes), rest);
-        }
-        Ok(numbers)
-    }
-
-    fn text(&mut self) -> Result<String, String> {
-        let [length] = self.numbers()?;
-        let bytes = self.0.split_off(..length as usize).ok_or(GARBLED)?;
-        Ok(printable(&String::from_utf8_lossy(bytes)))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Builds a file of version 1, which is released: these tests' bytes must never change.
-    fn version_1(fields: &[&[u8]], checksum: &[u8; 8]) -> Frame {
-        let mut bytes = b"kvtide\0\0\x01\0\0\0\0\0\0\0".to_vec();
-        bytes.extend(fields.concat());
-        bytes.resize(1016, 0);
-        bytes.extend(checksum);
-        bytes.try_into().unwrap()
-    }
-
-    #[test]
-    fn a_record_has_the_bytes_of_version_1() {
-        let record = Record {
-            device: "cpu".into(),
-            pool: "pool".into(),
-            name: "chat".into(),
-            engine_id: "a1".into(),
-            pid: 2,
-            pid_namespace: 3,
-            budget: 4,
-            limit: 5,
-            quota: Quota {
-                min: 6,
-                max: 7,
-                overhead: 8,
-                capacity: 9,
-                min_growth: 18,
-            },
-            usage: Usage {
-                in_use: 10,
-                cached: 11,
-                needed: 12,
-                is_busy: true,
-            },
-            device_lock: Some(DeviceLock {
-                ticket: 13,
-                renewed_at: 14,
-                reclaims: false,
-            }),
-            mapped: 15,
-            pending: 16,
-            idle_since: 17,
+    /// Returns whether the engine has stopped polling the ledger, so that it will give nothing
+    /// back. A member that never says when it polls is taken to be running.
+    pub(super) fn is_stalled(&self, now: u64) -> bool {
+        let Some(polled_at) = self.polled_at else {
+            return false;
         };
-        let fields: [&[u8]; 9] = [
-            b"\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0",
-            b"\x06\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\x08\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0",
-            b"\x0a\0\0\0\0\0\0\0\x0b\0\0\0\0\0\0\0\x0c\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0",
-            b"\x01\0\0\0\0\0\0\0\x0d\0\0\0\0\0\0\0\x0e\0\0\0\0\0\0\0\x00\0\0\0\0\0\0\0",
-            b"\x0f\0\0\0\0\0\0\0\x10\0\0\0\0\0\0\0\x11\0\0\0\0\0\0\0\x12\0\0\0\0\0\0\0",
-            b"\x03\0\0\0\0\0\0\0cpu",
-            b"\x04\0\0\0\0\0\0\0pool",
-            b"\x04\0\0\0\0\0\0\0chat",
-            b"\x02\0\0\0\0\0\0\0a1",
-        ];
-        let bytes = version_1(&fields, b"\x06\x96\xeb\xfe\x15\xbf\x08\xcf");
-        assert_eq!(record.encode(), bytes);
-        assert_eq!(Record::decode(&bytes), Ok(record));
+        // An engine does not poll while it moves its weights, but its device lock is renewed.
+        let renewed_at = self.device_lock.map_or(0, |it| it.renewed_at);
+        now.abs_diff(polled_at.max(renewed_at)) >= LEASE_MS
     }
+}
 
-    #[test]
-    fn a_limit_has_the_bytes_of_version_1() {
-        let bytes = version_1(
-            &[b"\x02\x01\0\0\0\0\0\0"],
-            b"\x70\x2e\xdf\x75\x4f\xc3\xac\xb1",
-        );
-        assert_eq!(encode_limit(258), bytes);
-        assert_eq!(decode_limit(&bytes), Ok(258));
-    }
+/// Returns whether two indices are of one member, or of two workers of one engine.
+pub(super) fn are_one_engine(records: &[Record], a: usize, b: usize) -> bool {
+    a == b || records[a].is_sibling_of(&records[b])
 }

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl, openat};
 use nix::libc::{F_RDLCK, F_UNLCK, F_WRLCK, SEEK_SET, flock};
-use nix::sys::stat::Mode;
+use nix::sys::stat::{Mode, UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
 
@@ -31,6 +32,18 @@ pub fn open_in(folder: &File, name: &str, flags: OFlag) -> io::Result<File> {
 /// Removes a file from `folder`.
 pub fn remove_in(folder: &File, name: &str) -> io::Result<()> {
     Ok(unlinkat(folder, name, UnlinkatFlags::NoRemoveDir)?)
+}
+
+/// Sets the times of a file in `folder` to now. It follows no link.
+pub fn touch_in(folder: &File, name: &str) -> io::Result<()> {
+    let now = &TimeSpec::UTIME_NOW;
+    Ok(utimensat(
+        folder,
+        name,
+        now,
+        now,
+        UtimensatFlags::NoFollowSymlink,
+    )?)
 }
 
 /// Takes a shared OFD lock on `bytes`.

@@ -39,6 +39,22 @@ fn assert_it_carries_on(rig: &CudaRig, mut reservation: Reservation, ranges: &[B
 }
 
 #[test]
+fn adjacent_pages_share_the_calls_that_wait_for_the_device() {
+    let calls_for = |num_pages: usize| {
+        let (rig, mut reservation) = CudaRig::with_pages(8);
+        let page = reservation.page_size();
+        let ranges: Vec<_> = (0..num_pages).map(|it| range(it * page, page)).collect();
+        let at_start = rig.num_calls();
+        reservation.map(&ranges).unwrap();
+        reservation.unmap(&ranges).unwrap();
+        assert_eq!(rig.bytes_in_use(), 0);
+        rig.num_calls() - at_start
+    };
+    // A page has only its own create, map and release.
+    assert_eq!(calls_for(8) - calls_for(1), 7 * 3);
+}
+
+#[test]
 fn a_map_that_fails_at_any_call_is_rolled_back() {
     for call in 0..calls_to_map_and_unmap().0 {
         for code in [OUT_OF_MEMORY, UNKNOWN] {

@@ -1,6 +1,7 @@
 //! The driver's allocations behind one reservation. Every call needs the context to be current.
 //!
-//! Each page is an allocation of its own, since the driver cannot unmap part of one.
+//! Each page is an allocation of its own, since the driver cannot unmap part of one. One call
+//! can unmap several whole ones that are adjacent, as NVIDIA's samples for these calls do.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -101,9 +102,15 @@ impl Pages {
             .iter()
             .flat_map(|run| self.allocations.range(run.clone()));
         let allocated: Vec<usize> = allocated.map(|(&page, _)| page).collect();
+        let is_mapped = |page: &usize| self.allocations[page].is_mapped;
+        let mapped: Vec<usize> = allocated.iter().copied().filter(is_mapped).collect();
         let mut outcome = Ok(());
+        // An unmap waits for the device, so adjacent pages share one call.
+        for adjacent in mapped.chunk_by(|page, next| page + 1 == *next) {
+            outcome = outcome.and(self.unmap_adjacent(driver, adjacent));
+        }
         for page in allocated {
-            outcome = outcome.and(self.free(driver, page));
+            outcome = outcome.and(self.release_if_unmapped(driver, page));
         }
         outcome
     }
@@ -120,20 +127,22 @@ impl Pages {
         outcome
     }
 
-    fn free(&mut self, driver: &Driver, page: usize) -> Result<(), Error> {
-        let start = self.address_of(page);
-        let allocation = self
-            .allocations
-            .get_mut(&page)
-            .expect("the page is allocated");
-        if allocation.is_mapped {
-            // SAFETY: this is one whole mapping, and no work is queued on it.
-            unsafe { driver.unmap(start, self.page_size) }?;
+    fn unmap_adjacent(&mut self, driver: &Driver, pages: &[usize]) -> Result<(), Error> {
+        // SAFETY: these are whole mappings, and no work is queued on them.
+        unsafe { driver.unmap(self.address_of(pages[0]), pages.len() * self.page_size) }?;
+        for (_, allocation) in self.allocations.range_mut(pages[0]..pages[0] + pages.len()) {
             allocation.is_mapped = false;
         }
-        // SAFETY: the handle is ours, and is forgotten once it is released.
-        unsafe { driver.release(allocation.handle) }?;
-        self.allocations.remove(&page);
+        Ok(())
+    }
+
+    fn release_if_unmapped(&mut self, driver: &Driver, page: usize) -> Result<(), Error> {
+        let Allocation { handle, is_mapped } = self.allocations[&page];
+        if !is_mapped {
+            // SAFETY: the handle is ours, and is forgotten once it is released.
+            unsafe { driver.release(handle) }?;
+            self.allocations.remove(&page);
+        }
         Ok(())
     }
 

@@ -302,15 +302,17 @@ CUresult cuMemSetAccess(CUdeviceptr start, size_t size, const CUmemAccessDesc *a
 
 CUresult cuMemUnmap(CUdeviceptr start, size_t size) {
     ENTER_IN_CONTEXT();
-    REQUIRE(is_whole_mappings(start, size) && at(start)->count * GRANULE == size,
-            "unmap exactly one mapping");
+    REQUIRE(is_whole_mappings(start, size), "unmap only whole mappings");
     for (Fill *fill = queue; fill < queue + queue_length; fill++)
         REQUIRE(fill->start >= start + size || start >= fill->start + fill->size,
                 "a fault: unmapped under queued work");
-    Allocation *allocation = at(start)->allocation;
-    FOR_GRANULES(granule, start, size) *granule = (Granule){0};
-    allocation->num_mappings--;
-    free_if_unused(allocation);
+    for (size_t length; size; start += length, size -= length) {
+        Allocation *allocation = at(start)->allocation;
+        length = at(start)->count * GRANULE;
+        FOR_GRANULES(granule, start, length) *granule = (Granule){0};
+        allocation->num_mappings--;
+        free_if_unused(allocation);
+    }
     return CUDA_SUCCESS;
 }
 

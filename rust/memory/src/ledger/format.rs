@@ -1,0 +1,316 @@
+//! The bytes of a record or a size on disk.
+//!
+//! A file is one *frame* of 1,024 bytes. Numbers are little-endian `u64`, and a text follows its
+//! length. One `pwrite` writes the frame, so no signal leaves it half written. The file is never
+//! mapped, so its truncation cannot cause a SIGBUS.
+//!
+//! ```text
+//! 0            8         16                           960           1016
+//! kvtide\0\0 | version | numbers, texts, then zeros | extension   | FNV-1a checksum
+//! ```
+//!
+//! The first release of version 1 writes zeros for the extension, and does not read it. So zero
+//! means "not said" there, and no bound on memory may depend on the extension: a member that lends
+//! its room says so by lowering its `min` and `overhead`.
+
+use super::names::printable;
+use super::record::{DeviceLock, Loan, Quota, Record, Sleep, Usage};
+
+const MAGIC: &[u8; 8] = b"kvtide\0\0";
+const VERSION: u64 = 1;
+const FRAME_BYTES: usize = 1024;
+/// The offset of the extension. Three names of the greatest length end before it.
+const EXTENSION_START: usize = 960;
+/// The whole contents of one file.
+pub type Frame = [u8; FRAME_BYTES];
+
+type Extension = [u64; (FRAME_BYTES - 8 - EXTENSION_START) / 8];
+
+impl Record {
+    pub(super) fn encode(&self) -> Frame {
+        let Quota {
+            min,
+            max,
+            overhead,
+            capacity,
+            min_growth,
+        } = self.quota;
+        let Usage {
+            in_use,
+            cached,
+            needed,
+            is_busy,
+            ..
+        } = self.usage;
+        let lock = self.device_lock.map_or([0; 4], |it| {
+            [1, it.ticket, it.renewed_at, it.reclaims.into()]
+        });
+        let numbers = [
+            [self.pid, self.pid_namespace, self.budget, self.limit],
+            [min, max, overhead, capacity],
+            [in_use, cached, needed, is_busy.into()],
+            lock,
+            [self.mapped, self.pending, self.idle_since, min_growth],
+        ];
+        encode_frame(
+            numbers.as_flattened(),
+            &[&self.device, &self.pool, &self.name, &self.engine_id],
+            self.extension(),
+        )
+    }
+
+    fn extension(&self) -> Extension {
+        let (Self { usage, sleep, .. }, said) = (self, encode_option);
+        let flags = [usage.is_asleep, usage.may_sleep, sleep.is_lending];
+        [
+            flags.iter().rfold(0, |bits, &it| bits << 1 | u64::from(it)),
+            said(self.polled_at),
+            said(usage.wanted),
+            sleep.loan.min,
+            sleep.loan.overhead,
+            said(sleep.ticket),
+            said(sleep.wake_ms),
+        ]
+    }
+
+    pub(super) fn decode(frame: &Frame) -> Result<Self, String> {
+        let mut fields = Fields::from_frame(frame)?;
+        let [pid, pid_namespace, budget, limit] = fields.numbers()?;
+        let [min, max, overhead, capacity] = fields.numbers()?;
+        let [in_use, cached, needed, is_busy] = fields.numbers()?;
+        let [has_lock, ticket, renewed_at, reclaims] = fields.numbers()?;
+        let [mapped, pending, idle_since, min_growth] = fields.numbers()?;
+        let mut extension = Fields(&frame[EXTENSION_START..]);
+        let [flags, polled_at, wanted] = extension.numbers()?;
+        let [lent_min, lent_overhead, wake_ticket, wake_ms] = extension.numbers()?;
+        let [is_asleep, may_sleep, is_lending] = [0, 1, 2].map(|bit| flags >> bit & 1 != 0);
+        Ok(Self {
+            device: fields.text()?,
+            pool: fields.text()?,
+            name: fields.text()?,
+            engine_id: fields.text()?,
+            pid,
+            pid_namespace,
+            budget,
+            quota: Quota {
+                min,
+                max,
+                overhead,
+                capacity,
+                min_growth,
+            },
+            limit,
+            mapped,
+            pending,
+            usage: Usage {
+                in_use,
+                cached,
+                needed,
+                is_busy: is_busy != 0,
+                wanted: decode_option(wanted),
+                is_asleep,
+                may_sleep,
+            },
+            idle_since,
+            device_lock: (has_lock != 0).then_some(DeviceLock {
+                ticket,
+                renewed_at,
+                reclaims: reclaims != 0,
+            }),
+            polled_at: decode_option(polled_at),
+            sleep: Sleep {
+                loan: Loan {
+                    min: lent_min,
+                    overhead: lent_overhead,
+                },
+                is_lending,
+                ticket: decode_option(wake_ticket),
+                wake_ms: decode_option(wake_ms),
+            },
+        })
+    }
+}
+
+/// Encodes an operator's limit or budget.
+pub fn encode_size(size: u64) -> Frame {
+    encode_frame(&[size], &[], Extension::default())
+}
+
+pub fn decode_size(frame: &Frame) -> Result<u64, String> {
+    Fields::from_frame(frame)?.numbers().map(|[size]| size)
+}
+
+fn encode_option(number: Option<u64>) -> u64 {
+    number.map_or(0, |it| it.saturating_add(1))
+}
+
+fn decode_option(number: u64) -> Option<u64> {
+    number.checked_sub(1)
+}
+
+/// Returns the 64-bit FNV-1a hash.
+pub fn fnv1a(bytes: &[u8]) -> u64 {
+    let mix = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, mix)
+}
+
+fn encode_frame(numbers: &[u64], texts: &[&str], extension: Extension) -> Frame {
+    let mut bytes = [*MAGIC, VERSION.to_le_bytes()].concat();
+    bytes.extend(numbers.iter().flat_map(|number| number.to_le_bytes()));
+    for text in texts {
+        bytes.extend((text.len() as u64).to_le_bytes());
+        bytes.extend(text.as_bytes());
+    }
+    assert!(
+        bytes.len() <= EXTENSION_START,
+        "names have a bounded length"
+    );
+    bytes.resize(EXTENSION_START, 0);
+    bytes.extend(extension.iter().flat_map(|number| number.to_le_bytes()));
+    let mut frame = [0; FRAME_BYTES];
+    let (body, checksum) = frame.split_at_mut(FRAME_BYTES - 8);
+    body.copy_from_slice(&bytes);
+    checksum.copy_from_slice(&fnv1a(body).to_le_bytes());
+    frame
+}
+
+const GARBLED: &str = "is garbled";
+
+/// A cursor over a frame's unread fields.
+struct Fields<'a>(&'a [u8]);
+
+impl<'a> Fields<'a> {
+    /// Checks the magic bytes, the version and the checksum, and starts at the first field.
+    fn from_frame(frame: &'a Frame) -> Result<Self, String> {
+        let (body, checksum) = frame.split_at(FRAME_BYTES - 8);
+        let mut fields = Self(body.strip_prefix(MAGIC).ok_or(GARBLED)?);
+        let [version] = fields.numbers()?;
+        if version != VERSION {
+            return Err(format!(
+                "has format version {version}, and this kvtide reads {VERSION}"
+            ));
+        }
+        if checksum != fnv1a(body).to_le_bytes() {
+            return Err(GARBLED.into());
+        }
+        Ok(fields)
+    }
+
+    fn numbers<const N: usize>(&mut self) -> Result<[u64; N], String> {
+        let mut numbers = [0; N];
+        for number in &mut numbers {
+            let (bytes, rest) = self.0.split_first_chunk().ok_or(GARBLED)?;
+            (*number, self.0) = (u64::from_le_bytes(*bytes), rest);
+        }
+        Ok(numbers)
+    }
+
+    fn text(&mut self) -> Result<String, String> {
+        let [length] = self.numbers()?;
+        let bytes = self.0.split_off(..length as usize).ok_or(GARBLED)?;
+        Ok(printable(&String::from_utf8_lossy(bytes)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Builds a file of version 1, which is released: these tests' bytes must never change.
+    fn version_1(fields: &[&[u8]], checksum: &[u8; 8]) -> Frame {
+        let mut bytes = b"kvtide\0\0\x01\0\0\0\0\0\0\0".to_vec();
+        bytes.extend(fields.concat());
+        bytes.resize(1016, 0);
+        bytes.extend(checksum);
+        bytes.try_into().unwrap()
+    }
+
+    #[test]
+    fn a_record_has_the_bytes_of_version_1() {
+        let record = Record {
+            device: "cpu".into(),
+            pool: "pool".into(),
+            name: "chat".into(),
+            engine_id: "a1".into(),
+            pid: 2,
+            pid_namespace: 3,
+            budget: 4,
+            limit: 5,
+            quota: Quota {
+                min: 6,
+                max: 7,
+                overhead: 8,
+                capacity: 9,
+                min_growth: 18,
+            },
+            usage: Usage {
+                in_use: 10,
+                cached: 11,
+                needed: 12,
+                is_busy: true,
+                ..Usage::default()
+            },
+            device_lock: Some(DeviceLock {
+                ticket: 13,
+                renewed_at: 14,
+                reclaims: false,
+            }),
+            mapped: 15,
+            pending: 16,
+            idle_since: 17,
+            ..Record::default()
+        };
+        let fields: [&[u8]; 9] = [
+            b"\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0",
+            b"\x06\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\x08\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0",
+            b"\x0a\0\0\0\0\0\0\0\x0b\0\0\0\0\0\0\0\x0c\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0",
+            b"\x01\0\0\0\0\0\0\0\x0d\0\0\0\0\0\0\0\x0e\0\0\0\0\0\0\0\x00\0\0\0\0\0\0\0",
+            b"\x0f\0\0\0\0\0\0\0\x10\0\0\0\0\0\0\0\x11\0\0\0\0\0\0\0\x12\0\0\0\0\0\0\0",
+            b"\x03\0\0\0\0\0\0\0cpu",
+            b"\x04\0\0\0\0\0\0\0pool",
+            b"\x04\0\0\0\0\0\0\0chat",
+            b"\x02\0\0\0\0\0\0\0a1",
+        ];
+        let bytes = version_1(&fields, b"\x06\x96\xeb\xfe\x15\xbf\x08\xcf");
+        assert_eq!(record.encode(), bytes);
+        assert_eq!(Record::decode(&bytes), Ok(record));
+    }
+
+    #[test]
+    fn the_extension_changes_no_byte_that_the_first_release_reads() {
+        let plain = Record {
+            device: "d".repeat(240),
+            pool: "p".repeat(240),
+            name: format!("{}-{}", "n".repeat(240), u32::MAX),
+            engine_id: format!("{:x}", u64::MAX),
+            ..Record::default()
+        };
+        let mut extended = plain.clone();
+        (extended.polled_at, extended.usage.wanted) = (Some(1), Some(0));
+        extended.usage.is_asleep = true;
+        extended.sleep = Sleep {
+            loan: Loan {
+                min: 3,
+                overhead: 4,
+            },
+            is_lending: true,
+            ticket: Some(5),
+            wake_ms: Some(6),
+        };
+        let bytes = extended.encode();
+        assert_eq!(bytes[..960], plain.encode()[..960]);
+        let extension = [0b101, 2, 1, 3, 4, 6, 7].map(u64::to_le_bytes);
+        assert_eq!(&bytes[960..1016], extension.as_flattened());
+        assert_eq!(Record::decode(&bytes), Ok(extended));
+    }
+
+    #[test]
+    fn a_limit_has_the_bytes_of_version_1() {
+        let bytes = version_1(
+            &[b"\x02\x01\0\0\0\0\0\0"],
+            b"\x70\x2e\xdf\x75\x4f\xc3\xac\xb1",
+        );
+        assert_eq!(encode_size(258), bytes);
+        assert_eq!(decode_size(&bytes), Ok(258));
+    }
+}
