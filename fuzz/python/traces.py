@@ -13,6 +13,8 @@ with atheris.instrument_imports(include=["kvtide"]):
     from kvtide.replay._pools import PoolSize
     from kvtide.replay._prompts import hash_prompts
     from kvtide.replay._reader import Settings
+    from kvtide.replay._recording import format_header, format_row
+    from kvtide.replay._requests import Span
     from kvtide.replay._sweep import sweep
     from kvtide.replay._trace import Loader
 
@@ -31,9 +33,27 @@ def row(source, unit, has_tokens):
     return edited(source, fields, WORDS) if source.ConsumeIntInRange(0, 7) == 7 else fields
 
 
-def saved(source, unit):
+def recording(source, shape):
+    """A header, at times with other settings, and rows that overlap in time."""
+    header = json.loads(format_header(shape.layout(9, "adaptive"), 0, shape.step_tokens))
+    for part in (header, header["layout"], header["layout"]["groups"][0]):
+        if source.ConsumeIntInRange(0, 3) == 3:
+            part |= edited(source, {}, list(part))
+    rows, size = [header], shape.hash_size
+    for _ in range(source.ConsumeIntInRange(0, 10)):
+        span = Span(*sorted(source.ConsumeIntInRange(0, 9) for _ in Span._fields))
+        length, num_output = (source.ConsumeIntInRange(least, 6 * size) for least in (1, 0))
+        ids = [str(source.ConsumeIntInRange(0, 1)) for _ in range((length + num_output) // size)]
+        rows.append(json.loads(format_row(span, length, num_output, 0, ids)))
+    return rows
+
+
+def saved(source, unit, shape, is_recording):
     has_tokens = source.ConsumeBool()
-    rows = [row(source, unit, has_tokens) for _ in range(source.ConsumeIntInRange(0, 10))]
+    if is_recording:
+        rows = recording(source, shape)
+    else:
+        rows = [row(source, unit, has_tokens) for _ in range(source.ConsumeIntInRange(0, 10))]
     text = json.dumps(rows) if source.ConsumeBool() else "\n".join(map(json.dumps, rows))
     data = damaged(source, text.encode(source.PickValueInList(["utf-8", "utf-8-sig", "utf-16"])))
     return damaged(source, gzip.compress(data, mtime=0)) if source.ConsumeBool() else data
@@ -42,7 +62,9 @@ def saved(source, unit):
 def geometry(source, unit):
     layers = {kind: source.ConsumeIntInRange(0, 3) for kind in (CHUNKED, FULL, WINDOW, STATE)}
     reach = source.ConsumeIntInRange(1, 4 * unit)
-    layers = {kind: count for kind, count in layers.items() if count} or {FULL: 1}
+    layers = {kind: count for kind, count in layers.items() if count}
+    if not layers.keys() - {STATE}:
+        layers[FULL] = 1
     model = Model(layers, values_per_token=1, window=reach, chunk=reach, state_bytes=1)
     return Geometry.of(model, source.ConsumeIntInRange(-(-unit // 4), 3 * unit), 2)
 
@@ -50,17 +72,24 @@ def geometry(source, unit):
 def check(source):
     unit = source.PickValueInList([1, 4, 512, 4000])
     shape, num_blocks = geometry(source, unit), source.ConsumeIntInRange(2, 100)
-    file = io.BufferedReader(io.BytesIO(saved(source, unit)))
-    concurrency = source.ConsumeIntInRange(1, 8)
+    concurrency = source.PickValueInList([None, None, 1, 2, 8])
+    file = io.BufferedReader(io.BytesIO(saved(source, unit, shape, concurrency is None)))
     loader = Loader(Settings(unit, shape.hash_size, concurrency=concurrency), lambda _: None)
     try:
         loader.read(file, "trace")
         trace = loader.finish("trace")
+        shape = trace.recorded.geometry if trace.recorded else shape
         prompts = hash_prompts(trace, shape)
     except ValueError as error:
         require_explained(error)
         return
-    result = sweep(prompts, shape, [PoolSize(num_blocks, 0, None)], lambda _: None)
+    try:
+        result = sweep(prompts, shape, [PoolSize(num_blocks, 0, None)], lambda _: None)
+    except ValueError as error:
+        # An edited header can describe an engine that could not serve its requests.
+        assert trace.recorded, error
+        require_explained(error)
+        return
     (pool,) = result.pools
     for run in (pool.lru, pool.adaptive):
         assert min(run.missed_tokens.values()) >= 0

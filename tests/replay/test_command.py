@@ -124,6 +124,13 @@ def test_blocks_need_not_be_as_long_as_ids(replay, trace, block_size, hit):
     assert result["pools"][0]["lru"]["hit_tokens"] == hit
 
 
+def test_a_chunk_that_straddles_two_blocks_needs_room_for_both(replay, model, tmp_path):
+    (path := tmp_path / "log").write_text('{"prompt": [1], "output_length": 20000}')
+    config = model(DENSE | {"layer_types": ["chunked_attention"], "attention_chunk_size": 700})
+    options = ("--model", config, "--block-size", 9000, "--sizes", "18k,27k", "--json")
+    assert [it["requests_too_long"] for it in replay(path, *options)["pools"]] == [1, 0]
+
+
 def test_a_log_of_token_ids(replay, tmp_path):
     prompts = [[*range(50)], [*range(40), 0, 0, 0]]
     (path := tmp_path / "log").write_text(json.dumps([{"prompt": it} for it in prompts]))

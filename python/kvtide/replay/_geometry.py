@@ -136,11 +136,14 @@ def _usual_layout(groups: list[Group]) -> Layout:
 
 
 def _group(name: str, model: Model, block_size: int) -> Group:
-    lookback = model.window - 1
+    lookback, straddles = model.window - 1, model.chunk % block_size > 0
     kind, max_blocks = {
         FULL: (FullAttention(), None),
         WINDOW: (SlidingWindow(lookback), cdiv(lookback + STEP_TOKENS, block_size) + 1),
-        CHUNKED: (ChunkedLocal(model.chunk), cdiv(model.chunk + STEP_TOKENS, block_size)),
+        CHUNKED: (
+            ChunkedLocal(model.chunk),
+            cdiv(model.chunk + STEP_TOKENS, block_size) + straddles,
+        ),
         STATE: (State(), 2),
     }[name]
     return Group(
