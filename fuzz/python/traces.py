@@ -87,7 +87,8 @@ def check(source):
         result = sweep(prompts, shape, [PoolSize(num_blocks, 0, None)], lambda _: None)
     except ValueError as error:
         # An edited header can describe an engine that could not serve its requests.
-        assert trace.recorded, error
+        if not trace.recorded:
+            raise
         require_explained(error)
         return
     (pool,) = result.pools
