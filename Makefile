@@ -12,7 +12,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-quick test-rust lint bench bench-load bench-phases bench-sharing oracle soak ledger-kills verify-check gpu-check
 .PHONY: install install-check lock dist test-parallel test-other-release triton-check
-.PHONY: admission-check contract compat fuzz-rust
+.PHONY: admission-check replay-check contract compat fuzz-rust
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -70,6 +70,10 @@ verify-check: install
 
 admission-check: install
 	$(BIN)/pytest tests/e2e/looping_clients.py -rP --show-capture=stdout
+
+# Replay beside a real server's recorded chat, and beside vLLM's own layouts for CUDA.
+replay-check: install
+	$(BIN)/pytest tests/replay/recorded_chat.py tests/replay/cuda_layouts.py -rP --show-capture=stdout
 
 # This one installs nothing, since a GPU machine has its own torch. It takes .venv's Python if there
 # is one, or the one that GPU_PYTHON names. docs/verify.md says what that Python needs.

@@ -13,18 +13,17 @@ from vllm.distributed.aux_output_connector.connector import AuxRequestOutput
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store import scheduler as mooncake
 from vllm.v1.request import RequestStatus
 
-from support import bare_scheduler
 from support.bare_scheduler import attention_group
 from support.oracle import transfers
 from support.oracle.connector import CheckedConnector, transfer_config
 from support.oracle.engine import CheckedEngine
+from support.oracle.host import BLOCK_BYTES, blocks_with_a_size
 from support.oracle.memory import WrongReadError, continuation
 from support.oracle.models import hybrid, window_group
 from support.oracle.router import EVENTS, Router, cached_prefixes
 from support.oracle.traffic import StreamedTraffic, Traffic, random_engine
-from support.vllm_releases import needs_0_36, scheduler_cache_config
+from support.vllm_releases import needs_0_36
 
-BLOCK_BYTES = 4096
 KINDS = ["dense", "window", "hybrid", "hybrid, hits inside blocks", "hybrid, replayed drafts"]
 LAYOUTS = {
     "dense": ([attention_group(8)], {}),
@@ -38,13 +37,9 @@ LAYOUTS = {
 
 @pytest.fixture(autouse=True)
 def tensors(monkeypatch):
-    """Offloading sizes its own pool from the device's."""
-
-    def config(num_blocks, kv_cache_tensors, **fields):
-        return scheduler_cache_config(num_blocks, BLOCK_BYTES, **fields)
-
-    monkeypatch.setattr(bare_scheduler, "KVCacheConfig", config)
     monkeypatch.setattr(mooncake, "LookupKeyClient", MagicMock())
+    with blocks_with_a_size():
+        yield
 
 
 def connector(name, **extra):

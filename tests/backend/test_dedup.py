@@ -247,8 +247,8 @@ def test_a_worker_that_cannot_remap_turns_dedup_off_and_says_why(vllm_log):
         pass
 
     engine = twins()
-    worker = SimpleNamespace(model_runner=OtherRunner(), vllm_config=engine.config)
-    executor = SimpleNamespace(collective_rpc=lambda call: [None, call(worker)])
+    worker = SimpleNamespace(model_runner=OtherRunner())
+    executor = SimpleNamespace(collective_rpc=lambda call, args: [None, call(worker, *args)])
     core = SimpleNamespace(model_executor=executor, post_step=None)
     _install._on_scheduler(core, engine.scheduler)
     engine.drain()

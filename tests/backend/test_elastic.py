@@ -17,41 +17,13 @@ from kvtide._elastic.messages import BlockUsage
 from kvtide._native import Account, list_engines, set_limit
 from kvtide.vllm._elastic.engine import make_elastic
 from support.bare_elastic import NoPages, min_extents_of, new_mapper
-from support.oracle.elastic import DEVICES, PLENTY, Device, Neighbour, UnmappedError
+from support.oracle.elastic import DEVICES, PLENTY, CrowdedTraffic, Device, Neighbour, UnmappedError
 from support.oracle.engine import CheckedEngine
 from support.oracle.memory import continuation
-from support.oracle.traffic import MODELS, Traffic, random_engine
+from support.oracle.traffic import MODELS, random_engine
 
 pytestmark = pytest.mark.usefixtures("ledger")
 MIB = 2**20
-
-
-class CrowdedTraffic(Traffic):
-    """Each rank has a neighbour whose needs come and go, and a driver that sometimes fails."""
-
-    def __init__(self, engine):
-        super().__init__(engine)
-        size = self.rng.choice([1, 2, 3, 5])
-        self.budget = -(-self.scheduler.kv_cache_config.num_blocks // size) * size
-        self.device = Device(engine, size, self.budget, failure_rate=0.03)
-        self.needs = {Neighbour(self.budget, device=it): 0 for it in DEVICES}
-
-    def _disturb(self):
-        super()._disturb()
-        for rank, neighbour in zip(self.device.ranks, self.needs, strict=True):
-            if self.rng.random() < 0.1:
-                half = self.budget // 2
-                self.needs[neighbour] = self.rng.choice([0, 0, self.rng.randrange(half), half])
-            neighbour.want(self.needs[neighbour])
-            assert rank.account.mapped + neighbour.account.mapped <= self.budget
-
-    def run(self, num_steps):
-        try:
-            return super().run(num_steps) + self.device.seen
-        finally:
-            self.device.close()
-            for neighbour in self.needs:
-                neighbour.account.close()
 
 
 def crowded(model, seed, **fixed):

@@ -29,6 +29,10 @@ def connector_flags(name, **extra):
 
 
 LAZY = connector("SimpleCPUOffloadConnector", lazy_offload=True)
+# vLLM cannot even import LMCache's connector without that package.
+LAZY_LMCACHE = connector("CheckedConnector", **{"lmcache.mp.lazy_offload": True}) | {
+    "kv_connector_module_path": "support.oracle.connector"
+}
 
 
 @pytest.mark.parametrize(
@@ -36,6 +40,7 @@ LAZY = connector("SimpleCPUOffloadConnector", lazy_offload=True)
     [
         (connector_flags("UMBPStoreConnector", lazy_offload=True), "UMBPStoreConnector"),
         (connector_flags("MultiConnector", connectors=[LAZY]), 'SimpleCPU.* Drop "lazy_offload"'),
+        (["--kv-transfer-config", json.dumps(LAZY_LMCACHE)], 'Drop "lmcache.mp.lazy_offload"'),
         (["--kv-cache-metrics"], "residency metrics.* Drop --kv-cache-metrics"),
     ],
 )
@@ -87,7 +92,7 @@ def elastic_flags(**options):
     ("flags", "cause"),
     [
         (connector_flags("LMCacheConnectorV1"), "LMCacheConnectorV1 registers the KV memory"),
-        (["--kv-offloading-size", "1"], "OffloadingConnector registers the KV memory"),
+        (connector_flags("NixlConnector"), "NixlConnector registers the KV memory"),
         (["--distributed-executor-backend", "external_launcher"], "each rank has a scheduler"),
     ],
 )

@@ -91,3 +91,4 @@ class Layout:
     max_steps_in_flight: int
     eviction: str
     detached_checkpoints: bool = False
+    num_host_blocks: int = 0

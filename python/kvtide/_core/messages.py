@@ -80,18 +80,52 @@ class Command(NamedTuple):
     is_map: bool
 
 
+class Transfer(NamedTuple):
+    """Blocks to store to the host, or to load from it for a request."""
+
+    number: int
+    request_id: str | None
+    device_blocks: list[int]
+    host_blocks: list[int]
+
+
+class HostStats(NamedTuple):
+    """The blocks that the host tier holds, and those that it has handled so far."""
+
+    num_in_both: int
+    num_only_on_host: int
+    num_stored: int
+    num_loaded: int
+    num_left_to_host: int
+
+
 class Stored(NamedTuple):
-    """The event that a prefix of the request being published has gained its first block."""
+    """The event that a prefix of the request being published has come onto the device."""
 
     group: int
     position: int
 
 
 class Removed(NamedTuple):
-    """The event that a prefix has lost its last block."""
+    """The event that a prefix has lost its last device block."""
 
     group: int
     hash: bytes
+
+
+class Loaded(NamedTuple):
+    """The event that a prefix has come onto the device from the host."""
+
+    group: int
+    hash: bytes
+
+
+class OnHost(NamedTuple):
+    """The event that the host has gained or lost a block."""
+
+    group: int
+    hash: bytes
+    is_stored: bool
 
 
 class Cleared(NamedTuple):

@@ -196,5 +196,5 @@ class Engine:
                 if taken is not None:
                     core.finish_free(taken[1])
         if (step_id := core.step_to_ack) is not None:
-            core.remap_in_step({request.name})
+            core.take_patches({request.name}, merges=True)
             core.ack(step_id)

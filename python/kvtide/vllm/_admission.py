@@ -50,7 +50,7 @@ class Admission:
         self._chosen: Request
         self._uses_stock_order = False
         # The latest request for which a running one gave up its slot.
-        self._has_taken_a_slot: str | None = None
+        self._slot_was_freed_for: str | None = None
         self.clock: Callable[[], float] = lambda: time.monotonic()
         """The time in seconds. It looks the function up anew, since simulations replace it."""
         # The last time that a request was held, until the log has said that holding ended.
@@ -91,6 +91,12 @@ class Admission:
         self._chosen = self._scheduler.requests[name]
         return self
 
+    def next_in_line(self) -> Request | None:
+        """The request that would be tried next, of those that this step has not passed over."""
+        name = None if self._uses_stock_order else self._core.choose_waiter(self._may_hold())
+        request: Request | None = self._scheduler.requests.get(name)
+        return request
+
     def peek_request(self) -> Request:
         return self._chosen
 
@@ -117,7 +123,7 @@ class Admission:
         num_running = len(scheduler.running) + scheduler.num_waiting_for_streaming_input
         # One slot is enough. If the request still waits, it is for something else, such as a LoRA.
         lacks_slot = num_running >= scheduler.max_num_active_reqs
-        lacks_slot &= urgent.request_id != self._has_taken_a_slot
+        lacks_slot &= urgent.request_id != self._slot_was_freed_for
         lacks_blocks = refused is urgent and not self._can_grow()
         if not (victims and (lacks_slot or lacks_blocks)):
             return None
@@ -125,7 +131,7 @@ class Admission:
             scheduler._handle_blocked_waiting_request(urgent) and self._would_fit(urgent, victims)
         ):
             return None
-        self._has_taken_a_slot = urgent.request_id
+        self._slot_was_freed_for = urgent.request_id
         victim: Request = max(victims, key=lambda it: (it.priority, it.arrival_time))
         return victim
 
@@ -158,8 +164,8 @@ class Admission:
             time.sleep(_NAP_SECONDS)
 
     def _may_hold(self) -> bool:
-        # A connector may have a context that was evicted here, and load it for much less.
-        return self._scheduler.connector is None and not self._can_grow()
+        # A user's connector may have a context that was evicted here, and load it for much less.
+        return not self._manager.has_users_connector and not self._can_grow()
 
     def _can_grow(self) -> bool:
         controller = self._manager.controller

@@ -3,7 +3,7 @@
 | When | Hook | For |
 |---|---|---|
 | The plugin loads | `EngineArgs.add_cli_args`, `.from_cli_args` | The flags |
-| A config is complete | `VllmConfig.__post_init__`, `EngineCore.vllm_config` | The choice |
+| A config is complete | `VllmConfig.__post_init__`, `EngineCore.vllm_config` | The choice, `host` |
 | A worker is created | `WorkerWrapperBase.worker`, then the worker's methods | Elastic memory |
 | The model is loaded | `EngineCore.model_executor` | The Gated DeltaNet kernels |
 | The scheduler is built | Its module's name `KVCacheManager` | The cache manager |
@@ -34,9 +34,10 @@ _manager_lock = threading.RLock()
 def hook_config(
     add_flags: Callable[[ArgumentParser], None],
     on_flags: Callable[[Namespace], None],
+    before_config: Callable[[Any], None],
     on_config: Callable[[Any], None],
 ) -> None:
-    """Calls back when a parser is built, when its result is read, and when a config is complete."""
+    """Calls back when a parser is built, when its result is read, and around a config's checks."""
     from vllm.config import VllmConfig
     from vllm.engine.arg_utils import EngineArgs
 
@@ -58,10 +59,12 @@ def hook_config(
 
     @functools.wraps(stock_post_init)
     def post_init(config: Any, *args: Any, **kwargs: Any) -> None:
+        before_config(config)
         stock_post_init(config, *args, **kwargs)
         on_config(config)
 
     def on_engine_config(engine: object, config: Any) -> Any:
+        before_config(config)
         on_config(config)
         return config
 
@@ -99,6 +102,11 @@ def _on_worker(wrapper: Any, worker: object) -> object:
         # A worker on another host may have another vLLM.
         require(features.ELASTIC, chosen)
         _hook_elastic_worker(wrapper)
+    if is_selected(chosen) and Options.of(chosen).host is not None:
+        require(features.HOST, chosen)
+        from kvtide.vllm._host.memory import require_memory
+
+        require_memory(wrapper.vllm_config)
     return worker
 
 
@@ -177,12 +185,17 @@ def _on_scheduler(engine: Any, scheduler: Any) -> object:
         wrap_all(scheduler, Reporter(scheduler.kv_cache_manager), "make_stats")
     if scheduler.admission is not None:
         wrap_all(engine, scheduler.admission, "post_step")
+    if (tier := scheduler.kv_cache_manager.host) is not None:
+        from kvtide.vllm._host.tier import SleepHooks
+
+        wrap_all(engine, SleepHooks(tier), "pause_scheduler", "_reset_caches")
     if _is_elastic(chosen):
         _hook_elastic_engine(engine, scheduler)
-    if scheduler.kv_cache_manager.uses_dedup:
+    if scheduler.kv_cache_manager.needs_remaps:
         # A worker that ignored a remap would read freed blocks, so every one of them must agree.
-        for reason in filter(None, engine.model_executor.collective_rpc(hook_remaps)):
-            scheduler.kv_cache_manager.disable_dedup(reason)
+        reasons = engine.model_executor.collective_rpc(hook_remaps, args=(chosen,))
+        for reason in filter(None, reasons):
+            scheduler.kv_cache_manager.disable_remaps(reason)
     return scheduler
 
 
@@ -224,11 +237,11 @@ def _start_elastic_engine(engine: Any, scheduler: Any) -> None:
             wrap_all(engine, auto_sleep, "check_health_generate", "_invoke_utility_method")
 
 
-def hook_remaps(worker: Any) -> str | None:
+def hook_remaps(worker: Any, additional_config: object) -> str | None:
     """Makes a worker apply remaps, or returns the reason why it cannot. It runs in the worker."""
     from kvtide.vllm._cache import remaps
 
-    if (reason := remaps.why_not(worker)) is None:
+    if (reason := remaps.why_not(worker, additional_config)) is None:
         runner = worker.model_runner
         wrap(runner, "update_requests", functools.partial(remaps.update_requests, runner))
     return reason

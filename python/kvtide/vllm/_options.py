@@ -26,9 +26,9 @@ _CHOICES: dict[str, tuple[str, ...] | tuple[bool, ...]] = {
     "allow_untested_vllm": (True, False),
 }
 _MAX_SECONDS = 86_400
-_NAMES = ("name", "pool")
 _SECONDS = ("max_wait_s", "sleep_after_s")
-_SIZES = ("budget", "min", "max")
+_NAMES = ("name", "pool", "record")
+_SIZES = ("budget", "min", "max", "host")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Options:
     admission: str = "adaptive"
     max_wait_s: float = 600
     sleep_after_s: float | None = None
+    host: str | int | None = None
+    record: str | None = None
 
     def __post_init__(self) -> None:
         if self.memory == "fixed" and self._asks_to_share:
@@ -53,6 +55,11 @@ class Options:
                 'kvtide\'s "pool", "budget", "min", "max" and "sleep_after_s" need elastic memory, '
                 'but "memory" is "fixed". Drop them, or drop "memory".'
             )
+
+    @property
+    def host_bytes(self) -> int:
+        """The size of the host tier, or 0 if there is none."""
+        return 0 if self.host is None else Size.parse(self.host).bytes(of_total=0)
 
     @property
     def is_elastic(self) -> bool:
@@ -139,6 +146,9 @@ def _require_size(key: str, given: Any) -> None:
         size = Size.parse(given)
     except ValueError as error:
         raise ValueError(f'kvtide\'s "{key}": {error}.') from None
+    if size.is_share and key == "host":
+        # The scheduler and the workers could be on hosts of different sizes.
+        raise ValueError(f'kvtide\'s "host" must be a size such as "150GiB", got {given!r}.')
     if not size.amount and key != "min":
         raise ValueError(f'kvtide\'s "{key}" must be more than nothing, got {given!r}.')
 

@@ -21,7 +21,7 @@ _INTERVAL_FLAG = "--prefix-cache-retention-interval"
 
 
 def register() -> None:
-    _install.hook_config(add_flags=_add_flags, on_flags=_carry_flags, on_config=_apply_choice)
+    _install.hook_config(_add_flags, _carry_flags, _add_connector, _apply_choice)
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
@@ -91,6 +91,18 @@ def _carry_flags(args: argparse.Namespace) -> None:
     has_chosen = isinstance(chosen, Mapping) and chosen.get(BACKEND_KEY) == "kvtide"
     if has_chosen and hasattr(args, INTERVAL_KEY):
         args.additional_config = {**args.additional_config, INTERVAL_KEY: True}
+
+
+def _add_connector(config: "VllmConfig") -> None:
+    """Adds the host tier's connector, early enough for vLLM to fit the rest of the config to it."""
+    has_had_choice = type(config.scheduler_config).__module__ == "kvtide.vllm._selection"
+    if is_selected(config.additional_config) or has_had_choice:
+        from kvtide.vllm._compat import require_backend_names
+
+        require_backend_names()
+        from kvtide.vllm._host.config import apply
+
+        apply(config)
 
 
 def _apply_choice(config: "VllmConfig") -> None:

@@ -18,10 +18,12 @@ from kvtide import __version__
 from kvtide._core.layout import Rswa
 from kvtide.vllm import _admission, _compat, _install
 from kvtide.vllm._cache import remaps
+from kvtide.vllm._cache.fence import Fence
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._compat import features, releases
 from kvtide.vllm._options import Options
 from kvtide.vllm._progress import require_progress, safe_step_budget
+from kvtide.vllm._record import Recorder
 from kvtide.vllm._support import require_supported_config
 
 # vLLM shows only the loggers under its own name.
@@ -53,10 +55,14 @@ class Scheduler(scheduler.Scheduler):
         self.kv_cache_manager.reserve_for_drafts = self._spec_decode_step_blocks
         # Even with no prefix caching, the split is where a first chunk loses its padding.
         self.need_mamba_block_aligned_split |= self.has_mamba_layers and self.num_spec_tokens > 0
-        if self.connector is not None:
+        if self.kv_cache_manager.has_users_connector:
             name = type(self.connector).__name__
-            self.kv_cache_manager.disable_dedup(f"{name} keeps block ids that would go stale")
+            self.kv_cache_manager.disable_remaps(f"{name} keeps block ids that would go stale")
+        if self.kv_cache_manager.host is not None:
+            self.kv_cache_manager.host.bind(self)
         self.admission = _admission.Admission(self) if _admission.is_wanted(vllm_config) else None
+        self._fence = Fence.around(self.connector, self.kv_cache_manager.core)
+        self.recorder = self._open_recorder()
         # An engine can name this class as its `scheduler_cls`, without the flag.
         _install.hook_engine_and_workers()
         logger.info(
@@ -70,12 +76,22 @@ class Scheduler(scheduler.Scheduler):
             Options.of(vllm_config.additional_config),
         )
 
+    def _open_recorder(self) -> Recorder | None:
+        if (path := Options.of(self.vllm_config.additional_config).record) is None:
+            return None
+        cache, layout = self.kv_cache_config, self.kv_cache_manager.layout
+        block_bytes = releases.pool_bytes(cache) // cache.num_blocks
+        return Recorder(path, layout, block_bytes, self.max_num_scheduled_tokens)
+
     def add_request(self, request: Request) -> None:
         # A known id brings the next turn of a session, which holds its blocks.
         is_new = request.request_id not in self.requests
         super().add_request(request)
-        if is_new:
-            self.kv_cache_manager.enqueue(request)
+        if not is_new:
+            return
+        self.kv_cache_manager.enqueue(request)
+        if self.recorder is not None and self.kv_cache_manager.prefix_cache_lookup_enabled(request):
+            self.recorder.on_arrival(request.request_id, request.num_tokens)
 
     def _enqueue_waiting_request(self, request: Request) -> None:
         super()._enqueue_waiting_request(request)
@@ -97,7 +113,8 @@ class Scheduler(scheduler.Scheduler):
         manager = self.kv_cache_manager
         if self._session_to_preempt is not None:
             self._preempt_waiting_session(self._session_to_preempt)
-        if manager.controller is not None:
+        # A step that only carries copies is no sign that the engine is busy.
+        if manager.controller is not None and self.has_unfinished_requests():
             manager.controller.before_step(len(self.running))
         if (admission := self.admission) is not None:
             admission.begin_step()
@@ -112,6 +129,9 @@ class Scheduler(scheduler.Scheduler):
             self._choose_session_to_preempt()
         if (step_id := manager.core.step_to_ack) is not None:
             manager.send_remaps_with(output, step_id)
+        if self.recorder is not None:
+            for new in output.scheduled_new_reqs:
+                self.recorder.on_start(new.req_id, new.num_computed_tokens)
         return output
 
     def update_from_output(
@@ -119,7 +139,31 @@ class Scheduler(scheduler.Scheduler):
     ) -> Any:
         if (metadata := getattr(scheduler_output, remaps.METADATA, None)) is not None:
             self.kv_cache_manager.core.ack(metadata.step_id)
-        return super().update_from_output(scheduler_output, model_runner_output)
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        if self._fence is not None and self.kv_cache_manager.controller is not None:
+            self._fence.update()
+        return outputs
+
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        if self.recorder is not None:
+            self.recorder.on_end(request.request_id, request.num_tokens, request.block_hashes)
+        return super()._free_request(request, *args, **kwargs)
+
+    def shutdown(self) -> None:
+        if self.recorder is not None:
+            self.recorder.close()
+        super().shutdown()
+
+    def has_requests(self) -> bool:
+        """Whether the engine should step. A step also carries the moves of an elastic pool."""
+        manager = self.kv_cache_manager
+        return super().has_requests() or (manager.controller is not None and manager.core.has_moves)
+
+    def _connector_finished(self, request: Request) -> tuple[bool, dict[str, Any] | None]:
+        # The host tier needs no word of this, and vLLM would trim a window that is worth keeping.
+        if not self.kv_cache_manager.has_users_connector:
+            return False, None
+        return super()._connector_finished(request)
 
     def publish_events(self) -> None:
         """Publishes the KV events of an idle engine. vLLM itself does so only after a step."""

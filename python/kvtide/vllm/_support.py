@@ -1,7 +1,7 @@
 """What the backend refuses at start-up, each with its remedy."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from vllm.config import CacheConfig, KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -9,19 +9,21 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
+from kvtide.vllm._host import config as host
 from kvtide.vllm._options import Options
 
 logger = init_logger("vllm.kvtide")
 
 _CAN_BE_LAZY = ("SimpleCPUOffloadConnector", "UMBPStoreConnector")
-_LOAD_IN_THE_BACKGROUND = ("SimpleCPUOffloadConnector", "OffloadingConnector", "NixlBaseConnector")
+_ONLY_COPY = ("SimpleCPUOffloadConnector", "OffloadingConnector")
+_LOAD_IN_THE_BACKGROUND = (*_ONLY_COPY, "NixlBaseConnector")
 
 
 class _Connector(NamedTuple):
     name: str
     kind: type[KVConnectorBase_V1]
     lineage: set[str]
-    extra: dict[str, Any]
+    settings: KVTransferConfig
 
 
 def require_supported_config(config: VllmConfig) -> None:
@@ -30,6 +32,8 @@ def require_supported_config(config: VllmConfig) -> None:
         refuse_elastic(reason)
     if Options.of(config.additional_config).sleep_after_s is not None:
         _require_sleep_mode(config)
+    if Options.of(config.additional_config).host is not None:
+        _require_host_tier_can_serve(config)
     if config.kv_transfer_config is not None:
         _require_supported_connectors(config.kv_transfer_config)
     if config.observability_config.kv_cache_metrics:
@@ -48,10 +52,29 @@ def _require_sleep_mode(config: VllmConfig) -> None:
         raise ValueError(f'kvtide cannot use "sleep_after_s": {problem}.')
 
 
+def _require_host_tier_can_serve(config: VllmConfig) -> None:
+    if config.model_config.is_encoder_decoder:
+        refuse_host("an encoder-decoder model has no prefix cache")
+    if not config.cache_config.enable_prefix_caching:
+        refuse_host("prefix caching is off")
+    for connector in _connectors(config.kv_transfer_config):
+        # `OffloadingConnector` would not hear that a load reuses a block which it is storing.
+        if connector.lineage.intersection(_ONLY_COPY):
+            refuse_host(f"{connector.name} offloads the same blocks, and only one of them can")
+    if config.parallel_config.distributed_executor_backend == "external_launcher":
+        refuse_host("under external_launcher each rank has a scheduler, and they would disagree")
+    if not (current_platform.is_cuda_alike() or current_platform.is_cpu()):
+        refuse_host(f"vLLM's copies need CUDA, and this platform is {current_platform.device_name}")
+
+
+def refuse_host(reason: str) -> NoReturn:
+    raise ValueError(f'kvtide cannot have a host tier: {reason}. Drop the option "host".')
+
+
 def _why_not_elastic(config: VllmConfig) -> str | None:
     parallel = config.parallel_config
     for connector in _connectors(config.kv_transfer_config):
-        if connector.kind.register_kv_caches is not KVConnectorBase_V1.register_kv_caches:
+        if _keeps_addresses(connector):
             return f"{connector.name} registers the KV memory, which must then stay mapped"
     if parallel.enable_elastic_ep:
         return "under --enable-elastic-ep, ranks that join later do not measure their devices"
@@ -81,6 +104,20 @@ def _why_not_elastic(config: VllmConfig) -> str | None:
     return None
 
 
+def _keeps_addresses(connector: _Connector) -> bool:
+    """Whether a connector may reach the KV memory other than by copies that kvtide can wait for.
+
+    Every connector that does not say otherwise claims `IN_PROCESS`, so it must be a known one too.
+    """
+    only_copies = (
+        connector.kind.__module__.startswith("vllm.")
+        and connector.kind.__name__ in _ONLY_COPY
+        and not connector.kind.kv_cache_access(connector.settings)
+    )
+    is_given_it = connector.kind.register_kv_caches is not KVConnectorBase_V1.register_kv_caches
+    return is_given_it and not only_copies
+
+
 def _why_not_extensible(cache: CacheConfig) -> str:
     needs = "it needs vLLM's extensible KV cache"
     if cache.kv_cache_memory_bytes is not None:
@@ -98,19 +135,18 @@ def refuse_elastic(reason: str) -> NoReturn:
 
 
 def _connectors(transfer: KVTransferConfig | None) -> Iterator[_Connector]:
-    """The configured connectors, with a `MultiConnector` replaced by its children."""
-    if transfer is None or transfer.kv_connector is None:
+    """The user's connectors, with a `MultiConnector` replaced by its children."""
+    if transfer is None or transfer.kv_connector in (None, host.CONNECTOR):
         return
-    kind, extra = (
-        KVConnectorFactory.get_connector_class(transfer),
-        transfer.kv_connector_extra_config,
-    )
+    # LMCache's own package may bring the class, so its setting is known by the key alone.
+    _refuse_if_lazy(transfer, "lmcache.mp.lazy_offload")
+    kind = KVConnectorFactory.get_connector_class(transfer)
     lineage = {base.__name__ for base in kind.__mro__}
     if "MultiConnector" in lineage:
-        for child in extra.get("connectors") or ():
+        for child in transfer.kv_connector_extra_config.get("connectors") or ():
             yield from _connectors(KVTransferConfig(**child))
     else:
-        yield _Connector(transfer.kv_connector, kind, lineage, extra)
+        yield _Connector(str(transfer.kv_connector), kind, lineage, transfer)
 
 
 def _require_supported_connectors(transfer: KVTransferConfig) -> None:
@@ -126,12 +162,12 @@ def _require_supported_connectors(transfer: KVTransferConfig) -> None:
 
 
 def _require_supported_connector(
-    name: str, connector: type[KVConnectorBase_V1], lineage: set[str], extra: dict[str, Any]
+    name: str, connector: type[KVConnectorBase_V1], lineage: set[str], settings: KVTransferConfig
 ) -> None:
     if "HiSparseConnector" in lineage:
         refuse(f"{name}, which manages blocks of its own,", "Drop --kv-transfer-config")
-    if extra.get("lazy_offload") and lineage.intersection(_CAN_BE_LAZY):
-        refuse(f"lazy offloading in {name}, which reads vLLM's LRU queue,", 'Drop "lazy_offload"')
+    if lineage.intersection(_CAN_BE_LAZY):
+        _refuse_if_lazy(settings, "lazy_offload")
     hooks = (connector.bind_kv_cache_manager, connector.bind_gpu_block_pool)
     if not all(hook.__module__.startswith("vllm.") for hook in hooks):
         logger.warning_once(
@@ -139,6 +175,12 @@ def _require_supported_connector(
             "Anything else will raise an AttributeError. See kvtide's docs/connectors.md.",
             name,
         )
+
+
+def _refuse_if_lazy(settings: KVTransferConfig, key: str) -> None:
+    if settings.kv_connector_extra_config.get(key):
+        feature = f"lazy offloading in {settings.kv_connector}, which reads vLLM's LRU queue,"
+        refuse(feature, f'Drop "{key}"')
 
 
 def refuse(feature: str, remedy: str) -> NoReturn:

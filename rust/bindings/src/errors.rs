@@ -18,7 +18,9 @@ pub fn exception(error: Error) -> PyErr {
         Error::InvalidArgument(_) => InvalidArgumentError::new_err(message),
         Error::UnknownRequest(_) => UnknownRequestError::new_err(message),
         Error::BlockOutOfRange { .. } => InvalidBlockError::new_err(message),
-        Error::OutOfBlocks { .. } => OutOfBlocksError::new_err(message),
+        Error::OutOfBlocks { .. } | Error::AwaitsCopies { .. } => {
+            OutOfBlocksError::new_err(message)
+        }
         Error::PrefixNotCached { .. } | Error::NotYetWritten => {
             PrefixNotCachedError::new_err(message)
         }

@@ -20,6 +20,7 @@ pub struct LayoutArgument {
     max_steps_in_flight: Count,
     eviction: String,
     detached_checkpoints: bool,
+    num_host_blocks: Count,
 }
 
 #[derive(FromPyObject)]
@@ -59,7 +60,8 @@ impl LayoutArgument {
             max_blocks_per_request: it.max_blocks_per_request.map(|count| count.0),
             same_step_hits: it.same_step_hits,
         });
-        let layout = Layout::new(self.num_blocks.0, groups.collect(), settings).or_raise()?;
+        let layout = Layout::new(self.num_blocks.0, groups.collect(), settings);
+        let layout = (layout.and_then(|it| it.with_host(self.num_host_blocks.0))).or_raise()?;
         Ok(Cache::with_history(layout, eviction))
     }
 }

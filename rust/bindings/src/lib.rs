@@ -6,6 +6,7 @@ mod arguments;
 mod errors;
 mod hashing;
 mod headroom;
+mod host;
 mod layout;
 mod ledger;
 mod manager;
@@ -20,6 +21,8 @@ mod split;
 mod _native {
     #[pymodule_export]
     use crate::hashing::hash_blocks;
+    #[pymodule_export]
+    use crate::host::HostTier;
     #[pymodule_export]
     use crate::ledger::{
         Account, ByteAllowance, NudgeListener, list_engines, set_budgets, set_limit,

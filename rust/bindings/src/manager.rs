@@ -2,7 +2,9 @@
 
 use std::collections::HashSet;
 
-use kvtide_core::{Admission, AllocRequest, Arrival, BlockId, Cache, Ending, GroupId, StepId};
+use kvtide_core::{
+    Admission, AllocRequest, Arrival, BlockId, Cache, Ending, GroupId, Movable, StepId,
+};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
@@ -15,7 +17,7 @@ type Messages<'py> = Vec<Bound<'py, PyAny>>;
 
 /// The core's `Cache`, private to `kvtide`. The core documents each method.
 #[pyclass(module = "kvtide._native")]
-pub struct Manager(Cache);
+pub struct Manager(pub Cache);
 
 /// Blocks that stay in use until `Manager.finish_free`.
 #[pyclass(module = "kvtide._native")]
@@ -75,13 +77,19 @@ impl Manager {
     #[getter]
     fn missed_tokens<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let misses = self.0.misses();
-        let by_cause = [
+        let mut by_cause = vec![
             ("never_seen", misses.never_seen),
             ("evicted", misses.evicted),
             ("state_missing", misses.state_missing),
             ("given_away", misses.given_away),
             ("unaligned_tail", misses.unaligned_tail),
         ];
+        if self.0.layout().num_host_blocks() > 0 {
+            by_cause.extend([
+                ("not_stored", misses.not_stored),
+                ("not_loaded", misses.not_loaded),
+            ]);
+        }
         by_cause.into_py_dict(py)
     }
 
@@ -359,12 +367,13 @@ impl Manager {
         self.0.step_to_ack().map(|step| step.0)
     }
 
-    fn remap_in_step<'py>(
+    fn take_patches<'py>(
         &mut self,
         py: Python<'py>,
-        request_ids: HashSet<String>,
+        continued: HashSet<String>,
+        merges: bool,
     ) -> PyResult<Messages<'py>> {
-        let patches = (self.0.dedup()).remap_in_step(|name| request_ids.contains(name));
+        let patches = self.0.take_patches(|name| continued.contains(name), merges);
         each(py, patches, messages::row_patch)
     }
 
@@ -451,6 +460,24 @@ impl Manager {
 
     fn enable_elastic(&mut self, extent_size: Count) -> PyResult<()> {
         self.0.elastic().enable(extent_size.0).or_raise()
+    }
+
+    fn enable_moves(&mut self, can_patch_rows: bool) {
+        let movable = if can_patch_rows {
+            Movable::All
+        } else {
+            Movable::Cached
+        };
+        self.0.elastic().set_movable(movable);
+    }
+
+    fn set_being_copied(&mut self, block_ids: Vec<BlockId>) {
+        self.0.elastic().set_being_copied(block_ids);
+    }
+
+    #[getter]
+    fn has_moves(&mut self) -> bool {
+        self.0.elastic().has_work()
     }
 
     #[getter]

@@ -1,8 +1,8 @@
 //! The core's structs as the named tuples of `kvtide._core.messages`, in both directions.
 
 use kvtide_core::{
-    BlockHashes, Checkpoint, Command, Error, Event, Hint, Hit, NewBlocks, Prompt, RowPatch,
-    SavedState, Step,
+    BlockHashes, Checkpoint, Command, Error, Event, Hint, Hit, HostStats, NewBlocks, Prompt,
+    RowPatch, SavedState, Step, Transfer,
 };
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -104,10 +104,37 @@ pub fn command(py: Python<'_>, it: Command) -> Message<'_> {
     named!(py, Command(it.number, it.extent, it.is_map))
 }
 
+pub fn transfer(py: Python<'_>, it: Transfer) -> Message<'_> {
+    named!(
+        py,
+        Transfer(it.number, it.request, it.device_blocks, it.host_blocks)
+    )
+}
+
+pub fn host_stats(py: Python<'_>, it: HostStats) -> Message<'_> {
+    let (in_both, only) = (it.usage.in_use, it.usage.evictable);
+    named!(
+        py,
+        HostStats(
+            in_both,
+            only,
+            it.num_stored,
+            it.num_loaded,
+            it.num_left_to_host
+        )
+    )
+}
+
 pub fn event(py: Python<'_>, it: Event) -> Message<'_> {
     match it {
         Event::Stored { group, position } => named!(py, Stored(group, position)),
         Event::Removed { group, hash } => named!(py, Removed(group, hash)),
+        Event::Loaded { group, hash } => named!(py, Loaded(group, hash)),
+        Event::Host {
+            group,
+            hash,
+            is_stored,
+        } => named!(py, OnHost(group, hash, is_stored)),
         Event::Cleared => named!(py, Cleared()),
     }
 }
@@ -132,7 +159,9 @@ pub fn new_blocks<'py>(
             let lists: PyResult<Vec<_>> = blocks.iter().map(|ids| PyList::new(py, ids)).collect();
             PyTuple::new(py, lists?).map(Some)
         }
-        Err(Error::OutOfBlocks { .. } | Error::NotYetWritten) => Ok(None),
+        Err(Error::OutOfBlocks { .. } | Error::AwaitsCopies { .. } | Error::NotYetWritten) => {
+            Ok(None)
+        }
         Err(error) => Err(exception(error)),
     }
 }

@@ -27,8 +27,22 @@ pub struct RowPatch {
     pub group: GroupId,
     /// The first column to change.
     pub column: usize,
-    /// The canonical block for each column.
+    /// The new block for each column.
     pub blocks: Vec<BlockId>,
+}
+
+impl RowPatch {
+    /// The fewest patches that put each block in its group's column.
+    pub(crate) fn covering(mut cells: Vec<(GroupId, usize, BlockId)>) -> Vec<Self> {
+        cells.sort_unstable();
+        let runs = cells.chunk_by(|a, b| (a.0, a.1 + 1) == (b.0, b.1));
+        let patches = runs.map(|run| Self {
+            group: run[0].0,
+            column: run[0].1,
+            blocks: run.iter().map(|&(.., block)| block).collect(),
+        });
+        patches.collect()
+    }
 }
 
 struct Duplicate {
@@ -216,18 +230,11 @@ impl Dedup<'_> {
 
     fn plan_table(&self, id: TableId, written: StepId) -> Vec<RowPatch> {
         let (table, store) = (&self.tables[id], &*self.store);
-        let mut moves: Vec<_> = (self.state.written(id, written))
-            .filter_map(|it| Some((it.group, it.column, own_and_canonical(store, table, it)?)))
-            .filter(|&(_, _, (own, canonical))| can_replace(store, own, canonical))
-            .collect();
-        moves.sort_unstable();
-        let runs = moves.chunk_by(|a, b| (a.0, a.1 + 1) == (b.0, b.1));
-        let patches = runs.map(|run| RowPatch {
-            group: run[0].0,
-            column: run[0].1,
-            blocks: run.iter().map(|&(_, _, (_, block))| block).collect(),
+        let cells = self.state.written(id, written).filter_map(|it| {
+            let (own, canonical) = own_and_canonical(store, table, it)?;
+            can_replace(store, own, canonical).then_some((it.group, it.column, canonical))
         });
-        patches.collect()
+        RowPatch::covering(cells.collect())
     }
 
     fn remap_table(&mut self, id: TableId, written: StepId) -> Vec<RowPatch> {

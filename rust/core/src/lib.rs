@@ -12,6 +12,7 @@
 //! | `history` | A ghost cache of past requests, reuse statistics, and the causes of misses |
 //! | `eviction` | The policies that choose which cached block to evict |
 //! | `admission` | The order in which waiting requests are tried, and which of them are held |
+//! | `host` | The host tier: which blocks are stored to host memory, and loaded from it |
 //! | `store` | The one place where a block changes state. It joins `blocks`, `index` and `eviction` |
 //! | `clock`, `dedup`, `elastic`, `pins`, `worker_ops` | One feature each, with its own state |
 //! | `cache` | A request's life, on top of all these |
@@ -33,6 +34,7 @@ mod error;
 mod eviction;
 mod hasher;
 mod history;
+mod host;
 mod ids;
 mod index;
 mod pins;
@@ -52,11 +54,12 @@ pub use config::{
     Group, LayerKind, Layout, Prompt, Settings, StateRetention, Step, Window, aligned_split,
 };
 pub use dedup::{Dedup, RowPatch};
-pub use elastic::Elastic;
+pub use elastic::{Elastic, Movable};
 pub use error::{Error, Result};
 pub use eviction::{Eviction, Hint};
 pub use hasher::{Algorithm, BlockHasher};
 pub use history::Misses;
+pub use host::{Host, HostStats, LoadStatus, Transfer};
 pub use ids::{BlockId, GroupId, NULL_BLOCK};
 pub use index::{Event, Hit, LookupCursor};
 pub use worker_ops::{BlockCopy, Checkpoint, SavedState};

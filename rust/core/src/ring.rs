@@ -61,6 +61,20 @@ impl Links {
         }
     }
 
+    /// Adds `block` just before `next`, which is in the ring.
+    pub fn insert_before(&mut self, ring: &mut Ring, next: BlockId, block: BlockId) {
+        self.push(&mut Ring(next), block);
+        if ring.0 == next {
+            *ring = Ring(block);
+        }
+    }
+
+    /// Gives `new` the place of `old`.
+    pub fn replace(&mut self, ring: &mut Ring, old: BlockId, new: BlockId) {
+        self.insert_before(ring, old, new);
+        self.remove(ring, old);
+    }
+
     /// The ring's blocks, oldest first. The walk is bounded, so that a broken ring cannot hang a
     /// check.
     pub fn iter(&self, ring: Ring) -> impl Iterator<Item = BlockId> {

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from kvtide._native import Account
 from kvtide.vllm._elastic.engine import make_elastic
 from support.bare_elastic import min_extents_of, new_mapper
+from support.oracle.traffic import Traffic
 
 PLENTY = 2**60
 DEVICES = ("first", "second")
@@ -97,8 +98,11 @@ class Device:
         """What an engine does between requests."""
         assert not self.engine._in_flight
         self.now += seconds
-        for _ in range(2):
+        for _ in range(3):
             self.controller.poll(has_work=False)
+            while self.engine.scheduler.has_requests():
+                self.engine.dispatch()
+                self.engine.settle()
 
     def close(self):
         for rank in self.ranks:
@@ -148,3 +152,31 @@ class Neighbour:
         account.report(0, 0, num_bytes, False)
         account.credit(max(account.mapped - num_bytes, 0))
         return account.charge(num_bytes - account.mapped)
+
+
+class CrowdedTraffic(Traffic):
+    """Each rank has a neighbour whose needs come and go, and a driver that sometimes fails."""
+
+    def __init__(self, engine):
+        super().__init__(engine)
+        size = self.rng.choice([1, 2, 3, 5])
+        self.budget = -(-self.scheduler.kv_cache_config.num_blocks // size) * size
+        self.device = Device(engine, size, self.budget, failure_rate=0.03)
+        self.needs = {Neighbour(self.budget, device=it): 0 for it in DEVICES}
+
+    def _disturb(self):
+        super()._disturb()
+        for rank, neighbour in zip(self.device.ranks, self.needs, strict=True):
+            if self.rng.random() < 0.1:
+                half = self.budget // 2
+                self.needs[neighbour] = self.rng.choice([0, 0, self.rng.randrange(half), half])
+            neighbour.want(self.needs[neighbour])
+            assert rank.account.mapped + neighbour.account.mapped <= self.budget
+
+    def run(self, num_steps):
+        try:
+            return super().run(num_steps) + self.device.seen
+        finally:
+            self.device.close()
+            for neighbour in self.needs:
+                neighbour.account.close()

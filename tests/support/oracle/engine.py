@@ -44,6 +44,8 @@ class _InFlight:
     touched: dict[str, set[int]]
     remapped: set[int] = field(default_factory=set)
     """Duplicates that later steps no longer use."""
+    moved: set[int] = field(default_factory=set)
+    """Blocks that later steps have copied elsewhere."""
 
 
 class CheckedEngine:
@@ -69,6 +71,8 @@ class CheckedEngine:
         """The time that admission sees, so that a run repeats exactly."""
         if admission := getattr(scheduler, "admission", None):
             admission.clock = lambda: self.now
+        if host := getattr(self.manager, "host", None):
+            host.clock = lambda: self.now
 
     def add_encoder(self, cache_size):
         """The scheduler then cuts chunks short at images, wherever they are."""
@@ -144,7 +148,9 @@ class CheckedEngine:
     def drain(self):
         """Run until there is no work."""
         for _ in range(3000):
-            is_transferring = self.transfers and self.transfers.under_way
+            is_transferring = self.transfers and (
+                self.transfers.under_way or self.scheduler.connector.has_pending_push_work()
+            )
             if not (self.scheduler.get_num_unfinished_requests() or is_transferring):
                 break
             self.step()
@@ -180,11 +186,14 @@ class CheckedEngine:
         )
         for earlier in self._in_flight:
             earlier.remapped |= remapped
+            earlier.moved |= {source for source, _ in step.kv_cache_block_copies or ()}
             for name in earlier.touched.keys() & held.keys():
                 if name in ended:
                     earlier.touched[f"ended {name}"] = earlier.touched.pop(name)
                     continue
                 gone = earlier.touched[name] - held[name]
+                assert not gone & earlier.moved & in_rows, "a block was reused before it had moved"
+                gone -= earlier.moved
                 lost = gone - earlier.remapped
                 assert not lost, f"{name} let go of {lost} under a step in flight"
                 still_read |= gone

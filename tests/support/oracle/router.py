@@ -15,8 +15,11 @@ EVENTS = {"kv_events_config": KVEventsConfig(enable_kv_cache_events=True, publis
 class Router:
     """Holds the device's prefixes, as pairs of a group and a hash."""
 
+    follows_host = False
+
     def __init__(self, hash_block_size):
         self.index, self.events, self.seen = set(), [], Counter()
+        self.on_host = set()
         self._hash_size = hash_block_size
 
     @classmethod
@@ -33,9 +36,22 @@ class Router:
             self.seen[type(event).__name__] += 1
             if not isinstance(event, BlockStored | BlockRemoved):
                 self.index.clear()
+                self.on_host.clear()
             elif event.medium == "GPU":
                 self.events.append(event)
                 self._apply(event)
+            elif self.follows_host:
+                self._apply_to_host(event)
+
+    def _apply_to_host(self, event):
+        """The host's events have no tokens, so a router must know each block from the device."""
+        keys = {(event.group_idx, it) for it in event.block_hashes}
+        if isinstance(event, BlockRemoved):
+            assert keys <= self.on_host, "a prefix left the host that was not there"
+            self.on_host -= keys
+        else:
+            assert keys <= self.index - self.on_host, "the host stored an unknown or stored prefix"
+            self.on_host |= keys
 
     def _apply(self, event):
         """Each prefix comes once and goes once, so a router that counts copies would agree."""
@@ -51,6 +67,9 @@ class Router:
 
     def _check_tokens(self, event):
         """A router hashes the tokens for itself."""
+        if not event.token_ids:
+            assert {(event.group_idx, it) for it in event.block_hashes} <= self.on_host
+            return
         assert len(event.token_ids) == len(event.block_hashes) * event.block_size
         parent = event.parent_block_hash or kv_cache_utils.NONE_HASH
         if any(event.extra_keys) or event.lookahead_token_ids or not isinstance(parent, bytes):

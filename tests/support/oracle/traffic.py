@@ -132,6 +132,10 @@ def smallest_pool(config, groups):
 
 
 class Traffic:
+    reach = 4
+    """A prompt continues one of this many before it."""
+    most_idle_steps = 30
+
     def __init__(self, engine):
         self.engine, self.rng, self.scheduler = engine, engine.rng, engine.scheduler
         self.seen = Counter()
@@ -169,7 +173,7 @@ class Traffic:
             self.engine.manager.check_integrity()
         is_idle = self.scheduler.get_num_unfinished_requests() and not step.num_scheduled_tokens
         self._num_idle_steps = self._num_idle_steps + 1 if is_idle else 0
-        assert self._num_idle_steps < 30, "the scheduler idles with work waiting"
+        assert self._num_idle_steps < self.most_idle_steps, "the scheduler idles with work waiting"
 
     def _disturb(self):
         rng, scheduler = self.rng, self.scheduler
@@ -187,11 +191,15 @@ class Traffic:
             scheduler.reset_prefix_cache(reset_running_requests=True)
         # vLLM's connectors count on a pinned block to keep its hash.
         if rng.random() < 0.02 and not self.engine.transfers:
-            self.engine.manager.evict_blocks({rng.randrange(scheduler.kv_cache_config.num_blocks)})
+            self._evict_by_id()
+
+    def _evict_by_id(self):
+        num_blocks = self.scheduler.kv_cache_config.num_blocks
+        self.engine.manager.evict_blocks({self.rng.randrange(num_blocks)})
 
     def _add(self):
         rng, name = self.rng, str(len(self._requests))
-        earlier = self._requests.get(str(int(name) - rng.randint(1, 4)))
+        earlier = self._requests.get(str(int(name) - rng.randint(1, self.reach)))
         tokens = list(earlier.all_token_ids) if earlier else []
         # A repeat, the next turn, a sibling or a stranger.
         num_shared, num_added = rng.choice(

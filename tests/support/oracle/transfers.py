@@ -33,6 +33,9 @@ class Transfers:
         for name in list(self.under_way):
             if self.engine.rng.random() < 0.4:
                 self.under_way.pop(name)()
+        return self.take_report()
+
+    def take_report(self):
         report = self._report
         self._report = KVConnectorOutput(finished_sending=set(), finished_recving=set())
         return report

@@ -1,10 +1,12 @@
 """The core's events as vLLM's KV events. Only an engine that publishes them runs this code."""
 
 from collections.abc import Iterable
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import (
+    MEDIUM_CPU,
     MEDIUM_GPU,
     AllBlocksCleared,
     BlockRemoved,
@@ -22,11 +24,21 @@ from vllm.v1.core.single_type_kv_cache_manager import get_kv_cache_kind
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
-from kvtide._core.messages import Cleared, Removed, Stored
+from kvtide._core.messages import Cleared, Loaded, OnHost, Removed, Stored
 from kvtide._native import DeferredFree
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._cache.views import Blocks
 from kvtide.vllm._compat import releases
+
+
+class _Kind(NamedTuple):
+    event: type
+    is_stored: bool
+
+
+def _kind_of(event: object) -> _Kind:
+    is_stored = event.is_stored if isinstance(event, OnHost) else not isinstance(event, Removed)
+    return _Kind(type(event), is_stored)
 
 
 class EventManager(CacheManager):
@@ -52,7 +64,7 @@ class EventManager(CacheManager):
     ) -> tuple[Blocks, int, int]:
         blocks, num_hit, junction = super().get_computed_blocks(request, max_cache_hit_length)
         if num_hit and getattr(request, "kv_cache_report_mode", None) == "full":
-            self._collect_events()
+            self.collect_events()
             for group, row in enumerate(blocks.get_block_ids() or ()):
                 size = self.layout.groups[group].block_size
                 ends = zip(range(size, num_hit + 1, size), row, strict=False)
@@ -61,44 +73,70 @@ class EventManager(CacheManager):
 
     def allocate_slots(self, request: Request, *args: Any, **kwargs: Any) -> Blocks | None:
         new_blocks = super().allocate_slots(request, *args, **kwargs)
-        self._collect_events(request)
+        self.collect_events(request)
         return new_blocks
 
     def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:
         super().cache_blocks(request, num_computed_tokens)
-        self._collect_events(request)
+        self.collect_events(request)
 
     def pop_blocks_for_free(self, request: Request) -> list[DeferredFree]:
         deferred = super().pop_blocks_for_free(request)
-        self._collect_events(request)
+        self.collect_events(request)
         return deferred
 
     def take_events(self) -> list[KVCacheEvent]:
-        self._collect_events()
+        self.collect_events()
         events, self._events = self._events, []
         return events
 
-    def _collect_events(self, publisher: Request | None = None) -> None:
-        """Converts the core's new events. `publisher` is the request of any that store a block.
-
-        One call to the core evicts before it publishes, so all removals can come first.
-        """
-        removed: dict[int, list[Any]] = {}
-        stored: dict[int, list[int]] = {}
-        for event in self.core.take_events():
-            match event:
-                case Stored(group, position):
-                    stored.setdefault(group, []).append(position)
-                case Removed(group, padded):
-                    digest = BlockHash(padded[: self.block_pool.digest_size])
-                    removed.setdefault(group, []).append(maybe_convert_block_hash(digest))
-                case Cleared():
+    def collect_events(self, request: Request | None = None) -> None:
+        """Converts the core's new events, in order. Those of one kind in a row go together."""
+        for kind, run in groupby(self.core.take_events(), _kind_of):
+            by_group: dict[int, list[Any]] = {}
+            for event in run:
+                if isinstance(event, Cleared):
                     self._events.append(AllBlocksCleared())
-        for group, hashes in removed.items():
-            self._events.append(BlockRemoved(hashes, MEDIUM_GPU, group))
-        for group, ends in stored.items():
-            assert publisher is not None
-            self._add_stored(publisher, group, ends)
+                else:
+                    by_group.setdefault(event.group, []).append(event)
+            for group, events in by_group.items():
+                self._add(kind, group, events, request)
+
+    def _add(self, kind: _Kind, group: int, events: list[Any], request: Request | None) -> None:
+        if kind.event is Stored:
+            assert request is not None
+            self._add_stored(request, group, (it.position for it in events))
+            return
+        digests = [BlockHash(it.hash[: self.block_pool.digest_size]) for it in events]
+        if kind.event is Loaded:
+            assert request is not None
+            unit = self.layout.hash_block_size
+            ends = {digest: unit * depth for depth, digest in enumerate(request.block_hashes, 1)}
+            self._add_stored(request, group, (ends[it] for it in digests if it in ends))
+            # The last block of a hit can go on with tokens that this request does not have.
+            digests = [it for it in digests if it not in ends]
+        hashes = [maybe_convert_block_hash(it) for it in digests]
+        medium = MEDIUM_CPU if kind.event is OnHost else MEDIUM_GPU
+        if not kind.is_stored:
+            self._events.append(BlockRemoved(hashes, medium, group))
+        elif hashes:
+            self._events.append(self._stored_by_hash(hashes, medium, group))
+
+    def _stored_by_hash(self, hashes: list[Any], medium: str, group: int) -> BlockStored:
+        """An event with no tokens. Subscribers have had those with the block's first event."""
+        kind, window = self._kinds[group]
+        return BlockStored(
+            block_hashes=hashes,
+            parent_block_hash=None,
+            token_ids=[],
+            block_size=self.layout.groups[group].block_size,
+            lora_id=None,
+            medium=medium,
+            lora_name=None,
+            group_idx=group,
+            kv_cache_spec_kind=kind,
+            kv_cache_spec_sliding_window=window,
+        )
 
     def _add_stored(self, request: Request, group: int, ends: Iterable[int]) -> None:
         """Adds an event for each unbroken range of blocks, so each hash has only its own tokens."""

@@ -11,8 +11,9 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 from kvtide._core import layout
 from kvtide._core.layout import Group, LayerKind, Layout
 from kvtide.vllm._compat import releases
+from kvtide.vllm._host.config import num_host_blocks
 from kvtide.vllm._options import Options, is_interval_set
-from kvtide.vllm._support import refuse
+from kvtide.vllm._support import refuse, refuse_host
 
 
 def _state(params: stock.MambaManager.Params) -> LayerKind:
@@ -69,7 +70,10 @@ def describe(config: VllmConfig, cache: KVCacheConfig, hash_block_size: int) -> 
     is_aligned = any(
         releases.prefill_chunk_alignment(group.manager_config.params) > 1 for group in stock_groups
     )
-    eviction = Options.of(config.additional_config).eviction
+    options = Options.of(config.additional_config)
+    if options.host is not None and not is_caching:
+        refuse_host("none of this model's layers can be cached")
+    eviction = options.eviction
     return Layout(
         num_blocks=cache.num_blocks,
         groups=groups,
@@ -84,6 +88,7 @@ def describe(config: VllmConfig, cache: KVCacheConfig, hash_block_size: int) -> 
         max_steps_in_flight=config.max_concurrent_batches,
         eviction=eviction,
         detached_checkpoints=releases.HAS_DETACHED_CHECKPOINTS,
+        num_host_blocks=num_host_blocks(config, cache),
     )
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from vllm.config import VllmConfig
@@ -25,7 +26,11 @@ from kvtide.vllm._cache.hints import hint_of, priority_of
 from kvtide.vllm._cache.layout import describe
 from kvtide.vllm._cache.pool import PoolView
 from kvtide.vllm._cache.views import Blocks, CoordinatorView, NoBlocks
+from kvtide.vllm._host.config import block_bytes, users_connectors
 from kvtide.vllm._options import Options
+
+if TYPE_CHECKING:
+    from kvtide.vllm._host.tier import Tier
 
 logger = init_logger("vllm.kvtide")
 
@@ -62,6 +67,11 @@ class CacheManager:
         self.core = Manager(layout)
         self.controller: Controller | None = None
         """The controller of an elastic pool."""
+        self.host: Tier | None = None
+        if layout.num_host_blocks:
+            from kvtide.vllm._host import tier
+
+            self.host = tier.Tier(self.core, block_bytes(kv_cache_config))
         self._watermark_blocks = int(config.scheduler_config.watermark * layout.num_blocks)
         # A loaded state may need a copy and a column for drafts, which no reserve counts.
         num_states = sum(isinstance(group.kind, State) for group in layout.groups)
@@ -77,10 +87,17 @@ class CacheManager:
         self.block_pool = PoolView(self.core, layout, hash_block_size, len(digest))
         self.empty_kv_cache_blocks = NoBlocks(self.block_pool, tuple([] for _ in layout.groups))
         self.coordinator = CoordinatorView(self.block_pool, kv_cache_config, layout)
-        self._has_connector = bool(config.kv_transfer_config or config.aux_output_config.enabled)
+        self.has_users_connector = bool(users_connectors(config))
+        self._has_connector = self.has_users_connector or config.aux_output_config.enabled
         if self._has_connector:
             self.core.enable_connector()
         self.uses_dedup = Options.of(config.additional_config).dedup and self.enable_caching
+        # A pipeline stage updates a state some steps late, so it would miss a move.
+        is_late = num_states and config.parallel_config.pipeline_parallel_size > 1
+        self._can_patch_rows = not (self._has_connector or is_late)
+        # A connector's loads are ordered with no step, so one could be overtaken by a move.
+        if not self._has_connector:
+            self.core.enable_moves(self._can_patch_rows)
         self._has_paused = False
         self._heeds_requests = self.core.heeds_requests
         self._queues_by_priority = config.scheduler_config.policy == "priority"
@@ -187,6 +204,8 @@ class CacheManager:
         if request.status is _RUNNING:
             # This publishes too, which saves a second call.
             new_blocks = self.core.advance(request.request_id, request.block_hashes, step)
+        elif self.host is not None and self.host.lacks_room(request):
+            self.refused_request, new_blocks = request, None
         else:
             keeps_watermark = has_scheduled_reqs and request.status in _AWAITING_ADMISSION
             headroom = self._watermark_blocks if keeps_watermark else 0
@@ -290,8 +309,9 @@ class CacheManager:
         A request that the step adds brings a whole row, and any other may have no row. A step with
         no tokens continues none, which matters since it is answered before a GPU makes its writes.
         """
-        continued = set(() if self._has_paused else output.scheduled_cached_reqs.req_ids)
-        remaps.attach(output, remaps.StepMetadata(step_id, self.core.remap_in_step(continued)))
+        continued = set(output.scheduled_cached_reqs.req_ids)
+        patches = self.core.take_patches(continued, merges=not self._has_paused)
+        remaps.attach(output, remaps.StepMetadata(step_id, patches))
 
     def note_pause(self) -> None:
         """Stops dedup until a reset. Weights can change in a pause, and then equal hashes no longer
@@ -396,6 +416,10 @@ class CacheManager:
         """The smallest pool in which a longest request runs as it would in the whole pool."""
         return min(self.core.blocks_to_serve(self.max_model_len), self.layout.num_blocks)
 
+    def blocks_for(self, num_tokens: int) -> list[int]:
+        """For each group, the number of blocks that this many tokens can fill."""
+        return [cdiv(num_tokens, group.block_size) for group in self.layout.groups]
+
     def enable_admission(self, max_wait_s: float) -> None:
         self.core.enable_admission(max_wait_s)
         kinds = (group.kind for group in self.layout.groups)
@@ -403,18 +427,29 @@ class CacheManager:
             isinstance(it, State | SlidingWindow) for it in kinds
         )
 
-    def disable_dedup(self, reason: str) -> None:
-        """Turns dedup off, with a warning. It is for start-up, before any request."""
+    @property
+    def needs_remaps(self) -> bool:
+        """Whether the workers must rewrite block tables, for dedup or for blocks that move."""
+        return self.uses_dedup or (self._can_patch_rows and self.controller is not None)
+
+    def disable_remaps(self, reason: str) -> None:
+        """Does without remaps, with a warning. It is for start-up, before any request."""
         if self.uses_dedup:
             logger.warning("kvtide will not merge duplicate blocks: %s.", reason)
-        self.uses_dedup = False
+        if self._can_patch_rows and self.controller is not None:
+            logger.warning("kvtide will not move the blocks that requests use: %s.", reason)
+            self.core.enable_moves(can_patch_rows=False)
+        self.uses_dedup = self._can_patch_rows = False
 
     def evict_blocks(self, block_ids: Iterable[int]) -> None:
         self.core.evict(block_ids)
 
     def reset_prefix_cache(self) -> bool:
         try:
-            self.core.reset()
+            if self.host is not None and self.host.survives_resets:
+                self.host.core.reset_device()
+            else:
+                self.core.reset()
         except BlocksInUseError as error:
             logger.warning("kvtide %s", error)
             return False
@@ -424,6 +459,9 @@ class CacheManager:
         logger.info("kvtide reset the prefix cache")
         return True
 
+    def collect_events(self, request: Request | None = None) -> None:
+        """Hears that the core may have new events, of which any with tokens are this request's."""
+
     def take_events(self) -> list[KVCacheEvent]:
         """No events. An engine that publishes them has an `EventManager`."""
         return []
@@ -432,6 +470,8 @@ class CacheManager:
         self.core.check_integrity()
 
     def record_prefix_cache_stats(self, request: Request, num_hits: int) -> None:
+        if self.host is not None:
+            num_hits -= self.host.record_hit(request)
         if self.prefix_cache_stats is not None and self.prefix_cache_lookup_enabled(request):
             resumed = request.num_preemptions > 0
             self.prefix_cache_stats.record(request.num_tokens, num_hits, preempted=resumed)

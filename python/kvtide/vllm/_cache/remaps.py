@@ -1,4 +1,4 @@
-"""How dedup's remaps reach a worker's block tables. They travel with the scheduler's output."""
+"""How the remaps of dedup and of moves reach a worker's block tables, with a step's output."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,9 +28,9 @@ def to_apply(output: SchedulerOutput) -> list[RowPatch]:
     return metadata.patches if metadata else []
 
 
-def why_not(worker: Any) -> str | None:
+def why_not(worker: Any, additional_config: object) -> str | None:
     """The reason why a worker cannot apply remaps, if there is one."""
-    if reason := _compat.why_not(DEDUP, worker.vllm_config.additional_config):
+    if reason := _compat.why_not(DEDUP, additional_config):
         return reason
     # Only a worker's process has a use for the model runner's module.
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 from kvtide.vllm._compat import checks
 from kvtide.vllm._compat.checks import SNAPSHOTS, Mismatch, Snapshot
-from kvtide.vllm._compat.features import BACKEND, CONNECTORS, ELASTIC, EVENTS, Feature
+from kvtide.vllm._compat.features import BACKEND, CONNECTORS, ELASTIC, EVENTS, HOST, Feature
 from kvtide.vllm._compat.source import Source
 from kvtide.vllm._options import Options
 
@@ -59,6 +59,8 @@ def require_features(config: "VllmConfig") -> None:
         require(EVENTS, chosen)
     if Options.of(chosen).is_elastic:
         require(ELASTIC, chosen)
+    if Options.of(chosen).host is not None:
+        require(HOST, chosen)
 
 
 def _require_backend(additional_config: object) -> None:

@@ -54,13 +54,14 @@ _INTERFACE = "vllm.v1.kv_cache_interface"
 _REQUEST = "vllm.v1.request:Request"
 _EXECUTOR = "vllm.v1.executor.abstract:Executor"
 _RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
+_CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1"
 _TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
 
 BACKEND = Feature(
     "its cache manager",
     modules="_cache/hints.py _cache/layout.py _cache/manager.py _cache/pool.py _cache/views.py "
-    "_cache/remaps.py _compat/releases.py _gdn/choice.py _plugin.py _progress.py _scheduler.py "
-    "_selection.py _support.py",
+    "_cache/remaps.py _compat/releases.py _gdn/choice.py _host/config.py _plugin.py _progress.py "
+    "_scheduler.py _selection.py _support.py",
     names=(
         *_of(
             _CONFIG,
@@ -73,7 +74,7 @@ BACKEND = Feature(
         *_of(
             "vllm.config:CacheConfig",
             "enable_mamba_shared_prefix_checkpoint enable_prefix_caching prefix_caching_hash_algo "
-            "use_replayssm",
+            "kv_offloading_size use_replayssm",
         ),
         *_of(
             "vllm.config:SchedulerConfig",
@@ -91,7 +92,7 @@ BACKEND = Feature(
             "prefill_chunk_alignment requests running _idle_step aux_output_connector "
             "kv_holding_waiting num_hash_lookahead_tokens reset_preempted_req_ids",
         ),
-        f"{_OUTPUT}.mamba_prefill_checkpoints",
+        *_of(_OUTPUT, "mamba_prefill_checkpoints scheduled_new_reqs"),
         "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
         *_of("vllm.v1.core.sched.prefix_lm_scheduler", "PrefixLMAsyncScheduler PrefixLMScheduler"),
         *_of(
@@ -135,10 +136,10 @@ BACKEND = Feature(
         "vllm.config:SchedulerConfig.get_scheduler_cls",
         *_of(
             _SCHEDULER,
-            "__init__ _enqueue_waiting_request "
+            "__init__ _connector_finished _enqueue_waiting_request _free_request "
             "_handle_invalid_blocks _handle_stopped_request _mamba_block_aligned_split "
-            "_next_waiting_queue _preempt_request add_request reset_prefix_cache schedule "
-            "set_pause_state update_from_output",
+            "_next_waiting_queue _preempt_request add_request has_requests reset_prefix_cache "
+            "schedule set_pause_state shutdown update_from_output",
         ),
         *_of(
             _MANAGER,
@@ -238,14 +239,17 @@ CONNECTORS = Feature(
     "KV connectors",
     names=(
         f"{_UTILS}:make_block_hash_with_group_id",
+        f"{_CONNECTOR}.multi_connector:MultiConnector.sub_connectors",
+        f"{_CONNECTOR}.offloading_connector:OffloadingConnector.connector_scheduler",
+        f"{_CONNECTOR}.offloading.scheduler:OffloadingConnectorScheduler._block_id_to_pending_jobs",
         *_of(
             "vllm.config:KVTransferConfig",
             "kv_connector kv_connector_extra_config kv_load_failure_policy",
         ),
         "vllm.distributed.kv_transfer.kv_connector.factory:KVConnectorFactory.get_connector_class",
         *_of(
-            "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1",
-            "bind_gpu_block_pool bind_kv_cache_manager register_kv_caches",
+            f"{_CONNECTOR}.base:KVConnectorBase_V1",
+            "bind_gpu_block_pool bind_kv_cache_manager kv_cache_access register_kv_caches",
         ),
     ),
     replaces=(
@@ -379,6 +383,50 @@ ADMISSION = Feature(
     repeats=(
         *_of(_SCHEDULER, "_enqueue_waiting_request _next_waiting_queue"),
         *_of("vllm.v1.core.sched.request_queue", "FCFSRequestQueue PriorityRequestQueue"),
+    ),
+)
+
+_OFFLOAD = "vllm.v1.simple_kv_offload"
+
+HOST = Feature(
+    "a host tier",
+    modules="_host/connector.py _host/memory.py _host/tier.py",
+    names=(
+        *_of(_PARALLEL, "local_world_size world_size"),
+        *_of(
+            _SCHEDULER,
+            "_inflight_prefill_reserved_blocks connector_prefix_cache_stats pause_state waiting",
+        ),
+        f"{_OUTPUT}.has_pending_kv_transfers",
+        *_of(_REQUEST, "prefill_stats skip_reading_external_kv"),
+        *_of("vllm.v1.metrics.stats:PrefixCacheStats", "hits hits_by_source queries"),
+        *_of(
+            "vllm.v1.metrics.stats:PrefillStats",
+            "num_external_cached_tokens num_local_cached_tokens",
+        ),
+        *_of("vllm.v1.outputs:KVConnectorOutput", "finished_recving kv_connector_worker_meta"),
+        *_of(f"{_OFFLOAD}.worker:SimpleCPUOffloadWorker", "__init__ load_stream"),
+    ),
+    replaces=(
+        *_of(_ENGINE, "_reset_caches pause_scheduler"),
+        *_of(
+            f"{_CONNECTOR}.base:KVConnectorBase_V1",
+            "bind_kv_cache_manager build_connector_meta get_num_new_matched_tokens "
+            "handle_preemptions has_pending_block_frees has_pending_push_work reset_cache "
+            "update_connector_output",
+        ),
+    ),
+    uses={
+        f"{_SCHEDULER}.schedule": "get_num_new_matched_tokens has_pending_block_frees",
+        "vllm.v1.worker.gpu.kv_connector:ActiveKVConnector.pre_forward": "handle_preemptions",
+    },
+    repeats=(
+        f"{_SCHEDULER}._update_from_kv_xfer_finished",
+        *_of(f"{_OFFLOAD}.metadata", "SimpleCPUOffloadMetadata SimpleCPUOffloadWorkerMetadata"),
+        *_of(
+            f"{_OFFLOAD}.worker:SimpleCPUOffloadWorker",
+            "build_connector_worker_meta get_finished start_load_kv wait_for_save",
+        ),
     ),
 )
 
@@ -526,6 +574,7 @@ FEATURES = (
     METRICS,
     DEDUP,
     ADMISSION,
+    HOST,
     ELASTIC,
     GDN,
 )

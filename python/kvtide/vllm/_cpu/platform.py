@@ -36,6 +36,8 @@ class TorchCpuPlatform(CpuPlatform):
     def import_kernels(cls) -> None:
         # The worker calls this to bind itself to a NUMA node.
         vars(torch.ops._C)["init_cpu_memory_env"] = lambda nodes: None
+        # These activations look their kernels up as they are built, and then run in torch.
+        vars(torch.ops._C).update(dict.fromkeys(("gelu_new", "gelu_fast", "gelu_quick")))
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:

@@ -9,7 +9,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu.sample import sampler
 
-from kvtide.vllm._cpu import interpreter
+from kvtide.vllm._cpu import interpreter, offloading
 from kvtide.vllm._cpu.gdn import TorchGatedDeltaNet
 
 _DEFAULT_KV_BYTES = 1 << 30
@@ -18,6 +18,7 @@ _DEFAULT_KV_BYTES = 1 << 30
 class TorchCpuWorker(CPUWorker):
     def init_device(self) -> None:
         interpreter.hasten()
+        offloading.install()
         vars(sampler)["gumbel_sample"] = _sample
         # Top-k runs in torch: the interpreter cannot run its kernel, and the wheel lacks the CPU's.
         vars(topk_topp_sampler).update(

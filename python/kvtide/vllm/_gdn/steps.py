@@ -19,12 +19,14 @@ from kvtide import kernels
 from kvtide.vllm import _patches
 from kvtide.vllm._gdn.boundaries import Boundaries
 from kvtide.vllm._gdn.layer import ReplayingLayer
+from kvtide.vllm._host.config import users_connectors
 
 
 class ReplayingModelState(MambaHybridModelState):
     _runner: Any
     _records: kernels.Records
     _layers: Sequence[ReplayingLayer]
+    _has_connector: bool
     _request_numbers: Tensor
     _committer: kernels.Committer | None
 
@@ -35,6 +37,7 @@ class ReplayingModelState(MambaHybridModelState):
         state = runner.model_state
         state.__class__ = cls
         state._runner, state._records, state._layers = runner, records, layers
+        state._has_connector = bool(users_connectors(state.vllm_config))
         state._request_numbers = torch.arange(
             state.max_num_reqs, dtype=torch.int32, device=state.device
         )
@@ -85,8 +88,7 @@ class ReplayingModelState(MambaHybridModelState):
         assert isinstance(num_sampled, Tensor)
         assert num_computed_tokens is not None
         self._records.accept(self._starts, idx_mapping, num_sampled)
-        has_connector = self.vllm_config.kv_transfer_config is not None
-        if not (self.prefix_caching or has_connector):
+        if not (self.prefix_caching or self._has_connector):
             return
         if self._committer is None:
             states = [layer.states for layer in self._layers]
@@ -95,5 +97,5 @@ class ReplayingModelState(MambaHybridModelState):
             idx_mapping, num_sampled, num_computed_tokens
         )
         self._committer.commit(idx_mapping, running, checkpoints, counts)
-        if has_connector:  # A connector may read a running state at any time.
+        if self._has_connector:  # A user's connector may read a running state at any time.
             self._committer.flush(idx_mapping, running)

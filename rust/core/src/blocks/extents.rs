@@ -4,24 +4,27 @@
 //! Unmapped ──▶ Mapping ──▶ Mapped ◀──▶ Draining ──▶ Retiring ──▶ Unmapping ──▶ Unmapped
 //! ```
 
+use std::collections::BTreeSet;
+use std::mem;
 use std::ops::Range;
 
-use crate::clock::StepId;
+use hashbrown::HashMap;
+
 use crate::ids::BlockId;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ExtentState {
     Unmapped,
-    /// The workers are mapping it, on the command with this number.
-    Mapping(u64),
+    /// The workers are mapping it.
+    Mapping,
     /// Its blocks can be allocated. No other state allows that.
     Mapped,
-    /// Its cached blocks have been evicted, and it waits for those in use to be freed.
+    /// It waits for its blocks to be moved, evicted or freed.
     Draining,
-    /// None of its blocks is in use, but steps up to this one may still touch them.
-    Retiring(StepId),
-    /// The workers are unmapping it, on the command with this number.
-    Unmapping(u64),
+    /// None of its blocks is in use or cached, but steps or copies may still touch them.
+    Retiring,
+    /// The workers are unmapping it.
+    Unmapping,
 }
 
 /// A map or an unmap for every worker to make. [`Elastic::complete`](crate::Elastic) answers it.
@@ -41,20 +44,26 @@ pub struct Extents {
     extent_size: usize,
     num_blocks: usize,
     states: Vec<ExtentState>,
+    /// The extents in each state.
+    by_state: [BTreeSet<usize>; 6],
     num_commands: u64,
+    /// The commands that are under way, by number.
+    pending: HashMap<u64, Command>,
 }
 
 impl Extents {
     /// Only the first extent starts out mapped. It stays so, since it has the null block.
     pub fn new(num_blocks: usize, extent_size: usize) -> Self {
-        let mut states = vec![ExtentState::Unmapped; num_blocks.div_ceil(extent_size)];
-        states[0] = ExtentState::Mapped;
-        Self {
+        let num_extents = num_blocks.div_ceil(extent_size);
+        let mut extents = Self {
             extent_size,
             num_blocks,
-            states,
-            num_commands: 0,
-        }
+            states: vec![ExtentState::Unmapped; num_extents],
+            ..Self::default()
+        };
+        extents.by_state[ExtentState::Unmapped as usize].extend(0..num_extents);
+        extents.set(0, ExtentState::Mapped);
+        extents
     }
 
     /// The number of blocks in an extent. The last may have fewer.
@@ -66,10 +75,14 @@ impl Extents {
         &self.states
     }
 
-    /// The extents whose state passes a test, in order.
-    pub fn select(&self, is_wanted: impl Fn(ExtentState) -> bool) -> Vec<usize> {
-        let extents = 0..self.states.len();
-        extents.filter(|&it| is_wanted(self.states[it])).collect()
+    /// The extents in any of these states, state by state and in order.
+    pub fn select(&self, states: &[ExtentState]) -> impl Iterator<Item = usize> {
+        (states.iter()).flat_map(|&it| self.by_state[it as usize].iter().copied())
+    }
+
+    #[inline]
+    pub fn count(&self, states: &[ExtentState]) -> usize {
+        (states.iter().map(|&it| self.by_state[it as usize].len())).sum()
     }
 
     pub fn blocks_of(&self, extent: usize) -> Range<BlockId> {
@@ -78,32 +91,31 @@ impl Extents {
     }
 
     pub fn set(&mut self, extent: usize, state: ExtentState) {
-        self.states[extent] = state;
+        let old = mem::replace(&mut self.states[extent], state);
+        self.by_state[old as usize].remove(&extent);
+        self.by_state[state as usize].insert(extent);
     }
 
     /// Starts to map or unmap an extent.
     pub fn issue(&mut self, extent: usize, is_map: bool) -> Command {
         self.num_commands += 1;
         let number = self.num_commands;
-        self.states[extent] = match is_map {
-            true => ExtentState::Mapping(number),
-            false => ExtentState::Unmapping(number),
+        let state = match is_map {
+            true => ExtentState::Mapping,
+            false => ExtentState::Unmapping,
         };
-        Command {
+        self.set(extent, state);
+        let command = Command {
             number,
             extent,
             is_map,
-        }
+        };
+        self.pending.insert(number, command);
+        command
     }
 
-    /// The command with this number, if it is under way.
-    pub fn pending(&self, number: u64) -> Option<Command> {
-        let (mapping, unmapping) = (ExtentState::Mapping(number), ExtentState::Unmapping(number));
-        let extent = (self.states.iter()).position(|&it| it == mapping || it == unmapping)?;
-        Some(Command {
-            number,
-            extent,
-            is_map: self.states[extent] == mapping,
-        })
+    /// Ends the command with this number, if it is under way.
+    pub fn end(&mut self, number: u64) -> Option<Command> {
+        self.pending.remove(&number)
     }
 }

@@ -10,9 +10,10 @@
 //!
 //! A block's keys are a part of its state, `Empty` has no field for them, and `recycle` is the only
 //! way out of the states that have. So a block that returns to the allocator has no hash. In an
-//! elastic pool, an empty block can also become `Unmapped`, and then empty again.
+//! elastic pool, an empty block can also become `Unmapped`, and then empty again. The host tier's
+//! blocks have the same states, and a stack of their own.
 
-use std::cmp::Reverse;
+use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
@@ -56,7 +57,16 @@ impl Slot {
     }
 }
 
-/// How many of a pool's blocks are in each state. The null block is in none.
+/// Where a block lies, which decides where it goes once it is empty.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Device,
+    /// In an extent that is not mapped, or is about to be unmapped.
+    Draining,
+    Host,
+}
+
+/// How many of a tier's blocks are in each state. The null block is in none.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Usage {
     /// Blocks that a request, a connector or a step holds a reference to.
@@ -65,7 +75,7 @@ pub struct Usage {
     pub evictable: usize,
     /// Free blocks with no hash, which can be allocated with no eviction.
     pub empty: usize,
-    /// Blocks of an elastic pool that have no memory.
+    /// Blocks of an elastic pool that have no memory, or are free and about to lose it.
     pub unmapped: usize,
 }
 
@@ -78,41 +88,87 @@ impl Usage {
 
 pub struct Blocks {
     slots: Vec<Slot>,
-    /// The empty blocks. It is a stack, since the latest is likeliest to be in the device's caches.
-    empty: Vec<BlockId>,
-    num_evictable: usize,
-    /// For each block, whether it becomes `Unmapped` once it is free. A fixed pool has no entries.
-    is_draining: Vec<bool>,
+    /// Each block's place. A fixed pool with no host tier has no entries.
+    places: Vec<Place>,
+    num_device_blocks: usize,
+    /// The device's empty blocks. The latest is used first, since it is likeliest to be in the
+    /// device's caches.
+    empty: VecDeque<BlockId>,
+    empty_on_host: Vec<BlockId>,
+    /// The number of evictable blocks in each place.
+    num_evictable: [usize; 3],
     num_unmapped: usize,
 }
 
 impl Blocks {
-    pub fn new(num_blocks: usize) -> Self {
+    pub fn new(num_device_blocks: usize, num_host_blocks: usize) -> Self {
+        let num_blocks = num_device_blocks + num_host_blocks;
         let mut slots = vec![Slot::Empty; num_blocks];
         slots[0] = Slot::Null;
+        let mut places = Vec::new();
+        if num_host_blocks > 0 {
+            places = vec![Place::Host; num_blocks];
+            places[..num_device_blocks].fill(Place::Device);
+        }
         Self {
             slots,
-            empty: (1..num_blocks as BlockId).rev().collect(),
-            num_evictable: 0,
-            is_draining: Vec::new(),
+            places,
+            num_device_blocks,
+            empty: (1..num_device_blocks as BlockId).rev().collect(),
+            empty_on_host: (num_device_blocks as BlockId..num_blocks as BlockId)
+                .rev()
+                .collect(),
+            num_evictable: [0; 3],
             num_unmapped: 0,
         }
     }
 
+    /// The device's usage.
     #[inline]
     pub fn usage(&self) -> Usage {
-        let (empty, evictable) = (self.empty.len(), self.num_evictable);
+        let (empty, evictable) = (self.empty.len(), self.num_evictable[Place::Device as usize]);
+        let unmapped = self.num_unmapped + self.num_cached_draining();
         Usage {
-            in_use: self.slots.len() - 1 - empty - evictable - self.num_unmapped,
+            in_use: self.num_device_blocks - 1 - empty - evictable - unmapped,
             evictable,
             empty,
-            unmapped: self.num_unmapped,
+            unmapped,
         }
     }
 
-    /// Checks a block id that comes from the engine.
+    /// The host's usage. A copy of a block that the device has counts as in use.
+    pub fn host_usage(&self) -> Usage {
+        let (empty, evictable) = (
+            self.empty_on_host.len(),
+            self.num_evictable[Place::Host as usize],
+        );
+        Usage {
+            in_use: self.slots.len() - self.num_device_blocks - empty - evictable,
+            evictable,
+            empty,
+            unmapped: 0,
+        }
+    }
+
+    /// The blocks of both tiers, with the null block.
+    pub fn ids(&self) -> Range<BlockId> {
+        0..self.slots.len() as BlockId
+    }
+
+    /// The number of evictable blocks, wherever they lie.
+    pub fn num_cached(&self) -> usize {
+        self.num_evictable.iter().sum()
+    }
+
+    /// The number of evictable blocks in draining extents. To evict one frees no room.
+    #[inline]
+    pub fn num_cached_draining(&self) -> usize {
+        self.num_evictable[Place::Draining as usize]
+    }
+
+    /// Checks a block id that comes from the engine, which knows only the device's.
     pub fn checked_id(&self, id: usize) -> Result<BlockId> {
-        match self.slots.len() {
+        match self.num_device_blocks {
             num_blocks if id >= num_blocks => Err(Error::BlockOutOfRange { id, num_blocks }),
             _ => Ok(id as BlockId),
         }
@@ -144,19 +200,35 @@ impl Blocks {
 
     #[inline]
     pub fn is_draining(&self, block: BlockId) -> bool {
-        self.is_draining.get(block as usize) == Some(&true)
+        self.place(block) == Place::Draining
+    }
+
+    #[inline]
+    pub fn is_on_host(&self, block: BlockId) -> bool {
+        block as usize >= self.num_device_blocks
     }
 
     pub fn num_in_use_among(&self, blocks: Range<BlockId>) -> usize {
         blocks.filter(|&block| self.refs(block) > 0).count()
     }
 
-    /// Gives the next empty block its first reference. There must be one.
+    pub fn num_evictable_among(&self, blocks: Range<BlockId>) -> usize {
+        blocks.filter(|&block| self.is_evictable(block)).count()
+    }
+
+    /// Gives the device's next empty block its first reference. There must be one.
     #[inline(always)]
     pub fn alloc(&mut self) -> BlockId {
-        let block = self.empty.pop().expect("a block is empty");
+        let block = self.empty.pop_back().expect("a block is empty");
         self.slots[block as usize] = Slot::Private { refs: 1 };
         block
+    }
+
+    /// Gives an empty host block its first reference, if there is one.
+    pub fn alloc_on_host(&mut self) -> Option<BlockId> {
+        let block = self.empty_on_host.pop()?;
+        self.slots[block as usize] = Slot::Private { refs: 1 };
+        Some(block)
     }
 
     /// Gives this very block, which is empty, its first reference.
@@ -174,7 +246,7 @@ impl Blocks {
             Slot::Private { ref mut refs } | Slot::Published { ref mut refs, .. } => *refs += 1,
             Slot::Evictable { keys } => {
                 *slot = Slot::Published { refs: 1, keys };
-                self.num_evictable -= 1;
+                self.num_evictable[self.place(block) as usize] -= 1;
                 return true;
             }
             other => unreachable!("block {block} is to be shared, but it is {other:?}"),
@@ -190,7 +262,7 @@ impl Blocks {
             Slot::Private { refs: 1 } => _ = self.recycle(block),
             Slot::Published { refs: 1, keys } => {
                 *slot = Slot::Evictable { keys };
-                self.num_evictable += 1;
+                self.num_evictable[self.place(block) as usize] += 1;
                 return true;
             }
             Slot::Private { ref mut refs } | Slot::Published { ref mut refs, .. } => *refs -= 1,
@@ -218,17 +290,31 @@ impl Blocks {
     /// Returns an evictable block to the allocator, and reports the keys that it loses.
     pub fn evict(&mut self, block: BlockId) -> Keys {
         assert!(self.is_evictable(block), "block {block} is not evictable");
-        self.num_evictable -= 1;
+        self.num_evictable[self.place(block) as usize] -= 1;
         self.recycle(block).expect("an evictable block has keys")
+    }
+
+    /// Gives the references and keys of `from` to `to`, which has just been allocated, and returns
+    /// `from` to the allocator.
+    pub fn transfer(&mut self, from: BlockId, to: BlockId) {
+        let is_new = self.slots[to as usize] == Slot::Private { refs: 1 };
+        assert!(is_new, "block {to} is not new");
+        self.slots[to as usize] = self.slots[from as usize];
+        if self.is_evictable(to) {
+            self.num_evictable[self.place(from) as usize] -= 1;
+            self.num_evictable[self.place(to) as usize] += 1;
+        }
+        self.recycle(from);
     }
 
     /// Returns a block to the allocator. A block that has been used has no other way back.
     #[inline(always)]
     fn recycle(&mut self, block: BlockId) -> Option<Keys> {
         let old = mem::replace(&mut self.slots[block as usize], Slot::Empty);
-        match self.is_draining(block) {
-            true => self.mark_unmapped(block),
-            false => self.empty.push(block),
+        match self.place(block) {
+            Place::Device => self.empty.push_back(block),
+            Place::Draining => self.mark_unmapped(block),
+            Place::Host => self.empty_on_host.push(block),
         }
         old.keys()
     }
@@ -238,47 +324,46 @@ impl Blocks {
         self.num_unmapped += 1;
     }
 
-    /// Stops allocating these blocks. Returns the evictable ones, which the caller must evict.
-    pub fn start_draining(&mut self, ranges: &[Range<BlockId>]) -> Vec<BlockId> {
-        self.is_draining.resize(self.slots.len(), false);
-        let mut evictable = Vec::new();
+    /// Stops allocating these blocks. Those that are cached or in use stay so for now.
+    pub fn start_draining(&mut self, ranges: &[Range<BlockId>]) {
+        self.places.resize(self.slots.len(), Place::Device);
         for block in ranges.iter().cloned().flatten() {
-            self.is_draining[block as usize] = true;
-            match self.slots[block as usize] {
-                Slot::Empty => self.mark_unmapped(block),
-                Slot::Evictable { .. } => evictable.push(block),
-                _ => {}
+            self.set_place(block, Place::Draining);
+            if self.is_empty(block) {
+                self.mark_unmapped(block);
             }
         }
-        (self.empty).retain(|&block| !self.is_draining[block as usize]);
-        evictable
+        (self.empty).retain(|&block| self.places[block as usize] == Place::Device);
     }
 
     /// Allocates these blocks again, but only after all that are empty now.
     pub fn mark_mapped(&mut self, blocks: Range<BlockId>) {
-        let mut mapped = Vec::new();
-        for block in blocks.rev() {
-            self.is_draining[block as usize] = false;
+        for block in blocks {
+            self.set_place(block, Place::Device);
             if self.is_unmapped(block) {
                 self.slots[block as usize] = Slot::Empty;
-                mapped.push(block);
+                self.num_unmapped -= 1;
+                self.empty.push_front(block);
             }
         }
-        self.num_unmapped -= mapped.len();
-        self.empty.splice(..0, mapped);
     }
 
-    /// Sorts the empty blocks so that the fullest extents fill first, which leaves others unused.
-    pub fn prefer_full_extents(&mut self, extent_size: usize) {
-        let mut counts = vec![0; self.slots.len().div_ceil(extent_size)];
-        (self.empty.iter()).for_each(|&block| counts[block as usize / extent_size] += 1);
-        let rank = |&block: &BlockId| Reverse((counts[block as usize / extent_size], block));
-        self.empty.sort_unstable_by_key(rank);
+    #[inline(always)]
+    fn place(&self, block: BlockId) -> Place {
+        *self.places.get(block as usize).unwrap_or(&Place::Device)
+    }
+
+    fn set_place(&mut self, block: BlockId, place: Place) {
+        let old = mem::replace(&mut self.places[block as usize], place);
+        if self.is_evictable(block) {
+            self.num_evictable[old as usize] -= 1;
+            self.num_evictable[place as usize] += 1;
+        }
     }
 
     /// Checks each block against the references and keys that others count for it.
     pub fn check_integrity(&self, refs: &[u32], keys: &[Option<Keys>]) -> Result<()> {
-        let (mut empty, mut num_evictable, mut num_unmapped) = (Vec::new(), 0, 0);
+        let (mut empty, mut num_evictable, mut num_unmapped) = (Vec::new(), [0; 3], 0);
         for (block, &slot) in (0..).zip(&self.slots) {
             let (refs, keys) = (refs[block as usize], keys[block as usize]);
             ensure!(
@@ -287,15 +372,20 @@ impl Blocks {
                 "block {block} is {slot:?}, but it has {refs} references and the tree has {keys:?}"
             );
             ensure!(
-                refs > 0 || self.is_draining(block) == (slot == Slot::Unmapped),
+                refs > 0 || keys.is_some() || self.is_draining(block) == (slot == Slot::Unmapped),
                 Corrupt,
                 "block {block} is {slot:?}, which does not suit its extent"
             );
             empty.extend(self.is_empty(block).then_some(block));
-            num_evictable += usize::from(self.is_evictable(block));
+            num_evictable[self.place(block) as usize] += usize::from(self.is_evictable(block));
             num_unmapped += usize::from(self.is_unmapped(block));
         }
-        let mut stacked = self.empty.clone();
+        let mut stacked: Vec<_> = self
+            .empty
+            .iter()
+            .chain(&self.empty_on_host)
+            .copied()
+            .collect();
         stacked.sort_unstable();
         ensure!(
             (stacked, self.num_evictable, self.num_unmapped)
@@ -314,12 +404,12 @@ mod tests {
     #[test]
     fn the_check_finds_a_damaged_stack_or_count() {
         let damages: [fn(&mut Blocks); 3] = [
-            |blocks| blocks.empty.push(3),
+            |blocks| blocks.empty.push_back(3),
             |blocks| blocks.empty.clear(),
-            |blocks| blocks.num_evictable += 1,
+            |blocks| blocks.num_evictable[0] += 1,
         ];
         for damage in damages {
-            let mut blocks = Blocks::new(4);
+            let mut blocks = Blocks::new(4, 0);
             assert_eq!(blocks.check_integrity(&[0; 4], &[None; 4]), Ok(()));
             damage(&mut blocks);
             let error = blocks.check_integrity(&[0; 4], &[None; 4]).unwrap_err();

@@ -86,22 +86,45 @@ impl Cache {
         asked: &AllocRequest<'_>,
         chain: &(impl Chain + ?Sized),
     ) -> Result<NewBlocks<'_>> {
-        let id = match self.tables.find(request) {
-            Ok(id) => self.resume(id, asked),
-            Err(name) if asked.step.start > 0 => self.open_on_hit(name, asked, chain),
-            Err(name) => (self.require_room(asked, 0, |_| RowSize::default()))
-                .and_then(|()| self.open_table(name, asked, chain)),
+        let id = loop {
+            let opened = match self.tables.find(request) {
+                Ok(id) => self.resume(id, asked),
+                Err(name) if asked.step.start > 0 => self.open_on_hit(name, asked, chain),
+                Err(name) => (self.require_room(asked, Extra::default(), |_| RowSize::default()))
+                    .and_then(|()| self.open_table(name, asked, chain)),
+            };
+            match opened {
+                Ok(id) => break id,
+                Err(refusal) => self.make_room(false, refusal)?,
+            }
         };
-        let id = id.inspect_err(|error| self.step.note_refusal(error))?;
         if let Some(admission) = &mut self.admission {
             admission.on_admit(&self.layout, request, id, asked.num_reused);
         }
+        let num_loaded = self.host.loads.release(request, &mut self.store);
+        self.tables[id].num_loaded += num_loaded.min(asked.num_reused);
         self.dequeue(request);
         self.dedup.on_allocate(id, asked.skips_dedup);
         let table = &mut self.tables[id];
         table.prompt = asked.prompt;
         table.is_near_capacity = self.layout.is_near_capacity(asked.step.length);
         Ok(self.grow(id, &asked.step, asked.unzeroed_groups))
+    }
+
+    /// Has the host tier's loads give way, if they may be why a request was refused. Otherwise the
+    /// refusal stands.
+    #[cold]
+    pub(super) fn make_room(&mut self, is_running: bool, refusal: Error) -> Result<()> {
+        let outcome = self
+            .host
+            .loads
+            .give_way(is_running, refusal, &mut self.store);
+        outcome.inspect_err(|refusal| self.step.note_refusal(refusal))
+    }
+
+    /// How many tokens of a request's hit the host tier loaded for it.
+    pub fn num_loaded(&self, request: &str) -> Result<usize> {
+        Ok(self.tables[self.tables.require(request)?].num_loaded)
     }
 
     /// How many more blocks than now a request will use at most, on its way to the end of `step`
@@ -137,8 +160,12 @@ impl Cache {
         );
         self.trim_table(id, asked.step.num_confirmed, false);
         let (groups, rows) = (&self.layout.groups, &self.tables[id].rows);
-        let num_copies = self.num_states_to_move(id, &asked.step);
-        self.require_room(asked, num_copies, |it| RowSize::of(&groups[it], &rows[it]))?;
+        let extra = Extra {
+            num_own: self.num_states_to_move(id, &asked.step),
+            ..Extra::default()
+        };
+        self.require_room(asked, extra, |it| RowSize::of(&groups[it], &rows[it]))?;
+        self.elastic.moves.forget_patches(id);
         Ok(id)
     }
 
@@ -164,20 +191,27 @@ impl Cache {
         asked: &AllocRequest<'_>,
         chain: &(impl Chain + ?Sized),
     ) -> Result<TableId> {
-        let (length, hit) = (asked.step.length, asked.num_reused);
-        let reusable = self.layout.longest_reusable(length).max(hit);
+        let (length, reused) = (asked.step.length, asked.num_reused);
+        let reusable = self.layout.longest_reusable(length).max(reused);
+        let (mut hit, mut cached) = (reused, reused);
+        let is_stalled = self.store.host().is_some_and(|it| it.is_stalled);
+        if self.layout.groups.len() > 1 || is_stalled {
+            let path = self.path(chain, reusable, length)?;
+            cached = cached.max(path.longest_shared());
+            if is_stalled {
+                hit = hit.max(path.hit_length());
+            }
+        }
         let admission = Found {
             length,
             hit,
-            cached: match self.layout.groups.len() {
-                1 => hit,
-                _ => hit.max(self.path(chain, reusable, length)?.longest_shared()),
-            },
+            not_loaded: hit - reused,
+            cached,
             reusable,
             is_counted: !asked.is_uncounted,
         };
         let history = self.history.as_mut().expect("the caller has checked");
-        history.on_given_away(&self.store.take_given_away());
+        history.on_losses(&self.store.take_losses());
         let comparison = history.compare(&self.layout, chain, admission)?;
 
         let (request, id) = (name.name, self.tables.open(name));
@@ -198,12 +232,21 @@ impl Cache {
     ) -> Result<TableId> {
         let (starts, last_node) = self.row_starts(asked, chain)?;
         let shared = || starts.iter().flat_map(RowStart::blocks);
-        let num_evictable = (shared().filter(|&it| self.store.blocks().is_evictable(it))).count();
-        let num_own = (starts
-            .iter()
-            .filter(|it| it.last_block != LastBlock::Ordinary))
-        .count();
-        self.require_room(asked, num_evictable + num_own, |it| starts[it].size())?;
+        let owns_last = |it: &&RowStart| it.last_block != LastBlock::Ordinary;
+        let extra = Extra {
+            num_own: starts.iter().filter(owns_last).count(),
+            num_evictable: (shared().filter(|&it| self.store.blocks().is_evictable(it))).count(),
+            num_stored: (self.store.host())
+                .map_or(0, |host| shared().filter(|&it| host.is_stored(it)).count()),
+        };
+        let room = self.require_room(asked, extra, |it| starts[it].size());
+        if let Err(Error::AwaitsCopies { .. }) = room {
+            // Storing the request's own hit would make no room for it.
+            shared()
+                .rev()
+                .for_each(|it| self.store.host_mut().renew(it));
+        }
+        room?;
 
         let id = self.open_table(name, asked, chain)?;
         shared().for_each(|block| self.store.incref(block));
@@ -259,7 +302,7 @@ impl Cache {
             true => hit.max(length.saturating_sub(1)),
             false => hit,
         };
-        let path = self.path(chain, max_tokens, length)?;
+        let path = self.path(chain, max_tokens, length)?.on_device();
         // After a connector has loaded a whole prompt, the engine computes its last token again.
         let is_whole = start == length && length == asked.prompt.num_tokens && hit < start;
         let goes_back = is_whole && self.layout.state_block_size.is_none();
@@ -299,16 +342,16 @@ impl Cache {
         Ok((starts, path.node_at(hit)))
     }
 
-    /// Refuses unless the request fits with rows of these sizes, and `num_extra` blocks besides.
+    /// Refuses unless the request fits with rows of these sizes, and `extra` blocks besides.
     #[inline(always)]
     fn require_room(
         &self,
         asked: &AllocRequest<'_>,
-        num_extra: usize,
+        extra: Extra,
         size_of_row: impl Fn(usize) -> RowSize,
     ) -> Result<()> {
         let (layout, AllocRequest { step, prompt, .. }) = (&self.layout, asked);
-        let (mut for_step, mut for_prefill) = (asked.reserved, 0_usize);
+        let (mut for_step, mut for_prefill) = (0_usize, 0_usize);
         for (id, group) in layout.groups.iter().enumerate() {
             let size = size_of_row(id);
             let growth = Growth::plan(
@@ -326,13 +369,31 @@ impl Cache {
                 for_prefill = for_prefill.saturating_add(to_peak);
             }
         }
-        let besides = num_extra.saturating_add(asked.headroom);
-        (self.store).require_free(for_step.max(for_prefill).saturating_add(besides))
+        let at_peak = for_step.saturating_add(asked.reserved).max(for_prefill);
+        let besides = extra.num_own + extra.num_evictable + self.host.loads.num_promised();
+        (self.store).require_free(
+            at_peak
+                .saturating_add(besides)
+                .saturating_add(asked.headroom),
+        )?;
+        let num_queued = self.host.loads.num_queued();
+        (self.store).require_ready(for_step + extra.num_own + extra.num_stored + num_queued)
     }
 }
 
+/// The free blocks that an admission takes, besides those that its rows grow by.
+#[derive(Default, Clone, Copy)]
+struct Extra {
+    /// Blocks that it allocates, for copies and loaded states.
+    num_own: usize,
+    /// Blocks of its hit that are evictable.
+    num_evictable: usize,
+    /// Those of them that the host has a copy of, and that so count as ready.
+    num_stored: usize,
+}
+
 impl RowStart {
-    fn blocks(&self) -> impl Iterator<Item = BlockId> {
+    fn blocks(&self) -> impl DoubleEndedIterator<Item = BlockId> {
         let blocks = self.shared.iter().copied();
         blocks.filter(|&block| block != NULL_BLOCK)
     }

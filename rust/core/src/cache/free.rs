@@ -71,6 +71,7 @@ impl Cache {
             );
         }
         self.dedup.on_end(table);
+        self.elastic.moves.forget_patches(table);
         self.cancel_checkpoints(table, 0);
         self.offers.remove_those_of(table);
         let hint = ending.hint;
@@ -107,7 +108,8 @@ impl Cache {
         let (table, tree) = (&self.tables[id], self.store.tree());
         let history = self.history.as_mut().expect("the caller has checked");
         let path = tree.path_to(table.last_node);
-        let room = self.layout.tokens_in(self.store.blocks().usage().free());
+        let num_free = self.store.blocks().usage().free() + self.layout.num_host_blocks;
+        let room = self.layout.tokens_in(num_free);
         let segments = history.on_free(id, path.len(), room, |depth| tree.hash(path[depth]));
         let request = EndedRequest {
             table,

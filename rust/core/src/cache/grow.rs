@@ -139,7 +139,11 @@ impl Cache {
         let holds_last_window =
             layout.has_extra_checkpoints() && !self.step.was_short && has_room();
         self.trim_table(id, step.num_confirmed, holds_last_window);
-        (self.store.require_free(needed)).inspect_err(|error| self.step.note_refusal(error))?;
+        while let Err(refusal) =
+            (self.store.require_free(needed)).and_then(|()| self.store.require_ready(needed))
+        {
+            self.make_room(true, refusal)?;
+        }
         Ok(self.grow(id, step, &[]))
     }
 

@@ -7,7 +7,7 @@ use crate::eviction::WaitingRequest;
 use crate::index::{Hit, LookupCursor, Path};
 
 impl Cache {
-    /// Finds the longest cached prefix of at most `max_tokens` tokens, for a request of `length`.
+    /// Finds the device's longest prefix of at most `max_tokens` tokens, for a request of `length`.
     pub fn lookup(
         &self,
         chain: &(impl Chain + ?Sized),
@@ -78,6 +78,7 @@ impl Cache {
         if let Some(admission) = &mut self.admission {
             admission.on_dequeue(request);
         }
+        self.host.loads.release(request, &mut self.store);
         self.forget_wait(request);
     }
 

@@ -17,5 +17,5 @@ pub use allocate::AllocRequest;
 pub use connector::{BlockHashes, Connector};
 pub use free::{DeferredFree, Ending};
 pub use grow::NewBlocks;
-pub use state::Cache;
+pub use state::{Cache, StepInProgress};
 pub use worker::WorkerOps;

@@ -201,7 +201,7 @@ impl Cache {
     pub(super) fn publish_block(&mut self, id: TableId, key: Key, position: usize, block: BlockId) {
         let (group, table) = (self.layout.group(key.group), &mut self.tables[id]);
         let is_partial = !group.is_boundary(position);
-        let is_first_copy = self.store.tree().block(key).is_none();
+        let is_first_copy = self.store.tree().device_block(key).is_none();
         if group.is_state() {
             if is_first_copy {
                 self.conversations.forget(key.node);

@@ -6,11 +6,12 @@ use crate::admission::{Admission, AdmissionState, Seconds};
 use crate::blocks::Usage;
 use crate::clock::{StepClock, StepId};
 use crate::config::Layout;
-use crate::dedup::{Dedup, DedupState};
+use crate::dedup::{Dedup, DedupState, RowPatch};
 use crate::elastic::{Elastic, ElasticState};
 use crate::error::{Error, Result};
 use crate::eviction::Eviction;
 use crate::history::{History, Misses};
+use crate::host::{Host, HostState};
 use crate::ids::BlockId;
 use crate::index::Event;
 use crate::pins::Pins;
@@ -54,12 +55,13 @@ pub struct Cache {
     pub(super) offers: Offers,
     pub(super) dedup: DedupState,
     pub(super) pins: Pins,
-    elastic: ElasticState,
+    pub(super) elastic: ElasticState,
+    pub(super) host: HostState,
 }
 
 /// What the cache knows of the step being built.
 #[derive(Default)]
-pub(super) struct StepInProgress {
+pub struct StepInProgress {
     /// The blocks that the step has published, and that a hit would read before they are written.
     pub unwritten: HashSet<BlockId>,
     /// The tokens that the step has given to prefills. They are counted only if there are states.
@@ -68,13 +70,22 @@ pub(super) struct StepInProgress {
     pub shortfall: usize,
     /// Whether any request was refused blocks in the step before.
     pub was_short: bool,
+    /// The most ready blocks that any request has waited for.
+    pub num_awaited: usize,
+    /// Whether the latest refusal will end by itself, once the host tier's copies have.
+    pub awaits_copies: bool,
+    /// The blocks that are still to move out of draining extents.
+    pub num_unmoved: usize,
 }
 
 impl StepInProgress {
     #[cold]
     pub fn note_refusal(&mut self, error: &Error) {
-        if let &Error::OutOfBlocks { needed, .. } = error {
-            self.shortfall = self.shortfall.max(needed);
+        self.awaits_copies = matches!(error, Error::AwaitsCopies { .. });
+        match *error {
+            Error::OutOfBlocks { needed, .. } => self.shortfall = self.shortfall.max(needed),
+            Error::AwaitsCopies { needed } => self.num_awaited = self.num_awaited.max(needed),
+            _ => {}
         }
     }
 }
@@ -107,6 +118,7 @@ impl Cache {
             dedup: DedupState::default(),
             pins: Pins::default(),
             elastic: ElasticState::default(),
+            host: HostState::default(),
             layout,
         }
     }
@@ -147,12 +159,41 @@ impl Cache {
         self.step.unwritten.clear();
         self.step.was_short = self.step.shortfall > 0;
         (self.step.num_prefill_tokens, self.step.shortfall) = (0, 0);
-        self.clock.next_step()
+        (self.step.num_awaited, self.step.num_unmoved) = (0, 0);
+        let step = self.clock.next_step();
+        if self.elastic.is_draining() {
+            self.step.num_unmoved = self.elastic().move_out();
+        }
+        step
+    }
+
+    /// Whether the latest request to be refused should wait for the host tier, and preempt no other.
+    pub fn awaits_copies(&self) -> bool {
+        self.step.awaits_copies
+    }
+
+    /// The patches that the step being built carries, each with its request: for the blocks that
+    /// have moved, and for [duplicates](Dedup::remap_in_step) if the engine `merges`. `continued`
+    /// says which requests the worker has rows for, and is about to run.
+    pub fn take_patches(
+        &mut self,
+        continued: impl Fn(&str) -> bool,
+        merges: bool,
+    ) -> Vec<(String, RowPatch)> {
+        let mut patches = self.elastic().take_patches(&continued);
+        // The worker makes a step's writes in parallel, so no column may get two.
+        let moved: HashSet<_> = patches.iter().map(|(name, _)| name.as_str()).collect();
+        let can_merge = |name: &str| merges && continued(name) && !moved.contains(name);
+        let merged = self.dedup().remap_in_step(can_merge);
+        drop(moved);
+        patches.extend(merged);
+        patches
     }
 
     /// The step being built, if a duplicate or an extent needs it to be [acknowledged](Cache::ack).
     pub fn step_to_ack(&self) -> Option<StepId> {
-        (self.dedup.awaits_ack() || self.elastic.awaits_ack()).then_some(self.clock.current())
+        let is_awaited = self.dedup.awaits_ack() || self.elastic.awaits_ack(&self.clock);
+        is_awaited.then_some(self.clock.current())
     }
 
     /// Records that the workers have run a step with its remaps, and so every step before it.
@@ -192,9 +233,22 @@ impl Cache {
     pub fn elastic(&mut self) -> Elastic<'_> {
         Elastic {
             state: &mut self.elastic,
+            layout: &self.layout,
             store: &mut self.store,
+            tables: &mut self.tables,
+            host: &self.host,
             clock: &self.clock,
         }
+    }
+
+    /// The operations on the host tier, if the layout has one.
+    pub fn host(&mut self) -> Option<Host<'_>> {
+        (self.layout.num_host_blocks > 0).then_some(Host {
+            state: &mut self.host,
+            layout: &self.layout,
+            store: &mut self.store,
+            step: &mut self.step,
+        })
     }
 
     /// Starts to record KV events.
@@ -217,14 +271,40 @@ impl Cache {
         Ok(())
     }
 
-    /// Forgets every cached prefix. No block may be in use.
+    /// Forgets every cached prefix, in both tiers. No block may be in use, other than by the host
+    /// tier or the steps that it defers frees for. They keep their blocks, but nothing finds those.
     pub fn reset(&mut self) -> Result<()> {
-        match self.usage().in_use {
-            0 => self.store.evict_all(),
-            in_use => return Err(Error::BlocksInUse(in_use)),
-        }
+        self.require_no_users()?;
+        self.host.loads.release_all(&mut self.store);
+        self.store.unpublish_all();
+        self.host().iter_mut().for_each(Host::evict_device);
         self.history.iter_mut().for_each(History::on_reset);
         Ok(())
+    }
+
+    /// Empties the device, and keeps what the host has. [Flush](Host::flush) the device first.
+    pub fn reset_device(&mut self) -> Result<()> {
+        if self.layout.num_host_blocks == 0 {
+            return self.reset();
+        }
+        self.require_no_users()?;
+        self.host.loads.release_all(&mut self.store);
+        self.host().iter_mut().for_each(Host::evict_device);
+        // What a load in flight brings would be found after the device has lost it.
+        let in_flight: Vec<_> = self.host.loads.sources().collect();
+        let on_device = 0..self.layout.num_blocks as BlockId;
+        (on_device.chain(in_flight)).for_each(|block| self.store.unpublish(block));
+        Ok(())
+    }
+
+    fn require_no_users(&self) -> Result<()> {
+        let requests = self.tables.named().flat_map(|it| self.tables[it].blocks());
+        let has_users = requests.chain(self.pins.blocks()).next().is_some();
+        match self.usage().in_use {
+            0 => Ok(()),
+            _ if self.layout.num_host_blocks > 0 && !has_users => Ok(()),
+            in_use => Err(Error::BlocksInUse(in_use)),
+        }
     }
 
     /// Checks that the tables, the blocks, the tree and the policy all agree. Takes linear time.
@@ -232,7 +312,8 @@ impl Cache {
         let block_refs = (self.tables.iter().flat_map(Table::blocks))
             .chain(self.dedup.blocks())
             .chain(self.pending.blocks())
-            .chain(self.pins.blocks());
+            .chain(self.pins.blocks())
+            .chain(self.host.blocks());
         let node_refs = self.tables.iter().map(|table| table.last_node);
         self.store.check_integrity(block_refs, node_refs)?;
         self.elastic.check_integrity(self.store.blocks())

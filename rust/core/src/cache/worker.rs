@@ -40,11 +40,26 @@ impl WorkerOps<'_> {
         Ok(())
     }
 
-    /// The copies to make after the zeroing, if there are any.
+    /// The copies to make after the zeroing, if there are any. They can be made all at once, since
+    /// none reads what another writes.
     pub fn take_copies(self) -> Option<(Vec<BlockCopy>, DeferredFree)> {
-        let copies = mem::take(&mut self.0.pending.copies);
+        let (mut copies, moves) = (
+            mem::take(&mut self.0.pending.copies),
+            self.0.store.take_moves(),
+        );
+        if copies.is_empty() && moves.is_empty() {
+            return None;
+        }
         let blocks = (copies.iter().rev()).flat_map(|it| [it.destination, it.source]);
-        let deferred = (!copies.is_empty()).then(|| self.0.defer_decref(blocks))?;
+        let deferred = self.0.defer_decref(blocks);
+        for copy in &mut copies {
+            copy.source = *moves.get(&copy.source).unwrap_or(&copy.source);
+        }
+        let moves = moves.into_iter().map(|(destination, source)| BlockCopy {
+            source,
+            destination,
+        });
+        copies.extend(moves);
         Some((copies, deferred))
     }
 

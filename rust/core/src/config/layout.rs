@@ -14,6 +14,8 @@ const MAX_GROUPS: usize = GroupId::MAX as usize;
 #[derive(Debug, Clone)]
 pub struct Layout {
     pub(crate) num_blocks: usize,
+    /// The blocks of the host tier. Their ids follow the device's.
+    pub(crate) num_host_blocks: usize,
     pub(crate) groups: Vec<Group>,
     pub(crate) settings: Settings,
     /// Every group ends a block at each multiple of this many tokens.
@@ -50,6 +52,7 @@ impl Layout {
         check_retention(settings.retention, common_boundary)?;
         let mut layout = Self {
             num_blocks,
+            num_host_blocks: 0,
             common_boundary,
             alignment: match settings.partial_hash_hits {
                 true => settings.hash_block_size,
@@ -74,7 +77,30 @@ impl Layout {
         Self::new(num_blocks, vec![group], Settings::new(block_size))
     }
 
-    /// How many blocks there are, the null block among them.
+    /// The same layout with a [host tier](crate::Host) of this many blocks.
+    pub fn with_host(self, num_host_blocks: usize) -> Result<Self> {
+        ensure!(
+            num_host_blocks <= MAX_BLOCKS,
+            InvalidArgument,
+            "a host tier has at most {MAX_BLOCKS} blocks, got {num_host_blocks}"
+        );
+        Ok(Self {
+            num_host_blocks,
+            ..self
+        })
+    }
+
+    /// How many blocks the host tier has. With 0, there is none.
+    pub fn num_host_blocks(&self) -> usize {
+        self.num_host_blocks
+    }
+
+    /// How many blocks both tiers have together.
+    pub(crate) fn num_blocks_with_host(&self) -> usize {
+        self.num_blocks + self.num_host_blocks
+    }
+
+    /// How many blocks the device has, the null block among them.
     pub fn num_blocks(&self) -> usize {
         self.num_blocks
     }

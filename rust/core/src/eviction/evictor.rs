@@ -44,7 +44,7 @@ pub enum Evictor {
 impl Evictor {
     pub fn new(eviction: Eviction, layout: &Layout) -> Self {
         match eviction {
-            Eviction::Lru => Self::Lru(Lru::new(layout.num_blocks)),
+            Eviction::Lru => Self::Lru(Lru::new(layout.num_blocks_with_host())),
             Eviction::Adaptive => Self::Adaptive(Box::new(Adaptive::new(layout))),
         }
     }
@@ -73,6 +73,15 @@ impl Evictor {
         match self {
             Self::Lru(lru) => lru.remove(block),
             Self::Adaptive(adaptive) => adaptive.remove(block),
+        }
+    }
+
+    /// Hears that `new` has taken over from `old`, whose value it keeps.
+    pub fn replace(&mut self, old: BlockId, new: BlockId, is_evictable: bool) {
+        match self {
+            Self::Lru(lru) if is_evictable => lru.replace(old, new),
+            Self::Lru(_) => {}
+            Self::Adaptive(adaptive) => adaptive.replace(old, new, is_evictable),
         }
     }
 

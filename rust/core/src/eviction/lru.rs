@@ -26,6 +26,10 @@ impl Lru {
         self.links.remove(&mut self.queue, block);
     }
 
+    pub fn replace(&mut self, old: BlockId, new: BlockId) {
+        self.links.replace(&mut self.queue, old, new);
+    }
+
     pub fn demote(&mut self, block: BlockId) {
         self.remove(block);
         self.links.push_oldest(&mut self.queue, block);

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use hashbrown::HashSet;
+use hashbrown::HashMap;
 
 use super::ghost_index::fingerprint;
 use crate::chain::BlockHash;
@@ -18,22 +18,33 @@ pub struct Misses {
     pub state_missing: u64,
     /// Tokens that were evicted because an elastic pool gave their memory away.
     pub given_away: u64,
+    /// Tokens that the device lost before the host had a copy.
+    pub not_stored: u64,
+    /// Tokens that the host had, but that were not loaded.
+    pub not_loaded: u64,
     /// Tokens past the last position where a hit can end.
     pub unaligned_tail: u64,
 }
 
-/// The prefixes whose blocks an elastic pool has given away: between one and two pools of them.
-pub struct GivenAway {
-    latest: HashSet<u64>,
-    earlier: HashSet<u64>,
+/// A reason to evict a block, other than that the policy valued it least in a full cache.
+#[derive(Debug, Clone, Copy)]
+pub enum Loss {
+    GivenAway,
+    NotStored,
+}
+
+/// The prefixes that were lost for such a reason: between one and two pools of them.
+pub struct Losses {
+    latest: HashMap<u64, Loss>,
+    earlier: HashMap<u64, Loss>,
     num_blocks: usize,
 }
 
-impl GivenAway {
+impl Losses {
     pub fn new(num_blocks: usize) -> Self {
         Self {
-            latest: HashSet::new(),
-            earlier: HashSet::new(),
+            latest: HashMap::new(),
+            earlier: HashMap::new(),
             num_blocks,
         }
     }
@@ -42,16 +53,16 @@ impl GivenAway {
         self.latest.is_empty() && self.earlier.is_empty()
     }
 
-    pub fn insert(&mut self, hash: &BlockHash) {
+    pub fn insert(&mut self, hash: &BlockHash, loss: Loss) {
         if self.latest.len() >= self.num_blocks {
             self.earlier = mem::take(&mut self.latest);
         }
-        self.latest.insert(fingerprint(hash));
+        self.latest.insert(fingerprint(hash), loss);
     }
 
-    /// Forgets a prefix that is being computed again, and returns whether it was given away.
-    pub fn remove(&mut self, hash: &BlockHash) -> bool {
+    /// Forgets a prefix that is being computed again, and returns how it was lost, if it was.
+    pub fn remove(&mut self, hash: &BlockHash) -> Option<Loss> {
         let print = fingerprint(hash);
-        self.latest.remove(&print) | self.earlier.remove(&print)
+        self.latest.remove(&print).or(self.earlier.remove(&print))
     }
 }

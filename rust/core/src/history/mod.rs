@@ -20,6 +20,6 @@ mod shadow_lru;
 
 pub use class::Class;
 pub use hazard::HitDensity;
-pub use misses::Misses;
+pub use misses::{Loss, Misses};
 pub use recorder::{Found, History, Outcome};
 pub use segment::Segment;

@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use super::class::Class;
 use super::ghosts::{GhostCache, Matches};
 use super::hazard::HitDensity;
-use super::misses::{GivenAway, Misses};
+use super::misses::{Loss, Losses, Misses};
 use super::segment::Segment;
 use crate::chain::{BlockHash, Chain};
 use crate::config::Layout;
@@ -18,8 +18,10 @@ use crate::requests::{PerTable, TableId};
 #[derive(Clone, Copy)]
 pub struct Found {
     pub length: usize,
-    /// The length of its hit.
+    /// The length of its hit over both tiers.
     pub hit: usize,
+    /// The part of that hit which it starts without, because it was not loaded from the host.
+    pub not_loaded: usize,
     /// The length of the prefix that full attention has. It is at least the hit.
     pub cached: usize,
     /// The length of the longest hit that the request could have had. It is at least `cached`.
@@ -48,8 +50,8 @@ pub struct Comparison {
     matches: Matches,
     /// The length of the prefix that some request has had before.
     seen: usize,
-    /// The hashes from the hit up to `seen`, if any prefix has been given away.
-    maybe_given_away: Vec<BlockHash>,
+    /// The hashes from the hit up to `seen`, if any prefix has had a [`Loss`].
+    maybe_lost: Vec<BlockHash>,
 }
 
 #[derive(Default)]
@@ -60,7 +62,7 @@ struct Running {
 
 pub struct History {
     ghosts: GhostCache,
-    given_away: GivenAway,
+    losses: Losses,
     misses: Misses,
     running: PerTable<Running>,
     /// The segments of preempted requests, by name. To resume is no sign of reuse, so a request
@@ -72,7 +74,7 @@ impl History {
     pub fn new(layout: &Layout) -> Self {
         Self {
             ghosts: GhostCache::new(layout),
-            given_away: GivenAway::new(layout.num_blocks),
+            losses: Losses::new(layout.num_blocks),
             misses: Misses::default(),
             running: PerTable::default(),
             preempted: HashMap::new(),
@@ -116,8 +118,8 @@ impl History {
         self.ghosts.fit_lru(0);
     }
 
-    pub fn on_given_away(&mut self, hashes: &[BlockHash]) {
-        hashes.iter().for_each(|hash| self.given_away.insert(hash));
+    pub fn on_losses(&mut self, losses: &[(BlockHash, Loss)]) {
+        (losses.iter()).for_each(|(hash, loss)| self.losses.insert(hash, *loss));
     }
 
     /// Compares a request with the history. It reads the chain, which can fail, and changes
@@ -132,13 +134,13 @@ impl History {
         let matches = self.ghosts.find(chain, depth, layout.depth_of(it.cached))?;
         let matched = layout.align_down(matches.depth() * layout.settings.hash_block_size);
         let seen = matched.clamp(it.cached, it.reusable);
-        let suspects = match self.given_away.is_empty() {
+        let suspects = match self.losses.is_empty() {
             true => 0..0,
             false => layout.depth_of(it.hit)..layout.depth_of(seen),
         };
         let suspects = suspects.map(|depth| chain.hash_at(depth));
         Ok(Comparison {
-            maybe_given_away: suspects.collect::<Result<_>>()?,
+            maybe_lost: suspects.collect::<Result<_>>()?,
             admission: it,
             matches,
             seen,
@@ -160,19 +162,23 @@ impl History {
         let admit = || (self.ghosts).admit(&found.matches, layout.depth_of(it.cached), it.length);
         self.running.entry(table).segments = resumed.unwrap_or_else(admit);
 
-        // The first block that was given away makes all after it useless.
-        let mut given_from = seen;
-        for (index, hash) in found.maybe_given_away.iter().enumerate() {
-            if self.given_away.remove(hash) {
-                let position = it.hit + index * layout.settings.hash_block_size;
-                given_from = given_from.min(layout.align_down(position));
-            }
+        // The first block that was lost makes all after it useless.
+        let mut first_loss = None;
+        for (index, hash) in found.maybe_lost.iter().enumerate() {
+            let position = layout.align_down(it.hit + index * layout.settings.hash_block_size);
+            first_loss = first_loss.or(self.losses.remove(hash).map(|loss| (position, loss)));
         }
         if it.is_counted {
-            let cached = it.cached.min(given_from);
+            let lost_from = first_loss.map_or(seen, |(position, _)| position);
+            let cached = it.cached.min(lost_from);
+            self.misses.not_loaded += it.not_loaded as u64;
             self.misses.state_missing += (cached - it.hit) as u64;
-            self.misses.evicted += (given_from - cached) as u64;
-            self.misses.given_away += (seen - given_from) as u64;
+            self.misses.evicted += (lost_from - cached) as u64;
+            match first_loss {
+                Some((_, Loss::GivenAway)) => self.misses.given_away += (seen - lost_from) as u64,
+                Some((_, Loss::NotStored)) => self.misses.not_stored += (seen - lost_from) as u64,
+                None => {}
+            }
             self.misses.never_seen += (it.reusable - seen) as u64;
             self.misses.unaligned_tail += it.length.saturating_sub(it.reusable) as u64;
         }

@@ -10,19 +10,35 @@ use crate::ids::GroupId;
 /// One change to what lookups can find.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Event {
-    /// A prefix of the request being published has gained its first block in a group.
+    /// A prefix of the request being published has gained its first device block in a group.
     Stored {
         /// The block's group.
         group: GroupId,
         /// The prefix's length.
         position: usize,
     },
-    /// A prefix has lost its last block in a group.
+    /// A prefix has lost its last device block in a group.
     Removed {
         /// The block's group.
         group: GroupId,
         /// The prefix's hash.
         hash: BlockHash,
+    },
+    /// A prefix has gained its first device block in a group, by a load from the host.
+    Loaded {
+        /// The block's group.
+        group: GroupId,
+        /// The prefix's hash.
+        hash: BlockHash,
+    },
+    /// The host has gained or lost a block.
+    Host {
+        /// The block's group.
+        group: GroupId,
+        /// The hash of the block's longest prefix.
+        hash: BlockHash,
+        /// Whether the host has it now.
+        is_stored: bool,
     },
     /// The cache was reset.
     Cleared,

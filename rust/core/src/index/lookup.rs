@@ -67,6 +67,8 @@ pub struct Path<'a> {
     nodes: Vec<NodeId>,
     /// The request's length.
     length: usize,
+    /// Whether the host's blocks count as cached.
+    includes_host: bool,
 }
 
 impl<'a> Path<'a> {
@@ -90,7 +92,16 @@ impl<'a> Path<'a> {
             tree,
             nodes,
             length,
+            includes_host: true,
         })
+    }
+
+    /// The same path, on which only the device's blocks count as cached.
+    pub fn on_device(self) -> Self {
+        Self {
+            includes_host: false,
+            ..self
+        }
     }
 
     pub fn num_tokens(&self) -> usize {
@@ -101,18 +112,24 @@ impl<'a> Path<'a> {
         self.nodes[self.layout.depth_of(position)]
     }
 
-    pub fn hit(&self) -> Hit {
-        let shared = self.longest_shared();
-        let num_tokens = self.longest_agreed(self.layout.cached_groups(), shared);
-        let rows = self.layout.numbered_groups().map(|(id, group)| {
-            let row = group.is_cached.then(|| self.row(id, num_tokens, 0));
-            row.map_or_else(Vec::new, |row| row.expect("every group serves the hit"))
-        });
+    /// The hit on the device. A prefix that only the host has is a junction all the same.
+    pub fn hit(self) -> Hit {
+        let (shared, path) = (self.longest_shared(), self.on_device());
+        let num_tokens = path.longest_agreed(path.layout.cached_groups(), shared);
         Hit {
             num_tokens,
-            blocks: rows.collect(),
+            blocks: path.rows(num_tokens),
             junction: if shared > num_tokens { shared } else { 0 },
         }
+    }
+
+    /// Each group's row for a hit that all of them serve.
+    pub fn rows(&self, hit: usize) -> Vec<Vec<BlockId>> {
+        let rows = self.layout.numbered_groups().map(|(id, group)| {
+            let row = group.is_cached.then(|| self.row(id, hit, 0));
+            row.map_or_else(Vec::new, |row| row.expect("every group serves the hit"))
+        });
+        rows.collect()
     }
 
     /// The length of the hit, without the cost of listing its blocks.
@@ -183,8 +200,15 @@ impl<'a> Path<'a> {
         };
         let mut position = end.min(known_to);
         while position > start {
-            let node = self.node_at(position);
-            match self.tree.block(Key { node, group: id }) {
+            let key = Key {
+                node: self.node_at(position),
+                group: id,
+            };
+            let block = match self.includes_host {
+                true => self.tree.block(key),
+                false => self.tree.device_block(key),
+            };
+            match block {
                 Some(block) if position >= end.min(hit) => return Ok(block),
                 Some(_) => return Err(position),
                 None => position = position.saturating_sub(self.layout.alignment),

@@ -39,12 +39,13 @@ pub struct PrefixTree {
     vacant: Vec<NodeId>,
     forks: HashTable<NodeId>,
     fork_hasher: DefaultHashBuilder,
-    /// The blocks of each node and group, oldest first. Requests that compute the same
-    /// prefix side by side each publish a copy.
+    /// The blocks of each node and group: the device's from the oldest, and then the host's.
+    /// Requests that compute the same prefix side by side each publish a copy.
     copies: Vec<Ring>,
     /// The links of `copies`. A block's partial key is linked under its id plus `num_blocks`.
     links: Links,
     num_blocks: BlockId,
+    first_host_block: BlockId,
     num_groups: usize,
     hash_index: Option<HashIndex>,
     events: EventLog,
@@ -52,7 +53,7 @@ pub struct PrefixTree {
 
 impl PrefixTree {
     pub fn new(layout: &Layout) -> Self {
-        let (num_blocks, num_groups) = (layout.num_blocks, layout.groups.len());
+        let (num_blocks, num_groups) = (layout.num_blocks_with_host(), layout.groups.len());
         let keys_per_block = 1 + usize::from(layout.settings.partial_hash_hits);
         Self {
             nodes: vec![Node::default()],
@@ -62,6 +63,7 @@ impl PrefixTree {
             copies: vec![Ring::EMPTY; num_groups],
             links: Links::new(num_blocks * keys_per_block),
             num_blocks: num_blocks as BlockId,
+            first_host_block: layout.num_blocks as BlockId,
             num_groups,
             hash_index: None,
             events: EventLog::default(),
@@ -70,6 +72,11 @@ impl PrefixTree {
 
     pub fn events(&mut self) -> &mut EventLog {
         &mut self.events
+    }
+
+    /// Records an event about the prefix that a node stands for.
+    pub fn record(&mut self, node: NodeId, event: impl FnOnce(BlockHash) -> Event) {
+        self.events.record(|| event(self.nodes[node as usize].hash));
     }
 
     pub fn enable_hash_index(&mut self) -> Result<()> {
@@ -82,12 +89,12 @@ impl PrefixTree {
         Ok(())
     }
 
-    /// The oldest block of `group` at the node with this hash.
+    /// The device's oldest block of `group` at the node with this hash.
     pub fn find(&self, hash: &BlockHash, group: GroupId) -> Result<Option<BlockId>> {
         let unprepared = || Error::InvalidArgument("this cache serves no connector".into());
         let candidates = (self.hash_index.as_ref().ok_or_else(unprepared)?).candidates(hash);
         let mut nodes = candidates.filter(|&node| self.hash(node) == hash);
-        Ok(nodes.find_map(|node| self.block(Key { node, group })))
+        Ok(nodes.find_map(|node| self.device_block(Key { node, group })))
     }
 
     /// The number of hashes that lead to `node`. It takes as many steps, unless there is a hash
@@ -192,10 +199,34 @@ impl PrefixTree {
         }
     }
 
-    /// The oldest block with these contents.
+    /// The device's oldest block with these contents, or else the host's.
     pub fn block(&self, key: Key) -> Option<BlockId> {
         let link = self.copies[self.ring_index(key)].oldest()?;
-        Some(link.checked_sub(self.num_blocks).unwrap_or(link))
+        Some(self.block_of(link))
+    }
+
+    pub fn device_block(&self, key: Key) -> Option<BlockId> {
+        self.block(key).filter(|&it| it < self.first_host_block)
+    }
+
+    pub fn host_block(&self, key: Key) -> Option<BlockId> {
+        self.first_host_link(key).map(|link| self.block_of(link))
+    }
+
+    fn first_host_link(&self, key: Key) -> Option<BlockId> {
+        if self.first_host_block == self.num_blocks {
+            return None;
+        }
+        let mut links = self.links.iter(self.copies[self.ring_index(key)]);
+        links.find(|&link| self.is_on_host(link))
+    }
+
+    fn is_on_host(&self, link: BlockId) -> bool {
+        self.block_of(link) >= self.first_host_block
+    }
+
+    fn block_of(&self, link: BlockId) -> BlockId {
+        link.checked_sub(self.num_blocks).unwrap_or(link)
     }
 
     /// Whether more than one block has these contents.
@@ -222,19 +253,20 @@ impl PrefixTree {
             return;
         }
         if from != ROOT {
-            let ring = self.ring_index(Key { node: from, group });
+            let key = Key { node: from, group };
+            let ring = self.ring_index(key);
             self.links.remove(&mut self.copies[ring], link);
-            if self.copies[ring] == Ring::EMPTY {
-                let node = &self.nodes[from as usize];
-                self.events.record(|| Event::Removed {
-                    group,
-                    hash: node.hash,
-                });
+            if !self.is_on_host(link) && self.device_block(key).is_none() {
+                self.record(from, |hash| Event::Removed { group, hash });
             }
         }
         if to != ROOT {
-            let ring = self.ring_index(Key { node: to, group });
-            self.links.push(&mut self.copies[ring], link);
+            let key = Key { node: to, group };
+            let ring = self.ring_index(key);
+            match self.first_host_link(key) {
+                Some(next) => self.links.insert_before(&mut self.copies[ring], next, link),
+                None => self.links.push(&mut self.copies[ring], link),
+            }
         }
         self.prune(from);
     }

@@ -15,6 +15,8 @@ pub struct Table {
     pub is_near_capacity: bool,
     /// The number of leading tokens that came from the cache.
     pub num_reused: usize,
+    /// How many of those the host tier loaded for it.
+    pub num_loaded: usize,
     /// The number of leading tokens that are in the tree, the reused ones included.
     pub num_published: usize,
     /// The node of the published prefix. The table holds a reference to it.
@@ -61,6 +63,7 @@ impl Table {
         }
         (self.num_reused, self.num_published, self.last_state) = (0, 0, 0);
         (self.last_node, self.has_seen_eviction_by_id) = (ROOT, false);
+        self.num_loaded = 0;
         self.checkpoints.clear();
     }
 }

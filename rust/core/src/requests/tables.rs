@@ -93,6 +93,11 @@ impl Tables {
         self.by_name.len()
     }
 
+    /// The tables of the requests that have blocks, in no order.
+    pub fn named(&self) -> impl Iterator<Item = TableId> {
+        self.by_name.iter().copied()
+    }
+
     /// Every table, whether it is named, unnamed or closed.
     pub fn iter(&self) -> impl Iterator<Item = &Table> {
         self.tables.iter()

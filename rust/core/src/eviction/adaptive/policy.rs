@@ -48,7 +48,7 @@ impl Adaptive {
     pub fn new(layout: &Layout) -> Self {
         Self {
             layout: layout.clone(),
-            runs: Runs::new(layout.num_blocks),
+            runs: Runs::new(layout.num_blocks_with_host()),
             ranking: Ranking::default(),
             recency: Recency::default(),
             extras_in_use: HashMap::new(),
@@ -94,6 +94,14 @@ impl Adaptive {
         self.runs.remove(block);
     }
 
+    pub fn replace(&mut self, old: BlockId, new: BlockId, is_evictable: bool) {
+        if is_evictable {
+            self.runs.replace(old, new);
+        } else if let Some(queue) = self.extras_in_use.remove(&old) {
+            self.extras_in_use.insert(new, queue);
+        }
+    }
+
     pub fn demote(&mut self, block: BlockId) {
         self.runs.demote(block);
     }
@@ -114,7 +122,7 @@ impl Adaptive {
             ranking.scores.hit_density = history.hit_density();
         }
         ranking.scores.horizon = history.horizon();
-        ranking.pool_blocks = self.layout.num_blocks - context.blocks.usage().unmapped;
+        ranking.pool_blocks = self.layout.num_blocks_with_host() - context.blocks.usage().unmapped;
         if let Some(outcome) = outcome {
             ranking.num_reuses += u64::from(outcome.reused > 0);
             ranking.scores.lru_lifetime = outcome.lru_lifetime;

@@ -141,6 +141,13 @@ impl Runs {
         }
     }
 
+    pub fn replace(&mut self, old: BlockId, new: BlockId) {
+        let id = self.run_of[old as usize];
+        self.run_of[new as usize] = id;
+        self.links
+            .replace(&mut self.runs[id as usize].blocks, old, new);
+    }
+
     /// Moves a block to a run of its own in the evict-first queue.
     pub fn demote(&mut self, block: BlockId) {
         if self.queue_of(block) != Queue::EvictFirst {

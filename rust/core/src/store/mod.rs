@@ -4,14 +4,19 @@
 //! agree. So the store owns all three, lets others only read them, and changes them together. The
 //! policy names victims, but the store evicts them, so no policy can leave a stale hash behind.
 
+mod elastic;
+mod host;
+
+use std::collections::BTreeMap;
 use std::mem;
-use std::ops::Range;
 
 use crate::blocks::Blocks;
 use crate::chain::BlockHash;
 use crate::config::Layout;
 use crate::error::{Error, Result, ensure};
 use crate::eviction::{Batch, Context, Eviction, Evictor, FreePlan, Queue};
+use crate::history::Loss;
+use crate::host::HostCopies;
 use crate::ids::{BlockId, Key, Keys, NodeId};
 use crate::index::{EventLog, PrefixTree};
 
@@ -19,19 +24,25 @@ pub struct Store {
     blocks: Blocks,
     tree: PrefixTree,
     evictor: Evictor,
+    /// The device blocks that the host has a copy of, if there is a host tier.
+    host: Option<HostCopies>,
+    /// The source of each block that the step being built moves, by its destination.
+    moves: BTreeMap<BlockId, BlockId>,
     num_evicted: u64,
-    /// The hashes of the blocks that were evicted because an elastic pool gave their memory away.
-    given_away: Vec<BlockHash>,
+    /// The losses that the history has not yet heard of.
+    losses: Vec<(BlockHash, Loss)>,
 }
 
 impl Store {
     pub fn new(layout: &Layout, eviction: Eviction) -> Self {
         Self {
-            blocks: Blocks::new(layout.num_blocks),
+            blocks: Blocks::new(layout.num_blocks, layout.num_host_blocks),
             tree: PrefixTree::new(layout),
             evictor: Evictor::new(eviction, layout),
+            host: (layout.num_host_blocks > 0).then(|| HostCopies::new(layout.num_blocks)),
+            moves: BTreeMap::new(),
             num_evicted: 0,
-            given_away: Vec::new(),
+            losses: Vec::new(),
         }
     }
 
@@ -67,13 +78,8 @@ impl Store {
         self.num_evicted
     }
 
-    /// The evictable blocks, from the least valued.
-    pub fn eviction_order(&self) -> Vec<BlockId> {
-        self.evictor.order()
-    }
-
-    pub fn take_given_away(&mut self) -> Vec<BlockHash> {
-        mem::take(&mut self.given_away)
+    pub fn take_losses(&mut self) -> Vec<(BlockHash, Loss)> {
+        mem::take(&mut self.losses)
     }
 
     // References
@@ -87,14 +93,21 @@ impl Store {
         }
     }
 
-    /// Returns a block with one reference. It evicts only when no block is empty.
+    /// Returns a device block with one reference. It evicts only when no block is empty.
     #[inline(always)]
     pub fn alloc(&mut self) -> BlockId {
-        if self.blocks.usage().empty == 0 {
-            self.evict_victim();
-            self.num_evicted += 1;
+        while self.blocks.usage().empty == 0 {
+            match self.host {
+                None => self.evict_for_room(),
+                Some(_) => self.evict_from_device(),
+            }
         }
-        self.blocks.alloc()
+        let block = self.blocks.alloc();
+        // A move into this block would now overwrite what its new owner puts there.
+        if !self.moves.is_empty() {
+            self.moves.remove(&block);
+        }
+        block
     }
 
     /// Adds a reference to a block that is in use or evictable.
@@ -102,6 +115,7 @@ impl Store {
     pub fn incref(&mut self, block: BlockId) {
         if self.blocks.incref(block) {
             self.evictor.remove(block);
+            self.note_evictable(block, false);
         }
     }
 
@@ -123,9 +137,7 @@ impl Store {
     fn decref_into(&mut self, block: BlockId, queue: Queue) {
         if self.blocks.decref(block) {
             self.evictor.insert(block, queue);
-            if self.blocks.is_draining(block) {
-                self.give_away(block);
-            }
+            self.note_evictable(block, true);
         }
     }
 
@@ -173,6 +185,9 @@ impl Store {
         let new = Some(old.map_or(added, |old| old.and(added)));
         self.blocks.set_keys(block, new);
         self.tree.rekey(block, old, new);
+        if self.host.is_some() {
+            self.supersede_on_host(block, old, added.longest());
+        }
     }
 
     /// Lets lookups find `to` in place of `from`. Both are in use.
@@ -196,6 +211,7 @@ impl Store {
 
     #[inline(never)]
     fn remove_keys(&mut self, block: BlockId, keys: Keys) {
+        self.drop_host_copy(block, keys);
         self.tree.rekey(block, Some(keys), None);
         let (evictor, context) = self.evictor_mut();
         evictor.on_node_released(keys.full, &context);
@@ -223,55 +239,58 @@ impl Store {
         }
     }
 
-    /// Evicts every evictable block. Subscribers get one event for it all.
-    pub fn evict_all(&mut self) {
+    /// Hides every block of both tiers from lookups. Subscribers get one event for it all.
+    pub fn unpublish_all(&mut self) {
         let was_recording = self.events().stop();
         let (evictor, mut context) = self.evictor_mut();
         evictor.on_reset(&mut context);
-        while self.blocks.usage().evictable > 0 {
-            self.evict_victim();
+        while self.blocks.num_cached() > 0 {
+            let victim = self.choose_victim();
+            self.evict(victim);
         }
+        self.blocks.ids().for_each(|block| self.unpublish(block));
         if was_recording {
             self.events().restart_cleared();
         }
     }
 
+    /// Evicts the block that the policy values least, from every tier that has it.
     #[inline(never)]
-    fn evict_victim(&mut self) {
-        let (evictor, mut context) = self.evictor_mut();
-        let victim = evictor.choose_victim(&mut context);
+    pub fn evict_for_room(&mut self) {
+        let victim = self.choose_victim();
         self.evict(victim);
+        self.num_evicted += 1;
+    }
+
+    fn choose_victim(&mut self) -> BlockId {
+        let (evictor, mut context) = self.evictor_mut();
+        evictor.choose_victim(&mut context)
     }
 
     /// Evicts a block, and removes the keys that it loses from the tree.
     fn evict(&mut self, block: BlockId) {
         let keys = self.blocks.evict(block);
         self.evictor.remove(block);
+        self.note_evictable(block, false);
         self.remove_keys(block, keys);
     }
 
-    // Elastic memory
-
-    /// Stops allocating these blocks. Each is evicted now, or when its last reference is dropped.
-    pub fn start_draining(&mut self, ranges: &[Range<BlockId>]) {
-        for block in self.blocks.start_draining(ranges) {
-            self.give_away(block);
-        }
-    }
-
-    pub fn mark_mapped(&mut self, blocks: Range<BlockId>) {
-        self.blocks.mark_mapped(blocks);
-    }
-
-    pub fn prefer_full_extents(&mut self, extent_size: usize) {
-        self.blocks.prefer_full_extents(extent_size);
-    }
-
-    #[cold]
-    fn give_away(&mut self, block: BlockId) {
+    /// Evicts a block for a reason that a later miss should be blamed on.
+    fn lose(&mut self, block: BlockId, loss: Loss) {
         let keys = self.blocks.keys(block).expect("the block is evictable");
-        self.given_away.push(*self.tree.hash(keys.longest().node));
+        self.losses
+            .push((*self.tree.hash(keys.longest().node), loss));
         self.evict(block);
+    }
+
+    /// Lets the new block `to` stand for `from` in every way, and returns `from` to the allocator.
+    fn transfer(&mut self, from: BlockId, to: BlockId) {
+        let keys = self.blocks.keys(from);
+        self.evictor
+            .replace(from, to, self.blocks.is_evictable(from));
+        self.blocks.transfer(from, to);
+        self.tree.rekey(to, None, keys);
+        self.tree.rekey(from, keys, None);
     }
 
     /// Checks the blocks, the tree and the policy against each other, and against the references
@@ -281,10 +300,12 @@ impl Store {
         block_refs: impl Iterator<Item = BlockId>,
         node_refs: impl Iterator<Item = NodeId>,
     ) -> Result<()> {
-        let usage = self.blocks.usage();
-        let num_blocks = 1 + usage.in_use + usage.free() + usage.unmapped;
+        let num_blocks = self.blocks.ids().len();
         let mut refs = vec![0; num_blocks];
-        block_refs.for_each(|block| refs[block as usize] += 1);
+        let host_copies = self.host.iter().flat_map(HostCopies::stored_blocks);
+        block_refs
+            .chain(host_copies)
+            .for_each(|block| refs[block as usize] += 1);
         let node_refs: Vec<_> = node_refs.chain(self.evictor.node_refs()).collect();
         let mut keys = vec![None::<Keys>; num_blocks];
         for (block, found) in self.tree.check_integrity(&node_refs)? {
@@ -301,12 +322,13 @@ impl Store {
 
         let mut ordered = self.evictor.order();
         ordered.sort_unstable();
-        let evictable = (0..num_blocks as BlockId).filter(|&it| self.blocks.is_evictable(it));
+        let evictable = self.blocks.ids().filter(|&it| self.blocks.is_evictable(it));
         ensure!(
             evictable.eq(ordered),
             Corrupt,
             "the eviction policy's blocks are not the evictable blocks"
         );
+        (self.host.iter()).try_for_each(|it| it.check_integrity(&self.blocks))?;
         self.evictor.check_integrity(&self.blocks, &self.tree)
     }
 }

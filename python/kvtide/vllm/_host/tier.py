@@ -1,0 +1,223 @@
+"""The scheduler's side of the host tier: the core's transfers as messages to vLLM's workers."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from vllm.logger import init_logger
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadMetadata
+
+from kvtide._core.messages import Transfer
+from kvtide._native import HostTier, Manager
+
+logger = init_logger("vllm.kvtide")
+
+# Workers report a load by its requests' ids. The tier gives them a name of its own instead, so that
+# no other connector's load, and no later request with the same id, can be taken for it.
+_LOAD_NAME = "kvtide-load-{}"
+# A copy has stalled if it takes this long, plus its time on a link this slow, plus these steps.
+_STALL_SECONDS = 1.0
+_SLOWEST_BYTES_PER_SECOND = 4e9
+_STALL_STEPS = 16
+# A store starts after its own step, and is reported with the next one's answer.
+_STEPS_FOR_A_STORE = 2
+_SECONDS_BETWEEN_EARLY_LOADS = 0.1
+
+
+class _Event(NamedTuple):
+    """The transfers that went to the workers together, in one direction."""
+
+    transfers: list[tuple[int, Request | None]]
+    """Each transfer's number, and for a load its request."""
+    due_time: float
+    due_step: int
+
+
+class Tier:
+    def __init__(self, core: Manager, block_bytes: int) -> None:
+        self.core, self.block_bytes = HostTier(core), block_bytes
+        self.clock: Callable[[], float] = lambda: time.monotonic()
+        """The time in seconds. It looks the function up anew, since simulations replace it."""
+        self.num_hit_tokens = 0
+        self.is_stalled = False
+        self.survives_resets = False
+        """Whether a reset is only to empty the device, as for a sleep that keeps the weights."""
+        self._request_without_room: Request | None = None
+        self._stores: dict[int, _Event] = {}
+        self._loads: dict[int, _Event] = {}
+        self._num_workers_done = Counter[int]()
+        self._num_steps, self._next_early_load = 0, 0.0
+
+    def bind(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        config = scheduler.vllm_config
+        self._num_workers = config.parallel_config.world_size
+        self._step_blocks = sum(
+            scheduler.kv_cache_manager.blocks_for(scheduler.max_num_scheduled_tokens)
+        )
+        num_steps = _STEPS_FOR_A_STORE + config.max_concurrent_batches
+        self.core.set_reserve(num_steps * self._step_blocks)
+
+    # A request's turn
+
+    def is_loading(self, request: Request) -> bool:
+        """Starts the load of a request whose turn it is, and says whether it must wait for one."""
+        status = self.core.load(*self._lookup_of(request)) if self._may_load(request) else "ready"
+        self._request_without_room = request if status == "no room" else None
+        return status == "loading"
+
+    def lacks_room(self, request: Request) -> bool:
+        """Whether a request was just found not to fit with its load, and so must not start."""
+        return request is self._request_without_room
+
+    def record_hit(self, request: Request) -> int:
+        """Counts the loaded part of an admitted request's hit as vLLM counts a connector's tokens.
+
+        Returns the number of those tokens.
+        """
+        num_loaded = self.core.num_loaded(request.request_id)
+        if not num_loaded or request.num_preemptions:
+            return num_loaded
+        self.num_hit_tokens += num_loaded
+        if (stats := self._scheduler.connector_prefix_cache_stats) is not None:
+            stats.queries += num_loaded
+            stats.hits += num_loaded
+            by_source = stats.hits_by_source
+            by_source[CacheHitSource.HOST] = by_source.get(CacheHitSource.HOST, 0) + num_loaded
+        if (prefill := request.prefill_stats) is not None:
+            prefill.num_local_cached_tokens -= num_loaded
+            prefill.num_external_cached_tokens += num_loaded
+        return num_loaded
+
+    def _may_load(self, request: Request) -> bool:
+        # vLLM lets no connector delay a request that may read only a part of the cache.
+        return not request.skip_reading_external_kv
+
+    @staticmethod
+    def _lookup_of(request: Request) -> tuple[str, list[Any], int, int]:
+        limit = request.get_max_cache_hit_length()
+        return request.request_id, request.block_hashes, limit, request.num_tokens
+
+    # A step
+
+    def start_transfers(self, output: SchedulerOutput) -> SimpleCPUOffloadMetadata:
+        self._num_steps += 1
+        if self._stores or self._loads or self.is_stalled:
+            self._check_for_stall()
+        if self._scheduler.waiting:
+            self._load_early()
+        metadata = SimpleCPUOffloadMetadata()
+        if transfers := self.core.take_transfers():
+            if stores := [it for it in transfers if it.request_id is None]:
+                event = self._send(stores, self._stores)
+                metadata.store_event, metadata.store_gpu_blocks, metadata.store_cpu_blocks = event
+            if loads := [it for it in transfers if it.request_id is not None]:
+                event = self._send(loads, self._loads)
+                metadata.load_event, metadata.load_gpu_blocks, metadata.load_cpu_blocks = event
+        if self._loads:
+            metadata.load_event_to_reqs = {it: [_LOAD_NAME.format(it)] for it in self._loads}
+            # The workers then watch for a load's end while the step runs.
+            output.has_pending_kv_transfers = True
+        return metadata
+
+    def finish_transfers(self, output: KVConnectorOutput) -> None:
+        answers: Any = output.kv_connector_worker_meta
+        for number, count in answers.completed_store_events.items() if answers else ():
+            self._num_workers_done[number] += count
+            if self._num_workers_done[number] == self._num_workers:
+                del self._num_workers_done[number]
+                self._finish(self._stores.pop(number))
+        # vLLM has counted the workers for these. It takes what is left for ids of requests.
+        if arrived := output.finished_recving:
+            names = {_LOAD_NAME.format(number): number for number in self._loads}
+            output.finished_recving = arrived - names.keys()
+            for number in sorted(names[name] for name in arrived & names.keys()):
+                self._finish(self._loads.pop(number))
+
+    def _send(
+        self, transfers: list[Transfer], events: dict[int, _Event]
+    ) -> tuple[int, list[int], list[int]]:
+        """Makes one event of some transfers. Returns its number, and its device and host blocks."""
+        on_device = [block for it in transfers for block in it.device_blocks]
+        on_host = [block for it in transfers for block in it.host_blocks]
+        # The workers copy one event after another.
+        start = max([self.clock() + _STALL_SECONDS, *(it.due_time for it in events.values())])
+        events[transfers[0].number] = _Event(
+            [(it.number, self._scheduler.requests.get(it.request_id)) for it in transfers],
+            due_time=start + len(on_device) * self.block_bytes / _SLOWEST_BYTES_PER_SECOND,
+            due_step=self._num_steps + _STALL_STEPS,
+        )
+        return transfers[0].number, on_device, on_host
+
+    def _finish(self, event: _Event) -> None:
+        for number, request in event.transfers:
+            self.core.finish(number)
+            self._scheduler.kv_cache_manager.collect_events(request)
+
+    def _check_for_stall(self) -> None:
+        now, events = self.clock(), (*self._stores.values(), *self._loads.values())
+        is_stalled = any(it.due_time < now and it.due_step < self._num_steps for it in events)
+        if is_stalled == self.is_stalled:
+            return
+        self.is_stalled = is_stalled
+        self.core.set_stalled(is_stalled)
+        if is_stalled:
+            logger.warning("kvtide serves without its host tier, since a copy is overdue")
+        else:
+            logger.info("kvtide uses its host tier again")
+
+    def _load_early(self) -> None:
+        """Starts the next request's load, if all that it lacks is a slot or a share of the step."""
+        scheduler, now = self._scheduler, self.clock()
+        if (
+            now < self._next_early_load
+            or scheduler.kv_cache_manager.refused_request is not None
+            or scheduler.pause_state != PauseState.UNPAUSED
+        ):
+            return
+        self._next_early_load = now + _SECONDS_BETWEEN_EARLY_LOADS
+        admission = scheduler.admission
+        request = admission.next_in_line() if admission else scheduler.waiting.peek_request()
+        # A streamed session's hashes can be out of date until its turn.
+        if request is not None and self._may_load(request) and not request.resumable:
+            headroom = scheduler._inflight_prefill_reserved_blocks() + self._step_blocks
+            self.core.load_early(*self._lookup_of(request), headroom)
+
+
+class SleepHooks:
+    """Hooks on the engine, for a pause or a sleep that is not to reset the connectors.
+
+    Any other reset clears both tiers, since it may stand for new weights.
+    """
+
+    def __init__(self, tier: Tier) -> None:
+        self._tier = tier
+
+    def pause_scheduler(
+        self,
+        stock: Callable[..., object],
+        mode: str = "abort",
+        clear_cache: bool = True,
+        reset_connector: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> object:
+        """Has the device's cache stored. vLLM steps until that is done, and only then resets."""
+        if clear_cache and not reset_connector:
+            self._tier.core.flush()
+        return stock(mode, clear_cache, reset_connector, *args, **kwargs)
+
+    def _reset_caches(
+        self, stock: Callable[..., None], *, reset_connector: bool = True, **others: bool
+    ) -> None:
+        self._tier.survives_resets = not reset_connector
+        try:
+            stock(reset_connector=reset_connector, **others)
+        finally:
+            self._tier.survives_resets = False

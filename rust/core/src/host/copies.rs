@@ -1,0 +1,169 @@
+//! Which device blocks the host has a copy of, in the orders in which the tier needs them.
+
+use std::mem;
+
+use crate::blocks::Blocks;
+use crate::error::{Result, ensure};
+use crate::ids::BlockId;
+use crate::ring::{Links, Ring};
+
+/// The host block that has, or is getting, a device block's contents.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum HostCopy {
+    #[default]
+    None,
+    Storing(BlockId),
+    /// The device block holds the reference to it.
+    Stored(BlockId),
+}
+
+/// The lists of device blocks, each from the block that has been in it longest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum List {
+    /// Evictable, with no copy. These are stored next.
+    Unstored,
+    /// Evictable, with a store under way.
+    Storing,
+    /// Evictable, with a copy. These leave the device next.
+    Stored,
+    /// In use, with a copy. The host drops these copies before it evicts anything.
+    InUse,
+}
+
+#[derive(Default, Clone, Copy)]
+struct Entry {
+    copy: HostCopy,
+    is_evictable: bool,
+}
+
+impl Entry {
+    fn list(self) -> Option<List> {
+        match (self.copy, self.is_evictable) {
+            (HostCopy::None, true) => Some(List::Unstored),
+            (HostCopy::Storing(_), true) => Some(List::Storing),
+            (HostCopy::Stored(_), true) => Some(List::Stored),
+            (HostCopy::Stored(_), false) => Some(List::InUse),
+            (HostCopy::None | HostCopy::Storing(_), false) => None,
+        }
+    }
+}
+
+pub struct HostCopies {
+    entries: Vec<Entry>,
+    links: Links,
+    rings: [Ring; 4],
+    lengths: [usize; 4],
+    /// Whether the copies under way are overdue. Nothing then waits for a copy, and none starts.
+    pub is_stalled: bool,
+    /// How many blocks the device has given up that the host still had.
+    pub num_left_to_host: u64,
+}
+
+impl HostCopies {
+    pub fn new(num_device_blocks: usize) -> Self {
+        Self {
+            entries: vec![Entry::default(); num_device_blocks],
+            links: Links::new(num_device_blocks),
+            rings: [Ring::EMPTY; 4],
+            lengths: [0; 4],
+            is_stalled: false,
+            num_left_to_host: 0,
+        }
+    }
+
+    pub fn len(&self, list: List) -> usize {
+        self.lengths[list as usize]
+    }
+
+    pub fn oldest(&self, list: List) -> Option<BlockId> {
+        self.rings[list as usize].oldest()
+    }
+
+    pub fn copy_of(&self, block: BlockId) -> HostCopy {
+        self.entries[block as usize].copy
+    }
+
+    /// Whether a device block is evictable, and the host has a copy.
+    pub fn is_stored(&self, block: BlockId) -> bool {
+        self.entries[block as usize].list() == Some(List::Stored)
+    }
+
+    /// Returns the copy that the block had before.
+    pub fn set_copy(&mut self, block: BlockId, copy: HostCopy) -> HostCopy {
+        let old = self.entries[block as usize];
+        self.set(block, Entry { copy, ..old }).copy
+    }
+
+    pub fn set_evictable(&mut self, block: BlockId, is_evictable: bool) {
+        let copy = self.copy_of(block);
+        self.set(block, Entry { copy, is_evictable });
+    }
+
+    /// Makes a block the last of its list.
+    pub fn renew(&mut self, block: BlockId) {
+        self.set(block, self.entries[block as usize]);
+    }
+
+    pub fn forget(&mut self, block: BlockId) {
+        self.set(block, Entry::default());
+    }
+
+    /// Gives `new` the copy and the place of `old`. A store that still reads `old` becomes void.
+    pub fn replace(&mut self, old: BlockId, new: BlockId) {
+        if matches!(self.copy_of(old), HostCopy::Storing(_)) {
+            self.set_copy(old, HostCopy::None);
+        }
+        let entry = mem::take(&mut self.entries[old as usize]);
+        self.entries[new as usize] = entry;
+        if let Some(list) = entry.list() {
+            self.links.replace(&mut self.rings[list as usize], old, new);
+        }
+    }
+
+    /// The host blocks that device blocks hold a reference to.
+    pub fn stored_blocks(&self) -> impl Iterator<Item = BlockId> {
+        self.entries.iter().filter_map(|it| match it.copy {
+            HostCopy::Stored(block) => Some(block),
+            HostCopy::None | HostCopy::Storing(_) => None,
+        })
+    }
+
+    /// Checks that only published blocks have copies, and that each list has just its blocks.
+    pub fn check_integrity(&self, blocks: &Blocks) -> Result<()> {
+        for (block, entry) in (0..).zip(&self.entries) {
+            ensure!(
+                entry.is_evictable == blocks.is_evictable(block)
+                    && (entry.copy == HostCopy::None || blocks.is_published(block)),
+                Corrupt,
+                "block {block} has the host copy {:?}, which does not suit its state",
+                entry.copy
+            );
+        }
+        for list in [List::Unstored, List::Storing, List::Stored, List::InUse] {
+            let mut listed: Vec<_> = self.links.iter(self.rings[list as usize]).collect();
+            listed.sort_unstable();
+            let members = (0..)
+                .zip(&self.entries)
+                .filter(|it| it.1.list() == Some(list));
+            ensure!(
+                listed.len() == self.len(list) && members.map(|(block, _)| block).eq(listed),
+                Corrupt,
+                "the host tier's list {list:?} disagrees with its blocks"
+            );
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, block: BlockId, new: Entry) -> Entry {
+        let old = mem::replace(&mut self.entries[block as usize], new);
+        if let Some(list) = old.list() {
+            self.links.remove(&mut self.rings[list as usize], block);
+            self.lengths[list as usize] -= 1;
+        }
+        if let Some(list) = new.list() {
+            self.links.push(&mut self.rings[list as usize], block);
+            self.lengths[list as usize] += 1;
+        }
+        old
+    }
+}

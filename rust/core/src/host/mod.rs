@@ -1,0 +1,31 @@
+//! The host tier: a write-back cache in host memory, which adds to the device.
+//!
+//! Both tiers are in one prefix tree, and one policy values their blocks. It alone decides which
+//! prefix is lost. Which tier has a prefix is a cheaper question, and recency answers it.
+//!
+//! ```text
+//!                  store                 the device needs the room
+//! on the device ───────────▶ in both ─────────────────────────────▶ on the host
+//!       ▲                    │     ▲                                     │
+//!       └────────────────────┘     └─────────────────────────────────────┘
+//!     the host needs the room                       load
+//! ```
+//!
+//! A device block is *ready* if it can be allocated with nothing lost: it is empty, or it is free
+//! and the host has a copy. [`stores`] keeps enough blocks ready, and an allocation that finds too
+//! few waits for it. [`loads`] brings a waiting request's hit back to the device, so that the
+//! request is admitted on an ordinary hit.
+//!
+//! For example, the device and the host have 100 blocks each, both are full, and 10 blocks are in
+//! both. They hold 190. A request comes whose 30 blocks are on the host. The policy evicts its 20
+//! least valued, and 20 more device blocks are stored in their place. Then the 30 are loaded. Their
+//! host copies are now spare, so the next such request evicts nothing.
+
+mod copies;
+mod loads;
+mod state;
+mod stores;
+
+pub use copies::{HostCopies, HostCopy, List};
+pub use loads::LoadStatus;
+pub use state::{Host, HostState, HostStats, Transfer};

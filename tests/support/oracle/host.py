@@ -1,0 +1,143 @@
+"""The host tier under the checked worker: copies that end late or stall, and traffic for them."""
+
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
+
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
+
+from kvtide.vllm._host.tier import SleepHooks
+from support import bare_scheduler
+from support.oracle.traffic import Traffic
+from support.oracle.transfers import Transfers
+from support.vllm_releases import scheduler_cache_config
+
+BLOCK_BYTES = 4096
+
+
+@contextmanager
+def blocks_with_a_size():
+    """Gives the schedulers that are built inside a size for their blocks, as offloading needs."""
+
+    def config(num_blocks, kv_cache_tensors, **fields):
+        return scheduler_cache_config(num_blocks, BLOCK_BYTES, **fields)
+
+    with patch.object(bare_scheduler, "KVCacheConfig", config):
+        yield
+
+
+def with_host(num_blocks, num_workers=1, **options):
+    """The engine arguments for a host tier."""
+    options["host"] = num_blocks * BLOCK_BYTES * num_workers
+    return {"additional_config": {"kv_cache_backend": "kvtide", "kv_cache_backend_config": options}}
+
+
+class HostTransfers(Transfers):
+    """A copy reads and writes each block at some moment between its start and its end."""
+
+    is_stalled = False
+
+    def start(self, it):
+        assert set(it.store_cpu_blocks + it.load_cpu_blocks) <= set(range(self.num_host_blocks))
+        if it.store_gpu_blocks:
+            pairs = list(zip(it.store_gpu_blocks, it.store_cpu_blocks, strict=True))
+            self.under_way["store", it.store_event] = pairs, self.num_ranks
+        if it.load_gpu_blocks:
+            pairs = list(zip(it.load_cpu_blocks, it.load_gpu_blocks, strict=True))
+            self.under_way["load", it.load_event] = pairs, it.load_event_to_reqs[it.load_event]
+
+    @property
+    def num_host_blocks(self):
+        return self.engine.manager.layout.num_host_blocks
+
+    def finish_some(self):
+        rng = self.engine.rng
+        for name in [] if self.is_stalled else list(self.under_way):
+            (kind, number), (pairs, to_report) = name, self.under_way[name]
+            ends = rng.random() < 0.4
+            for _ in range(len(pairs) if ends else rng.randint(0, len(pairs)) // 2):
+                self._copy(kind, *pairs.pop(rng.randrange(len(pairs))))
+            if ends:
+                del self.under_way[name]
+            if ends and kind == "load":
+                self._report.finished_recving.update(to_report)
+            elif ends:
+                self._tell(SimpleCPUOffloadWorkerMetadata({number: to_report}))
+            elif kind == "store" and to_report > 1:
+                # One worker is quicker than the others.
+                self.under_way[name] = pairs, to_report - 1
+                self._tell(SimpleCPUOffloadWorkerMetadata({number: 1}))
+        return self.take_report()
+
+    def _copy(self, kind, source, destination):
+        if kind == "store":
+            self._store([source], [destination])
+        else:
+            self.write(destination, self.host.get(source, {}))
+
+
+class HostTraffic(Traffic):
+    """Prompts come back after a long time. Copies stall, weights change and the engine sleeps."""
+
+    reach = 16
+    most_idle_steps = 60
+
+    def __init__(self, engine):
+        super().__init__(engine)
+        self.copies = HostTransfers(engine)
+        self._stalled_for = 0
+
+    def run(self, num_steps):
+        seen = super().run(num_steps) + self.copies.seen
+        manager = self.engine.manager
+        seen["host hits"] += manager.host.num_hit_tokens
+        seen["not loaded"] += manager.missed_tokens["not_loaded"]
+        assert manager.reset_prefix_cache()
+        assert manager.host.core.stats[:2] == (0, 0), "a host block has leaked"
+        return seen
+
+    def _disturb(self):
+        super()._disturb()
+        rng, is_copying = self.rng, bool(self.copies.under_way)
+        self._stalled_for -= 1
+        if is_copying and rng.random() < 0.005:
+            self._stalled_for = 80
+        self.copies.is_stalled = self._stalled_for > 0
+        # A stalled load keeps the blocks that it writes to, and a long request may need them.
+        if self.copies.is_stalled and any(kind == "load" for kind, _ in self.copies.under_way):
+            self._num_idle_steps = 0
+        if rng.random() < 0.02:
+            self._evict_by_id()
+        if self.scheduler.kv_holding_waiting:
+            return
+        if rng.random() < 0.005:
+            self._change_weights()
+            self.seen["resets during a copy"] += is_copying
+        elif rng.random() < 0.005:
+            self._sleep()
+            self.seen["sleeps"] += 1
+
+    def _change_weights(self):
+        """All that both tiers hold turns to poison."""
+        assert self.scheduler.reset_prefix_cache(reset_running_requests=True)
+        self.engine.worker.memory.blocks.clear()
+        self.copies.host.clear()
+
+    def _sleep(self):
+        """The device's contents turn to poison, and the host's stay."""
+        engine, scheduler, tier = self.engine, self.scheduler, self.engine.manager.host
+        reset = partial(scheduler.reset_prefix_cache, reset_running_requests=True)
+        tier.core.flush()
+        scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        while scheduler.has_requests() or engine._in_flight:
+            engine.settle() if engine._in_flight else engine.dispatch()
+        # vLLM cannot reset while a streamed session has blocks between two turns.
+        if not scheduler.kv_holding_waiting:
+            SleepHooks(tier)._reset_caches(reset, reset_connector=False)
+            engine.worker.memory.blocks.clear()
+        scheduler.set_pause_state(PauseState.UNPAUSED)
+
+    def _finish(self):
+        self.copies.is_stalled = False
+        super()._finish()
