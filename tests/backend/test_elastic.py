@@ -221,6 +221,7 @@ def test_an_extent_stays_mapped_under_a_queued_batch():
     for _ in range(12):
         engine.dispatch()
         engine.settle()
+        device.controller.poll(has_work=True)
     assert device.ranks == [{0}, {0}]
 
 

@@ -163,7 +163,9 @@ class ElasticEngine(CheckedEngine):
 
     def idle_until(self, is_done):
         self.core.input_queue.is_due = is_done
-        self.core.input_queue.get(block=True)
+        while self.core.input_queue.get(block=True) != "a message":
+            # The engine has blocks to move.
+            self.step()
 
 
 @pytest.fixture

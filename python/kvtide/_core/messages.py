@@ -96,7 +96,6 @@ class HostStats(NamedTuple):
     num_only_on_host: int
     num_stored: int
     num_loaded: int
-    num_left_to_host: int
 
 
 class Stored(NamedTuple):

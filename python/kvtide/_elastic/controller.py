@@ -109,7 +109,7 @@ class Controller:
         """The worst of the ranks' latest allowances."""
         self._last_work = self._next_poll = self._next_trim = -_LINGER_SECONDS
         # The core's count of evictions when the engine was last idle.
-        self._num_evicted_before = core.num_evicted
+        self._num_displaced_before = core.num_displaced
         # These are for the metrics. The queues are bounded, since they may never be read.
         self.mapped_bytes = 0
         self.map_seconds, self.wake_seconds = deque[float](maxlen=100), deque[float](maxlen=100)
@@ -171,7 +171,7 @@ class Controller:
             self._set_first_extent(is_mapped=False)
             raise MemoryError("The device has no memory left for the KV cache's first extent.")
         self.activity, self.supply = Activity.IDLE, Supply.FLOWING
-        self._num_evicted_before = self._core.num_evicted
+        self._num_displaced_before = self._core.num_displaced
         self.poll(has_work=False)
 
     def _set_first_extent(self, is_mapped: bool) -> bool:
@@ -190,7 +190,7 @@ class Controller:
             self.activity = Activity.IDLE
             # A few evictions carry over, so that the cache also grows under sparse traffic.
             if self._blocks_to_take():
-                self._num_evicted_before = self._core.num_evicted
+                self._num_displaced_before = self._core.num_displaced
 
     def _should_wait(self, is_urgent: bool) -> bool:
         """Whether to wait for the call in flight.
@@ -217,11 +217,11 @@ class Controller:
 
     def _blocks_to_take(self) -> int:
         """The empty blocks that the engine should have, even at the cost of a neighbour's cache."""
-        num_evicted = self._core.num_evicted - self._num_evicted_before
+        num_displaced = self._core.num_displaced - self._num_displaced_before
         # The smallest request takes a block or two in each group, which later ones use again.
-        if num_evicted < max(self._extent_size, 2 * self._num_groups + 1):
+        if num_displaced < max(self._extent_size, 2 * self._num_groups + 1):
             return 0
-        return min(num_evicted, _HIGH_WATERMARK * self._step_blocks)
+        return min(num_displaced, _HIGH_WATERMARK * self._step_blocks)
 
     def _usage(self) -> BlockUsage:
         core, activity, size = self._core, self.activity, self._extent_size

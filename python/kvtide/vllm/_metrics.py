@@ -27,12 +27,18 @@ _GAUGES = {
     "cached_bytes": "KV memory on a device that holds only cached prefixes.",
     "asleep": "Whether an elastic engine is asleep: 1 or 0.",
     "held_requests": "Requests that wait so that returning contexts stay cached.",
+    "host_bytes": "A worker's memory in the host tier.",
+    "host_cached_bytes": "Memory in the host tier that holds prefixes which the device does not.",
+    "host_stalled": "Whether the host tier is out of use because a copy is overdue: 1 or 0.",
 }
 _COUNTERS = {
     "merged_blocks": "Duplicate blocks that were freed by moving their requests to one copy.",
     "evicted_blocks": "Cached blocks that were evicted.",
     "held_seconds": "Time for which requests were held, summed over the requests.",
     "prefill_saved_tokens": "Tokens that hit because admission made some request wait.",
+    "host_hit_tokens": "Prompt tokens that hit once they had been loaded from the host tier.",
+    "host_stored_blocks": "Blocks that were copied to the host tier.",
+    "host_loaded_blocks": "Blocks that were copied from the host tier.",
 }
 _MAP_SECONDS_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 1)
 _WAKE_SECONDS_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
@@ -68,7 +74,15 @@ class Reporter:
         num_held, held_seconds, num_saved = core.admission_stats
         totals |= {"held_seconds": round(held_seconds * 1e9), "prefill_saved_tokens": num_saved}
         totals |= {f"missed_tokens:{cause}": it for cause, it in manager.missed_tokens.items()}
-        figures = {name: total - self._sent[name] for name, total in totals.items()}
+        figures = {}
+        if (tier := manager.host) is not None:
+            held = tier.core.stats
+            totals["host_hit_tokens"] = tier.num_hit_tokens
+            totals |= {"host_stored_blocks": held.num_stored, "host_loaded_blocks": held.num_loaded}
+            figures["host_bytes"] = manager.layout.num_host_blocks * self._block_bytes
+            figures["host_cached_bytes"] = held.num_only_on_host * self._block_bytes
+            figures["host_stalled"] = int(tier.is_stalled)
+        figures |= {name: total - self._sent[name] for name, total in totals.items()}
         self._sent = Counter(totals)
         while controller and controller.map_seconds:
             figures[f"map_ns:{len(figures)}"] = round(controller.map_seconds.popleft() * 1e9)

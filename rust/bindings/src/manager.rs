@@ -75,6 +75,11 @@ impl Manager {
     }
 
     #[getter]
+    fn num_displaced(&self) -> u64 {
+        self.0.num_displaced()
+    }
+
+    #[getter]
     fn missed_tokens<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let misses = self.0.misses();
         let mut by_cause = vec![

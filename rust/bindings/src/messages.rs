@@ -113,16 +113,7 @@ pub fn transfer(py: Python<'_>, it: Transfer) -> Message<'_> {
 
 pub fn host_stats(py: Python<'_>, it: HostStats) -> Message<'_> {
     let (in_both, only) = (it.usage.in_use, it.usage.evictable);
-    named!(
-        py,
-        HostStats(
-            in_both,
-            only,
-            it.num_stored,
-            it.num_loaded,
-            it.num_left_to_host
-        )
-    )
+    named!(py, HostStats(in_both, only, it.num_stored, it.num_loaded))
 }
 
 pub fn event(py: Python<'_>, it: Event) -> Message<'_> {

@@ -18,12 +18,6 @@ from kvtide.vllm._elastic.workers import Workers
 logger = init_logger("vllm.kvtide")
 
 
-def blocks_per_step(scheduler: Any) -> list[int]:
-    """For each group, the number of blocks that one step's tokens can fill."""
-    groups = scheduler.kv_cache_manager.layout.groups
-    return [cdiv(scheduler.max_num_scheduled_tokens, group.block_size) for group in groups]
-
-
 def make_elastic(
     scheduler: Any,
     send: Send,
@@ -34,7 +28,7 @@ def make_elastic(
 ) -> Controller:
     """Gives kvtide's scheduler a controller. From then on its pool has only the mapped extents."""
     manager: CacheManager = scheduler.kv_cache_manager
-    per_step = blocks_per_step(scheduler)
+    per_step = manager.blocks_for(scheduler.max_num_scheduled_tokens)
     manager.controller = Controller(manager.core, send, extent_size, min_extents, per_step, clock)
     if is_awake:
         manager.controller.wake()

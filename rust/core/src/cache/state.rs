@@ -139,6 +139,11 @@ impl Cache {
         self.store.num_evicted()
     }
 
+    /// How many cached blocks allocations have taken from the device. The host may still have them.
+    pub fn num_displaced(&self) -> u64 {
+        self.store.num_displaced()
+    }
+
     /// How many duplicates have been freed in favour of a canonical block.
     pub fn num_merged(&self) -> u64 {
         self.dedup.num_merged()

@@ -55,8 +55,6 @@ pub struct HostCopies {
     lengths: [usize; 4],
     /// Whether the copies under way are overdue. Nothing then waits for a copy, and none starts.
     pub is_stalled: bool,
-    /// How many blocks the device has given up that the host still had.
-    pub num_left_to_host: u64,
 }
 
 impl HostCopies {
@@ -67,7 +65,6 @@ impl HostCopies {
             rings: [Ring::EMPTY; 4],
             lengths: [0; 4],
             is_stalled: false,
-            num_left_to_host: 0,
         }
     }
 

@@ -34,8 +34,6 @@ pub struct HostStats {
     pub num_stored: u64,
     /// How many blocks have been sent to the device.
     pub num_loaded: u64,
-    /// How many blocks the device has given up that the host still had.
-    pub num_left_to_host: u64,
 }
 
 #[derive(Default)]
@@ -183,7 +181,6 @@ impl Host<'_> {
             usage: self.store.blocks().host_usage(),
             num_stored: self.state.num_stored,
             num_loaded: self.state.num_loaded,
-            num_left_to_host: self.store.host().map_or(0, |it| it.num_left_to_host),
         }
     }
 

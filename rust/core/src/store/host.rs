@@ -50,7 +50,6 @@ impl Store {
         let host = self.host_mut();
         if let HostCopy::Stored(copy) = host.copy_of(block) {
             host.forget(block);
-            host.num_left_to_host += 1;
             self.transfer(block, copy);
         } else {
             self.lose(block, Loss::NotStored);

@@ -29,6 +29,7 @@ pub struct Store {
     /// The source of each block that the step being built moves, by its destination.
     moves: BTreeMap<BlockId, BlockId>,
     num_evicted: u64,
+    num_displaced: u64,
     /// The losses that the history has not yet heard of.
     losses: Vec<(BlockHash, Loss)>,
 }
@@ -42,6 +43,7 @@ impl Store {
             host: (layout.num_host_blocks > 0).then(|| HostCopies::new(layout.num_blocks)),
             moves: BTreeMap::new(),
             num_evicted: 0,
+            num_displaced: 0,
             losses: Vec::new(),
         }
     }
@@ -78,6 +80,11 @@ impl Store {
         self.num_evicted
     }
 
+    /// How many cached blocks allocations have taken from the device. The host may still have them.
+    pub fn num_displaced(&self) -> u64 {
+        self.num_displaced
+    }
+
     pub fn take_losses(&mut self) -> Vec<(BlockHash, Loss)> {
         mem::take(&mut self.losses)
     }
@@ -101,6 +108,7 @@ impl Store {
                 None => self.evict_for_room(),
                 Some(_) => self.evict_from_device(),
             }
+            self.num_displaced += 1;
         }
         let block = self.blocks.alloc();
         // A move into this block would now overwrite what its new owner puts there.
