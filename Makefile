@@ -13,6 +13,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: demo test test-quick test-rust lint bench bench-load bench-phases bench-sharing oracle soak ledger-kills verify-check gpu-check
 .PHONY: install install-check lock dist test-parallel test-other-release triton-check
 .PHONY: admission-check replay-check contract compat fuzz-rust
+.PHONY: admission-check sleep-check upgrade-check contract compat fuzz-rust
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -52,6 +53,7 @@ bench-phases:
 
 bench-sharing: install
 	$(BIN)/python benches/three_engines.py
+	$(BIN)/python benches/ten_models.py
 	$(BIN)/python benches/give_back.py
 
 # 15 models, 150 engines each, 500 steps an engine: over a million steps.
@@ -74,6 +76,13 @@ admission-check: install
 # Replay beside a real server's recorded chat, and beside vLLM's own layouts for CUDA.
 replay-check: install
 	$(BIN)/pytest tests/replay/recorded_chat.py tests/replay/cuda_layouts.py -rP --show-capture=stdout
+# Three real servers that fit only one at a time.
+sleep-check: install
+	$(BIN)/pytest tests/e2e/taking_turns.py -rP --show-capture=stdout
+
+# This builds the first release from its commit, so it needs the repository's history.
+upgrade-check: install
+	$(BIN)/pytest tests/library/upgrades.py
 
 # This one installs nothing, since a GPU machine has its own torch. It takes .venv's Python if there
 # is one, or the one that GPU_PYTHON names. docs/verify.md says what that Python needs.

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 from vllm.v1.outputs import ModelRunnerOutput
 
+from kvtide._native import NudgeListener
 from private_ledger import private_ledger
 from support.bare_elastic import share_memory
 from support.bare_scheduler import (
@@ -58,6 +59,7 @@ class Engine:
             self._controller, self._account = share_memory(
                 self._scheduler, str(index), BUDGET_BLOCKS, EXTENT_SIZE, clock=clock
             )
+            self._nudges = NudgeListener([self._account.id])
 
     def arrive(self, now: int) -> None:
         is_burst = now // PERIOD_STEPS % 3 == self._index
@@ -71,7 +73,7 @@ class Engine:
         """Returns whether there was work."""
         scheduler, tally = self._scheduler, self._tally
         if not scheduler.has_requests():
-            if self._controller and self._controller.is_poll_due():
+            if self._controller and (self._nudges.wait(0) or self._controller.is_poll_due()):
                 self._controller.poll(has_work=False)
             return False
         step = scheduler.schedule()

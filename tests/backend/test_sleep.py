@@ -3,9 +3,11 @@
 import random
 import threading
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 from vllm.v1.engine import EngineCoreRequestType, EngineHealthState, FinishReason
+from vllm.v1.engine.core import EngineShutdownState
 
 from kvtide._elastic.client import DeviceClient, SharingOptions
 from kvtide._native import Account
@@ -245,6 +247,38 @@ def test_a_stopped_engine_is_skipped_in_the_queue_and_as_a_sleeper(world):
                 world.run(0.2)
                 threading.Event().wait(0.02)  # The ledger's clock is real.
     assert awake() == {"a", "d"}
+
+
+def test_a_graceful_shutdown_answers_the_requests_that_wait_for_a_wake_up(world):
+    a, b = start(world, "ab", 11)
+    serve(world, a)
+    name = b.send([0] * 5)
+    world.run(0.2)
+    b.core.vllm_config.shutdown_timeout = 60
+    b.core.shutdown_state = EngineShutdownState.REQUESTED
+    with world.running(b):
+        while b.core._handle_shutdown():
+            b.run_once()
+            world.step()
+    assert b.last_outputs[name].finish_reason == FinishReason.LENGTH
+
+
+def test_an_engine_at_rest_polls_twice_a_second_and_gives_at_once_when_nudged(world):
+    (engine,) = start(world, "a", 12, None)
+    for token in range(20):
+        serve(world, engine, token)
+    world.run(2)
+    mapper = engine.workers[0].kvtide_elastic.client.mapper
+    with patch.object(mapper, "execute", wraps=mapper.execute) as execute:
+        world.run(5)
+        assert 9 <= execute.call_count <= 10
+        while execute.call_count <= 10:
+            world.step()
+    neighbour = Account("gpu", "default", "neighbour", None)
+    neighbour.report(0, 0, 2 * GIB, False)
+    assert not neighbour.charge(2 * GIB)
+    world.run(0.3)
+    assert neighbour.charge(2 * GIB)
 
 
 def test_a_gpu_needs_vllms_sleep_mode(monkeypatch):

@@ -4,6 +4,7 @@ import json
 import random
 import signal
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -92,12 +93,14 @@ def test_an_idle_engine_costs_little(servers):
     """This prints the figure, and bounds it only loosely, since the machine may be noisy."""
 
     def seconds(server):
-        (pid,) = server.of_each("pid")
-        process = psutil.Process(pid)
+        """The CPU time of gloo's threads, which poll in any engine, and that of all the others."""
+        process, totals = psutil.Process(*server.of_each("pid")), Counter()
         # Under the `mp` executor, the engine is the worker's parent.
-        both = [process, process.parent()] if server.name == "window" else [process]
-        tasks = (f"/proc/{it.pid}/task/{t.id}/schedstat" for it in both for t in it.threads())
-        return sum(int(Path(it).read_text().split()[0]) for it in tasks) / 1e9
+        for it in [process, process.parent()] if server.name == "window" else [process]:
+            for task in Path(f"/proc/{it.pid}/task").iterdir():
+                owner = "gloo" if "gloo" in (task / "comm").read_text() else "rest"
+                totals[owner] += int((task / "schedstat").read_text().split()[0]) / 1e9
+        return totals
 
     for awake_one in (servers[0], servers[-1]):
         awake_one.complete(awake_one.new_prompt())
@@ -105,8 +108,9 @@ def test_an_idle_engine_costs_little(servers):
         before = list(map(seconds, servers))
         time.sleep(10)
         for server, start in zip(servers, before, strict=True):
-            share = (seconds(server) - start) / 10
-            print(f"{server.name}, {server.of_each('state')[0]}: {share:.2%} of a core")
+            used, (state,) = seconds(server) - start, server.of_each("state")
+            share, of_gloo = used["rest"] / 10, used["gloo"] / 10
+            print(f"{server.name}, {state}: {share:.2%} of a core, and gloo {of_gloo:.2%}")
             assert share < 0.05
 
 

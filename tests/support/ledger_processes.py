@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 import traceback
+from importlib.util import module_from_spec, spec_from_file_location
 
 from kvtide._native import Account
 
@@ -104,7 +105,7 @@ def take_turns(held, index, parent, num_wakes):
         while not (
             allowance := account.poll((0, 0, 0, 8, True, False, True))
         ).should_sleep_for_wake:
-            follow(account, allowance, held, index)
+            follow(account, allowance.target + allowance.spare, held, index)
         held[index] = 0
         account.credit(account.mapped)
         account.lend(WEIGHTS)
@@ -124,11 +125,22 @@ def keep_a_cache(held, index, parent):
     account = Account("cpu", "pool", "engine", BUDGET)
     account.set_quota(0, BUDGET, 0, CAPACITY)
     while os.getppid() == parent:
-        follow(account, account.poll((0, 0, 0, BUDGET, True, False, False)), held, index)
+        follow(account, account.poll((0, 0, 0, BUDGET, True, False, False)).target, held, index)
 
 
-def follow(account, allowance, held, index):
-    if (excess := account.mapped - allowance.target - allowance.spare) > 0:
+def keep_a_cache_as_the_first_release(held, index, parent):
+    """The same, through that release's own extension module."""
+    spec = spec_from_file_location("released._native", os.environ["KVTIDE_TEST_RELEASE"])
+    spec.loader.exec_module(released := module_from_spec(spec))
+    account = released.Account("cpu", "pool", "engine", BUDGET)
+    account.set_terms(0, BUDGET, 0, CAPACITY)
+    account.report(0, 0, 0, True)
+    while os.getppid() == parent:
+        follow(account, account.target(), held, index)
+
+
+def follow(account, target, held, index):
+    if (excess := account.mapped - target) > 0:
         held[index] -= excess
         account.credit(excess)
     elif account.charge(n := random.randint(1, 4)):
@@ -155,6 +167,8 @@ def kill_at_random(num_kills, has_sleepers):
             try:
                 if not has_sleepers:
                     churn(held, index, parent)
+                elif index == 0 and "KVTIDE_TEST_RELEASE" in os.environ:
+                    keep_a_cache_as_the_first_release(held, index, parent)
                 elif index < 2:
                     keep_a_cache(held, index, parent)
                 else:

@@ -88,6 +88,13 @@ class GatesSkipTheIndex:
             forward_core(layer, mixed_qkv, b, a, core_attn_out)
 
 
+class CacheKeptThroughSleep:
+    """The prefix cache is not reset for sleep, so a request hits blocks that are now zeros."""
+
+    def init_worker_extension(self):
+        CacheManager.reset_prefix_cache = lambda *_: True
+
+
 class NothingHappens:
     """Every answer is right, but no request hits, no block is merged and no limit takes hold."""
 

@@ -164,7 +164,10 @@ class _InputQueue(queue.Queue[Any]):
 
 
 class SimulatedEngine:
-    def __init__(self, name: str, gpus: Sequence[Gpu], model: Model, **options: Any) -> None:
+    def __init__(
+        self, name: str, gpus: Sequence[Gpu], model: Model, makes_room: bool = False, **options: Any
+    ) -> None:
+        """Unless it `makes_room`, it starts as it would beside neighbours that are all busy."""
         options = {key: it for key, it in options.items() if it is not None}
         options = {"name": name, "memory": "elastic", "dedup": False, **options}
         config = engine_config(
@@ -181,6 +184,8 @@ class SimulatedEngine:
             Worker(it, model, DeviceClient(name, sharing, it.name, it.capacity), num_blocks)
             for it in gpus
         ]
+        for worker in self.workers if makes_room else ():
+            worker.kvtide_elastic.client.join()
         self.name, self.scheduler = name, build_scheduler(config, num_blocks)
         self.first_outputs: dict[str, tuple[float, EngineCoreOutput]] = {}
         """Each request's first output, with the time of it."""

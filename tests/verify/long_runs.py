@@ -45,6 +45,7 @@ def test_the_tiny_models_pass_every_row_that_applies(capsys):
         ("FreeBeforeRemap", "dense", "dedup"),
         ("StateUnderWrongPosition", "hybrid", "hit"),
         ("FirstStateUnderWrongPosition", "hybrid", "checkpoint"),
+        ("CacheKeptThroughSleep", "dense", "sleep"),
         ("GatesSkipTheIndex", "hybrid", "gdn"),
     ],
 )
@@ -80,5 +81,7 @@ def test_a_fault_still_shows_in_bfloat16(verify):
 
 
 def test_two_workers_pass(verify):
-    status, report = verify("dense", ["dedup", "elastic"], "--tensor-parallel-size=2")
-    assert (status, statuses(report)) == (0, {"dedup": "passed", "elastic": "passed"})
+    status, report = verify(
+        "dense", rows := ["dedup", "elastic", "sleep"], "--tensor-parallel-size=2"
+    )
+    assert (status, statuses(report)) == (0, dict.fromkeys(rows, "passed"))

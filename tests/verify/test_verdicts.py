@@ -80,7 +80,7 @@ def verify(engines, capsys):
 
 def test_rows_with_one_setup_share_an_engine_and_all_get_the_flags(engines, verify):
     assert verify("--dtype", "half") == (0, {})
-    assert [job.setup.name for job in engines.jobs] == ["fixed", "elastic", "gdn", "stock"]
+    assert [job.setup.name for job in engines.jobs] == ["fixed", "elastic", "sleep", "gdn", "stock"]
     assert all(job.flags == ["--dtype", "half"] for job in engines.jobs)
 
 

@@ -11,7 +11,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from kvtide.verify._messages import NUM_CANDIDATES, Job
 from kvtide.vllm._options import BACKEND_KEY, OPTIONS_KEY, Options
 
-_SHARING_OPTIONS = ("pool", "budget", "min", "max")
+_SHARING_OPTIONS = ("pool", "budget", "min", "max", "sleep_after_s")
 # The default contexts leave room for a row's five blocks. A longer one only raises an elastic
 # engine's `min`, which its row has to outgrow.
 _CPU_LENGTH, _LENGTH = 160, 8192
@@ -32,6 +32,7 @@ def engine_arguments(job: Job) -> tuple[AsyncEngineArgs, dict[str, Any]]:
     arguments: AsyncEngineArgs = AsyncEngineArgs.from_cli_args(parsed)
     _require_one_local_engine(arguments)
     given = _choose_backend(arguments, job.setup.options)
+    arguments.enable_sleep_mode |= "sleep_after_s" in (job.setup.options or {})
     # The prompts are token ids, and the rows read logprobs and the drafts' statistics.
     arguments.skip_tokenizer_init, arguments.disable_log_stats = True, False
     arguments.logprobs_mode, arguments.max_logprobs = "raw_logprobs", NUM_CANDIDATES

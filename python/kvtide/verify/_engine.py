@@ -1,6 +1,7 @@
 """A real engine in this process, which the rows drive a step at a time."""
 
 import random
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -31,7 +32,8 @@ class Engine:
         self._engine = LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS)
         self._config = self._engine.vllm_config
         client: Any = self._engine.engine_core
-        self.scheduler = client.engine_core.scheduler
+        self._core = client.engine_core
+        self.scheduler = self._core.scheduler
         self.is_kvtide = job.setup.options is not None
         if isinstance(self.scheduler, kvtide.vllm.Scheduler) != self.is_kvtide:
             raise RuntimeError(
@@ -129,6 +131,13 @@ class Engine:
         answers = [self.add(prompt, num_tokens) for prompt in prompts]
         self.finish()
         return answers
+
+    def idle(self, seconds: float) -> None:
+        """Waits with no request, and then polls as a server's loop would have."""
+        while self.scheduler.has_requests() or self._core.batch_queue:
+            self.step()
+        time.sleep(seconds)
+        self._core.kvtide_auto_sleep.poll()
 
     def drain_answers(self) -> list[Answer]:
         """Every answer since the last call. A row cannot leave one out of the comparison."""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 STOCK = Setup("stock", None)
 _FIXED = Setup("fixed", {"memory": "fixed"})
 _ELASTIC = Setup("elastic", {"memory": "elastic"})
+_SLEEP = Setup("sleep", {"memory": "elastic", "sleep_after_s": 0.1})
 _KERNELS = Setup("gdn", {"memory": "fixed", "gdn": "kvtide"}, drafts=True)
 
 
@@ -56,6 +57,13 @@ def _declines_elastic_memory(engine: Started, error: str) -> bool:
     return "memory cannot be elastic" in error and not Options.parse(engine.user_options).is_elastic
 
 
+def _declines_sleep(engine: Started, error: str) -> bool:
+    is_refused = 'cannot use "sleep_after_s"' in error or "not support sleep mode" in error
+    return (is_refused and "sleep_after_s" not in engine.user_options) or _declines_elastic_memory(
+        engine, error
+    )
+
+
 def _needs_kernels(engine: Started) -> str | None:
     choice = engine.user_options.get("gdn")
     if not engine.has_gdn_layers:
@@ -76,5 +84,6 @@ ROWS = (
     Row("preemption", _FIXED, _scenarios.preemption),
     Row("dedup", _FIXED, _scenarios.dedup, _needs_dedup),
     Row("elastic", _ELASTIC, _scenarios.elastic, _needs_elastic_memory, _declines_elastic_memory),
+    Row("sleep", _SLEEP, _scenarios.sleep, _needs_elastic_memory, _declines_sleep),
     Row("gdn", _KERNELS, _scenarios.gdn, _needs_kernels),
 )

@@ -191,6 +191,30 @@ def _mapped_bytes(engine: Engine) -> int:
     return int(max(engine.ask_workers(_probes.mapped_bytes)))
 
 
+def sleep(engine: Engine) -> str:
+    """The idle engine goes to sleep, and a repeat of its last prompt wakes it. This happens twice.
+
+    A hit after waking is right only if a host tier has kept the blocks.
+    """
+    prompt = engine.prompt(2 * engine.block_size + 5)
+    engine.generate([prompt], 4)
+    for _ in range(2):
+        before = _room_taken()
+        for _ in range(_ATTEMPTS):
+            engine.idle(0.15)
+        if num_bytes := _mapped_bytes(engine):
+            raise UnprovenError(f"the idle engine kept {format_size(num_bytes)} mapped")
+        lent = before - _room_taken()
+        engine.generate([prompt, engine.prompt(5)], 4)
+    seconds = max(it["wake_seconds"] for it in _native.list_engines()[0])
+    return f"slept twice, gave up {format_size(lent)}, woke in {seconds:.2f} s"
+
+
+def _room_taken() -> int:
+    """The most that any worker has of its device, by the ledger's count."""
+    return int(max(it["mapped_bytes"] + it["overhead_bytes"] for it in _native.list_engines()[0]))
+
+
 def gdn(engine: Engine) -> str:
     """kvtide's kernels verify drafts alone and beside prefills, and across the end of a block.
 

@@ -235,6 +235,7 @@ def _start_elastic_engine(engine: Any, scheduler: Any) -> None:
         wrap_all(engine, idling, "execute_dummy_batch")
         if auto_sleep is not None:
             wrap_all(engine, auto_sleep, "check_health_generate", "_invoke_utility_method")
+            wrap_all(engine, auto_sleep, "_handle_shutdown")
 
 
 def hook_remaps(worker: Any, additional_config: object) -> str | None:

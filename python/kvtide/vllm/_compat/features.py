@@ -465,6 +465,7 @@ ELASTIC = Feature(
         ),
         *_of(_LOOP, "_send_finish_outputs_to_client pause_scheduler resume_scheduler"),
         f"{_ENGINE}.wake_up",
+        f"{_CONFIG}.shutdown_timeout",
         *_of(_SCHEDULER, "finish_requests num_waiting_for_streaming_input pause_state"),
         "vllm.device_allocator.cumem:CuMemAllocator.get_current_usage",
         *_of(_LOOP, "batch_queue input_queue is_running output_queue"),
@@ -483,7 +484,7 @@ ELASTIC = Feature(
     replaces=(
         f"{_WRAPPER}.init_device",
         f"{_LOOP}.execute_dummy_batch",
-        *_of(_LOOP, "_invoke_utility_method check_health_generate"),
+        *_of(_LOOP, "_handle_shutdown _invoke_utility_method check_health_generate"),
         *_of(_ENGINE, "is_inference_ready is_scheduler_paused is_sleeping post_step"),
         *_of(_WORKER, "determine_available_memory discard extend_kv_cache sleep wake_up"),
         *_of(

@@ -141,6 +141,17 @@ class AutoSleep:
         """vLLM would run the model. A health check must not keep every engine awake."""
         return stock() if self.phase is Phase.AWAKE else EngineHealthState.OK
 
+    def _handle_shutdown(self, stock: Callable[[], bool]) -> bool:
+        """vLLM drains only a scheduler that is not paused, and would drop the queued requests."""
+        engine = self._engine
+        should_drain = not engine.is_running() and engine.vllm_config.shutdown_timeout
+        if should_drain and engine.scheduler.requests and self._has_paused():
+            try:
+                self._hand_over(wakes=True)
+            except TimeoutError:
+                self._fail(list(engine.scheduler.requests))
+        return stock()
+
     def _invoke_utility_method(
         self, stock: Callable[..., None], name: str, call: Callable[[], object], *args: Any
     ) -> None:
@@ -160,6 +171,7 @@ class AutoSleep:
         is_paused_by_hand = is_awake and scheduler.pause_state != PauseState.UNPAUSED
         # A streamed session keeps its blocks between its turns.
         may_sleep = not (is_paused_by_hand or scheduler.num_waiting_for_streaming_input)
+        may_sleep &= not self._has_loop or self._engine.is_running()
         controller.may_sleep = may_sleep and self._has_loop
         if scheduler.requests or not may_sleep:
             self._last_request = now
