@@ -12,8 +12,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-quick test-rust lint bench bench-load bench-phases bench-sharing oracle soak ledger-kills verify-check gpu-check
 .PHONY: install install-check lock dist test-parallel test-other-release triton-check
-.PHONY: admission-check replay-check contract compat fuzz-rust
-.PHONY: admission-check sleep-check upgrade-check contract compat fuzz-rust
+.PHONY: admission-check replay-check sleep-check upgrade-check contract compat fuzz-rust
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -76,6 +75,7 @@ admission-check: install
 # Replay beside a real server's recorded chat, and beside vLLM's own layouts for CUDA.
 replay-check: install
 	$(BIN)/pytest tests/replay/recorded_chat.py tests/replay/cuda_layouts.py -rP --show-capture=stdout
+
 # Three real servers that fit only one at a time.
 sleep-check: install
 	$(BIN)/pytest tests/e2e/taking_turns.py -rP --show-capture=stdout

@@ -20,11 +20,11 @@ from support.reference_model import ReferenceModel
 
 BUDGET = 3 * 2**20
 OPTIONS = {"budget": BUDGET, "min": "2 MiB", "sleep_after_s": 600, "max_wait_s": 40}
-# Each has its model, the length of its prompts, and more flags.
+# Each has its model, the length of its prompts, and more flags and options.
 SERVERS = {
-    "dense": (tiny_models.save_dense, 40, "--enable-sleep-mode"),
-    "hybrid": (tiny_models.save_gated_delta_net, 140, ""),
-    "window": (tiny_models.save_sliding_window, 70, "--distributed-executor-backend mp"),
+    "dense": (tiny_models.save_dense, 40, "--enable-sleep-mode", {}),
+    "hybrid": (tiny_models.save_gated_delta_net, 140, "", {"host": "8 MiB"}),
+    "window": (tiny_models.save_sliding_window, 70, "--distributed-executor-backend mp", {}),
 }
 
 
@@ -32,13 +32,13 @@ SERVERS = {
 def servers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("turns")
     text = random.Random(0).choices(range(tiny_models.VOCABULARY), k=4000)
-    models = {name: str(save(folder / name)) for name, (save, _, _) in SERVERS.items()}
+    models = {name: str(save(folder / name)) for name, (save, *_) in SERVERS.items()}
 
     def start(name):
-        _, length, more = SERVERS[name]
+        _, length, more, options = SERVERS[name]
         flags = f"{models[name]} --max-model-len {length + 8} --skip-tokenizer-init {more}".split()
         flags += ["--enable-prompt-tokens-details", "--kv-cache-backend", "kvtide"]
-        flags += ["--kv-cache-backend-config", json.dumps({"name": name, **OPTIONS})]
+        flags += ["--kv-cache-backend-config", json.dumps({"name": name, **OPTIONS, **options})]
         return stack.enter_context(vllm_serve(flags, folder / f"{name}.log"))
 
     with pytest.MonkeyPatch.context() as patch, ExitStack() as stack, ThreadPoolExecutor() as pool:
@@ -47,7 +47,7 @@ def servers(tmp_path_factory):
         clients = dict(zip(SERVERS, pool.map(start, SERVERS), strict=True))
         yield [
             Server(name, clients[name], ReferenceModel(models[name], text, 1e-4), length, 1)
-            for name, (_, length, _) in SERVERS.items()
+            for name, (_, length, *_) in SERVERS.items()
         ]
 
 
@@ -70,6 +70,14 @@ def test_they_answer_in_turn_with_the_references_tokens(servers):
         assert metric(server.client, "kvtide_asleep") == (server is not servers[-1])
         assert metric(server.client, "kvtide_wake_seconds_count") >= 1
     print(kvtide("status"))
+
+
+def test_one_with_a_host_tier_hits_its_old_prefix_after_waking(servers):
+    dense, hybrid, _ = servers
+    prompts = {server: server.new_prompt() for server in (hybrid, dense)}
+    assert [server.complete(it) for server, it in prompts.items()] == [0, 0]
+    assert awake() == ["dense"]
+    assert [server.complete(it) for server, it in prompts.items()] == [128, 0]
 
 
 def test_they_answer_interleaved_requests_within_the_budget(servers):

@@ -89,9 +89,7 @@ def churn(held, index, parent):
 def take_turns(held, index, parent, num_wakes):
     """Sleeps and wakes as an engine does. Its byte of `held` includes its weights."""
     account = Account("cpu", "pool", "engine", BUDGET)
-    # It starts asleep, so that there is no start to lock the device for.
-    while not try_to_start(account):
-        time.sleep(0.001)
+    start_with(account.set_quota, SLEEPER_MIN, BUDGET, WEIGHTS, CAPACITY, WEIGHTS)
     account.lend(WEIGHTS)
     while os.getppid() == parent:
         ticket = time.time_ns() // 1000
@@ -111,19 +109,18 @@ def take_turns(held, index, parent, num_wakes):
         account.lend(WEIGHTS)
 
 
-def try_to_start(account):
-    try:
-        account.set_quota(SLEEPER_MIN, BUDGET, WEIGHTS, CAPACITY, WEIGHTS)
-    except ValueError:
-        # Another that started at the same moment took the room.
-        return False
-    return True
+def start_with(set_quota, *bounds):
+    """An engine would lock the device, so that no neighbour's passing claim gets in its way."""
+    while True:
+        with contextlib.suppress(ValueError):
+            return set_quota(*bounds)
+        time.sleep(0.001)
 
 
 def keep_a_cache(held, index, parent):
     """Never sleeps, and maps all that it may."""
     account = Account("cpu", "pool", "engine", BUDGET)
-    account.set_quota(0, BUDGET, 0, CAPACITY)
+    start_with(account.set_quota, 0, BUDGET, 0, CAPACITY)
     while os.getppid() == parent:
         follow(account, account.poll((0, 0, 0, BUDGET, True, False, False)).target, held, index)
 
@@ -133,7 +130,7 @@ def keep_a_cache_as_the_first_release(held, index, parent):
     spec = spec_from_file_location("released._native", os.environ["KVTIDE_TEST_RELEASE"])
     spec.loader.exec_module(released := module_from_spec(spec))
     account = released.Account("cpu", "pool", "engine", BUDGET)
-    account.set_terms(0, BUDGET, 0, CAPACITY)
+    start_with(account.set_terms, 0, BUDGET, 0, CAPACITY)
     account.report(0, 0, 0, True)
     while os.getppid() == parent:
         follow(account, account.target(), held, index)

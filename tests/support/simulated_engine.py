@@ -226,8 +226,8 @@ class SimulatedEngine:
             self.scheduler.kv_cache_manager.controller.hasten()
         elif now < inputs.due and inputs.empty() and not core.has_work():
             return
+        inputs.due, was_asleep = now, self.is_asleep
         try:
-            was_asleep = self.is_asleep
             core._process_input_queue()
             if was_asleep and not self.is_asleep:
                 self._ready_at = max(it.gpu.copying_until for it in self.workers)

@@ -108,7 +108,7 @@ class Controller:
         self.allowance = Allowance(min_extents, num_obtainable=0, is_frozen=False)
         """The worst of the ranks' latest allowances."""
         self._last_work = self._next_poll = self._next_trim = -_LINGER_SECONDS
-        # The core's count of evictions when the engine was last idle.
+        # The core's count of displaced blocks when the engine was last idle.
         self._num_displaced_before = core.num_displaced
         # These are for the metrics. The queues are bounded, since they may never be read.
         self.mapped_bytes = 0
