@@ -12,7 +12,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-quick test-rust lint bench bench-load bench-phases bench-sharing oracle soak ledger-kills verify-check gpu-check
 .PHONY: install install-check lock dist test-parallel test-other-release triton-check
-.PHONY: admission-check replay-check sleep-check upgrade-check contract compat fuzz-rust
+.PHONY: admission-check host-check replay-check sleep-check upgrade-check contract compat fuzz-rust
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -57,7 +57,7 @@ bench-sharing: install
 
 # 15 models, 150 engines each, 500 steps an engine: over a million steps.
 oracle: install
-	$(BIN)/pytest tests/backend/test_oracle.py -k random_traffic --oracle-seeds 150
+	$(BIN)/pytest tests/backend/test_oracle.py tests/backend/test_host_oracle.py tests/backend/test_moves.py -k random_traffic --oracle-seeds 150
 
 soak: install
 	$(BIN)/pytest tests/backend/test_soak.py --soak-requests 1000000 -rP --show-capture=stdout
@@ -71,6 +71,9 @@ verify-check: install
 
 admission-check: install
 	$(BIN)/pytest tests/e2e/looping_clients.py -rP --show-capture=stdout
+
+host-check: install
+	$(BIN)/pytest tests/e2e/host_servers.py -rP --show-capture=stdout
 
 # Replay beside a real server's recorded chat, and beside vLLM's own layouts for CUDA.
 replay-check: install

@@ -30,10 +30,20 @@ class Setup(NamedTuple):
 
 
 _BY_HITS = {"cache_aware_admission_window": 64, "cache_aware_admission_threshold": 0}
+# Four times the device's pool.
+_HOST_GIB = 146
+_WITH_HOST = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": {"host": f"{_HOST_GIB}GiB"}}
 SETUPS = (
     Setup("Stock", "#d55e00", "default", {}),
     Setup("Stock, cache-aware admission", "#e69f00", "default", _BY_HITS),
     Setup("kvtide", "#0072b2", "kvtide", {}),
+    Setup(
+        f"Stock, offloading {_HOST_GIB} GiB",
+        "#cc79a7",
+        "default",
+        {"kv_offloading_size": _HOST_GIB},
+    ),
+    Setup(f"kvtide, host {_HOST_GIB} GiB", "#009e73", "kvtide", {"additional_config": _WITH_HOST}),
 )
 FIGURES: dict[str, Callable[[Results], float]] = {
     "Requests a minute": lambda it: it.per_minute,
@@ -71,7 +81,7 @@ def draw(loads: Sequence[int], results: dict[str, list[Results]], path: Path) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", nargs="?", type=Path, help="by default, generated coding agents")
-    parser.add_argument("--clients", type=int, nargs="+", default=[2, 4, 6, 8, 12, 16])
+    parser.add_argument("--clients", type=int, nargs="+", default=[2, 4, 8, 12, 16, 24, 32])
     parser.add_argument("--requests", type=int, default=600, help="the answers in each run")
     parser.add_argument(
         "--pause", type=float, default=8, help="a client's median pause, in seconds"

@@ -17,6 +17,7 @@ from kvtide.replay._trace import TOKENS_PER_ID, Request
 from kvtide.vllm._hashing import RequestHasher, hash_in_rust
 from support.bare_elastic import share_memory
 from support.bare_scheduler import (
+    BLOCK_BYTES,
     VOCAB_SIZE,
     attention_group,
     build_scheduler,
@@ -25,6 +26,7 @@ from support.bare_scheduler import (
     state_group,
     stock_hasher,
 )
+from support.link import Link
 
 POOL_TOKENS = 3_000_000
 MAX_OUTPUT_TOKENS = 400
@@ -50,6 +52,10 @@ STOCK: Side = {"kv_cache_backend": "default"}
 KVTIDE: Side = {"kv_cache_backend": "kvtide"}
 KVTIDE_UNMERGED: Side = {**KVTIDE, "kv_cache_backend_config": {"dedup": False}}
 KVTIDE_ELASTIC: Side = {**KVTIDE, "kv_cache_backend_config": {"memory": "elastic"}}
+# The host has as many blocks of 16 as the device.
+_HOST_BYTES = POOL_TOKENS // 16 * BLOCK_BYTES
+STOCK_OFFLOADING: Side = {**STOCK}
+KVTIDE_HOST: Side = {**KVTIDE, "kv_cache_backend_config": {"host": _HOST_BYTES}}
 
 
 @dataclass(frozen=True)
@@ -73,9 +79,10 @@ def compare(workload: Workload, *sides: Side) -> list[Tally]:
             block_size=size,
             max_num_seqs=workload.max_running,
             max_num_batched_tokens=8192,
+            kv_offloading_size=_HOST_BYTES / 2**30 if side is STOCK_OFFLOADING else None,
         )
         hasher = stock_hasher(size)
-        if side is not STOCK:
+        if side != STOCK:
             hasher = hash_in_rust(hasher, "sha256", size, 0)
         scheduler = build_scheduler(config, len(groups) * POOL_TOKENS // size, groups)
         if side is KVTIDE_UNMERGED:
@@ -105,6 +112,7 @@ def _steps(
         new_request(str(index), prompt, min(row.num_output_tokens, MAX_OUTPUT_TOKENS) or 1, hasher)
         for index, (row, prompt) in enumerate(zip(rows, prompts, strict=True))
     )
+    link = Link()
     while True:
         for request in islice(arrivals, scheduler.max_num_running_reqs - len(scheduler.requests)):
             scheduler.add_request(request)
@@ -118,6 +126,9 @@ def _steps(
         names = list(step.num_scheduled_tokens)
         sampled = [[] if scheduler.requests[n].is_prefill_chunk else [int(n)] for n in names]
         output = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
+        if step.kv_connector_metadata is not None:
+            link.start(step.kv_connector_metadata, 0, 0)
+            output.kv_connector_output = link.report(0)
 
         start = time.thread_time()
         outputs = scheduler.update_from_output(step, output)
@@ -128,6 +139,8 @@ def _steps(
         tally.steps += 1
         tally.prompt_tokens += stats.prefix_cache_stats.queries
         tally.hit_tokens += stats.prefix_cache_stats.hits
+        if (external := stats.connector_prefix_cache_stats) is not None:
+            tally.hit_tokens += external.hits
         yield
 
 

@@ -33,7 +33,16 @@ def main() -> None:
 
 
 def _report_loops(rows: Sequence[Request]) -> None:
-    from scheduler_loop import KVTIDE, KVTIDE_ELASTIC, KVTIDE_UNMERGED, STOCK, Workload, compare
+    from scheduler_loop import (
+        KVTIDE,
+        KVTIDE_ELASTIC,
+        KVTIDE_HOST,
+        KVTIDE_UNMERGED,
+        STOCK,
+        STOCK_OFFLOADING,
+        Workload,
+        compare,
+    )
 
     def report(workload: Workload, *sides: Mapping[str, object]) -> None:
         tallies = compare(workload, *sides)
@@ -56,6 +65,9 @@ def _report_loops(rows: Sequence[Request]) -> None:
         Workload("short prompts, hybrid, 1 running", short(300, 30), 512, 1, num_state_groups=3),
     ):
         report(workload, STOCK, KVTIDE)
+    print("The same, with stock's offloading beside kvtide's host tier")
+    for workload in (trace, crowd):
+        report(workload, STOCK_OFFLOADING, KVTIDE_HOST)
     print("The same, with kvtide without dedup in place of stock")
     for workload in (trace, crowd, alone):
         report(workload, KVTIDE_UNMERGED, KVTIDE)

@@ -1,4 +1,5 @@
-"""`make demo`: a shared prefix hits the cache, and two servers trade one budget of memory."""
+"""`make demo`: a shared prefix hits the cache, two servers trade one budget of memory, and the
+prefix comes back from host memory after the device has given it up."""
 
 import json
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import httpx
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 from support.chat import HANDBOOK, MODEL, ask
 from support.local_server import ServerError, vllm_serve
@@ -40,21 +42,35 @@ def main() -> None:
         # Keeps one-off start-up work out of the first time shown.
         ask(first, "Be brief.", "Hello.")
         for question in QUESTIONS:
-            reply = ask(first, HANDBOOK, question)
-            print(f"\nQ: {question}\nA: {reply.text}")
-            print(
-                f"   {reply.cached_tokens} of {reply.prompt_tokens} prompt tokens cached, "
-                f"first token after {reply.seconds_to_first_token * 1000:.0f} ms",
-                flush=True,
-            )
+            show_answer(first, question)
         for name, client in clients.items():
             print(f"\nNow {name} is busy with new prompts, and the other is idle:", flush=True)
             fill_cache(name, client)
+        print(f"\nThe handbook has left {NAMES[0]}'s device meanwhile, but its host has kept it:")
+        show_answer(first, QUESTIONS[0])
     print("\nThe servers have stopped.")
 
 
+def show_answer(client: httpx.Client, question: str) -> None:
+    before = tokens_from_host(client)
+    reply = ask(client, HANDBOOK, question)
+    print(f"\nQ: {question}\nA: {reply.text}")
+    print(
+        f"   {reply.cached_tokens} of {reply.prompt_tokens} prompt tokens cached, "
+        f"{tokens_from_host(client) - before} of them loaded from the host, "
+        f"first token after {reply.seconds_to_first_token * 1000:.0f} ms",
+        flush=True,
+    )
+
+
+def tokens_from_host(client: httpx.Client) -> int:
+    families = text_string_to_metric_families(client.get("/metrics").raise_for_status().text)
+    samples = (sample for family in families for sample in family.samples)
+    return int(sum(it.value for it in samples if it.name == "vllm:kvtide_host_hit_tokens_total"))
+
+
 def serve(name: str, budget: str, folder: Path) -> AbstractContextManager[httpx.Client]:
-    options = json.dumps({"name": name, "pool": POOL, "budget": budget})
+    options = json.dumps({"name": name, "pool": POOL, "budget": budget, "host": "1GiB"})
     arguments = [MODEL, "--max-model-len", "320", "--enable-prompt-tokens-details"]
     arguments += ["--kv-cache-backend", "kvtide", "--kv-cache-backend-config", options]
     setting = "KVTIDE_CPU=1 " if os.environ.get("KVTIDE_CPU") == "1" else ""

@@ -13,11 +13,10 @@ from vllm.distributed.aux_output_connector.connector import AuxRequestOutput
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store import scheduler as mooncake
 from vllm.v1.request import RequestStatus
 
-from support.bare_scheduler import attention_group
+from support.bare_scheduler import BLOCK_BYTES, attention_group
 from support.oracle import transfers
 from support.oracle.connector import CheckedConnector, transfer_config
 from support.oracle.engine import CheckedEngine
-from support.oracle.host import BLOCK_BYTES, blocks_with_a_size
 from support.oracle.memory import WrongReadError, continuation
 from support.oracle.models import hybrid, window_group
 from support.oracle.router import EVENTS, Router, cached_prefixes
@@ -36,10 +35,8 @@ LAYOUTS = {
 
 
 @pytest.fixture(autouse=True)
-def tensors(monkeypatch):
+def no_lookup_client(monkeypatch):
     monkeypatch.setattr(mooncake, "LookupKeyClient", MagicMock())
-    with blocks_with_a_size():
-        yield
 
 
 def connector(name, **extra):

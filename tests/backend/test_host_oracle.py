@@ -6,17 +6,11 @@ from collections import Counter
 import pytest
 
 from support.oracle.elastic import CrowdedTraffic
-from support.oracle.host import HostTraffic, blocks_with_a_size, with_host
+from support.oracle.host import HostTraffic, with_host
 from support.oracle.router import EVENTS, Router, cached_prefixes
 from support.oracle.traffic import MODELS, StreamedTraffic, random_engine
 
 CACHED = [it for it in MODELS if "uncached" not in it]
-
-
-@pytest.fixture(autouse=True)
-def sizes():
-    with blocks_with_a_size():
-        yield
 
 
 def engine_with_host(model, seed, **fixed):

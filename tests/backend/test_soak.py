@@ -12,6 +12,7 @@ from support.oracle import models
 from support.oracle.connector import transfer_config
 from support.oracle.elastic import Device
 from support.oracle.engine import CheckedEngine
+from support.oracle.host import HostTransfers, with_host
 from support.oracle.memory import continuation
 
 MAX_LENGTH, BLOCK, POOL, BUDGET = 40, 4, 72, 96
@@ -29,7 +30,7 @@ class DeviceClient:
         self.device = Device(self.engine, 4, BUDGET, name, failure_rate=0.02)
         self.scheduler, self.rng = self.engine.scheduler, random.Random(name)
         self.seen = Counter()
-        self._live, self._recent = {}, deque([[]], maxlen=16)
+        self._live, self._recent = {}, deque([[]], maxlen=32)
 
     def step(self, num_wanted):
         rng, scheduler = self.rng, self.scheduler
@@ -37,8 +38,8 @@ class DeviceClient:
             self._add()
         if self._live and rng.random() < 0.05:
             scheduler.finish_requests(rng.choice(list(self._live)), RequestStatus.FINISHED_ABORTED)
-        # vLLM cannot reset under a load.
-        if rng.random() < 0.002 and scheduler.connector is None:
+        # vLLM cannot reset under a load by a user's connector.
+        if rng.random() < 0.002 and not self.engine.manager.has_users_connector:
             self.seen["resets"] += scheduler.reset_prefix_cache(reset_running_requests=True)
         self.engine.step()
         self._collect()
@@ -58,7 +59,7 @@ class DeviceClient:
         earlier = rng.choice(self._recent)
         shared = earlier[: rng.choice([len(earlier), rng.randint(0, len(earlier))])]
         prompt = (shared + rng.choices(range(3), k=rng.randint(1, 9)))[: MAX_LENGTH - 8]
-        if self.scheduler.connector and rng.random() < 0.3:
+        if self.engine.manager.has_users_connector and rng.random() < 0.3:
             end = rng.randrange(len(prompt)) // BLOCK * BLOCK
             self.scheduler.connector.offers[name] = (end, rng.random() < 0.6)
             if rng.random() < 0.2:
@@ -100,7 +101,9 @@ def resident_bytes():
 
 def test_a_long_run_ends_with_every_block_free_and_flat_memory(ledger, pytestconfig):
     num_requests = pytestconfig.getoption("--soak-requests")
-    dense = DeviceClient("dense", [attention_group(BLOCK)], scheduling_policy="priority", drafts=1)
+    settings = {"scheduling_policy": "priority", "drafts": 1, **with_host(POOL)}
+    dense = DeviceClient("dense", [attention_group(BLOCK)], **settings)
+    copies = HostTransfers(dense.engine)
     hybrid = DeviceClient(
         "hybrid", models.hybrid(BLOCK), async_scheduling=True, kv_transfer_config=transfer_config()
     )
@@ -128,7 +131,8 @@ def test_a_long_run_ends_with_every_block_free_and_flat_memory(ledger, pytestcon
     growth = resident_bytes() - warm
     seen = dense.seen + hybrid.seen + dense.device.seen + hybrid.device.seen
     seen["merges"] = dense.engine.manager.num_merged_blocks
+    seen += copies.seen
     print(dict(seen), f"memory grew by {growth} bytes")
     kinds = ("aborts", "preemptions", "hits", "resets", "failed loads", "unmaps", "merges")
-    assert all(seen[kind] for kind in kinds)
+    assert all(seen[kind] for kind in (*kinds, "blocks loaded"))
     assert growth < MOST_GROWTH

@@ -19,7 +19,14 @@ from vllm.v1.core.single_type_kv_cache_manager import (
     MambaManager,
     SingleTypeKVCacheManager,
 )
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    KVCacheConfig,
+    KVCacheGroup,
+    KVCacheStage,
+    KVCacheTensor,
+    MambaSpec,
+)
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -27,6 +34,7 @@ from kvtide.vllm._hashing import RequestHasher
 from support.workloads import MAX_MODEL_LEN
 
 VOCAB_SIZE = 150_000
+BLOCK_BYTES = 4096
 
 
 @functools.cache
@@ -86,13 +94,26 @@ def state_group(
     return KVCacheGroup.from_layers({"state": layer})
 
 
+def _cache_config(num_blocks: int, block_bytes: int, groups: list[KVCacheGroup]) -> KVCacheConfig:
+    """A scheduler's cache config that says how large a block is, as its release does."""
+    if not hasattr(KVCacheConfig, "max_stage_bytes_per_block"):
+        tensor = KVCacheTensor(num_blocks * block_bytes, ["attention"], 0, block_bytes)
+        return KVCacheConfig(num_blocks, [tensor], groups)
+    sizes: list[Any] = [block_bytes, frozenset(name for it in groups for name in it.layer_names)]
+    fields: dict[str, Any] = {"global_kv_cache_groups": tuple(groups)}
+    return KVCacheConfig(num_blocks, [], groups, pipeline_stages=(KVCacheStage(*sizes),), **fields)
+
+
 def build_scheduler(
-    config: VllmConfig, num_blocks: int, groups: Sequence[KVCacheGroup] | None = None
+    config: VllmConfig,
+    num_blocks: int,
+    groups: Sequence[KVCacheGroup] | None = None,
+    block_bytes: int = BLOCK_BYTES,
 ) -> Scheduler:
     if groups is None:
         groups = [attention_group(config.cache_config.block_size)]
     config.cache_config.num_gpu_blocks = num_blocks
-    cache = KVCacheConfig(num_blocks, kv_cache_tensors=[], kv_cache_groups=list(groups))
+    cache = _cache_config(num_blocks, block_bytes, list(groups))
     # From 0.36 the engine's planning sets this, and the config no longer does.
     cache.needs_kv_cache_zeroing = cache.has_mamba_layers or cache.has_mixed_precision_kv_cache
     cache.prefix_cache_retention_interval = config.cache_config.prefix_cache_retention_interval

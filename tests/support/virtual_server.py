@@ -16,6 +16,7 @@ from vllm.v1.request import Request
 
 from kvtide.replay._trace import TOKENS_PER_ID, digest
 from support.bare_scheduler import build_scheduler, engine_config, new_request
+from support.link import Link
 
 BLOCK_SIZE = TOKENS_PER_ID
 _IDLE_SECONDS = 0.1
@@ -40,6 +41,7 @@ class Roofline:
     pool_tokens: int = 300_000
     flops: float = 500e12
     bytes_per_second: float = 2.8e12
+    link_bytes_per_second: float = 50e9
     weight_bytes: float = 32.8e9
     kv_bytes_per_token: int = 128 * 1024
     flops_per_token: float = 64e9
@@ -84,10 +86,14 @@ class VirtualServer:
     def __init__(self, backend: str, gpu: Roofline = Roofline(), **engine_args: Any) -> None:
         sizes = {"block_size": BLOCK_SIZE, "max_num_batched_tokens": 8192, "max_num_seqs": 256}
         config = engine_config(backend, **sizes | engine_args)
-        self.scheduler: Any = build_scheduler(config, gpu.pool_tokens // BLOCK_SIZE)
+        num_blocks, block_bytes = gpu.pool_tokens // BLOCK_SIZE, gpu.kv_bytes_per_token * BLOCK_SIZE
+        self.scheduler: Any = build_scheduler(config, num_blocks, block_bytes=block_bytes)
+        self._link = Link(block_bytes / gpu.link_bytes_per_second)
         self.now, self.results, self._gpu = 0.0, Results(), gpu
         if admission := getattr(self.scheduler, "admission", None):
             admission.clock = lambda: self.now
+        if host := getattr(self.scheduler.kv_cache_manager, "host", None):
+            host.clock = lambda: self.now
         self._numbers = count()
         self._due: list[tuple[float, int, Client]] = []
         self._answering: dict[str, tuple[Client, Turn]] = {}
@@ -116,12 +122,18 @@ class VirtualServer:
                 self.results.hit_tokens += new.num_computed_tokens
         ends = (it.num_computed_tokens for it in requests)
         counts = step.num_scheduled_tokens.values()
-        if chunks := [range(end - n, end) for end, n in zip(ends, counts, strict=True)]:
-            self.now += self._gpu.step_seconds(chunks)
+        chunks = [range(end - n, end) for end, n in zip(ends, counts, strict=True)]
+        step_end = self.now + (self._gpu.step_seconds(chunks) if chunks else 0)
+        if step.kv_connector_metadata is not None:
+            self._link.start(step.kv_connector_metadata, self.now, step_end)
+        if chunks:
+            self.now = step_end
         else:
-            self.now = self.now + _IDLE_SECONDS if self._answering else self._due[0][0]
+            next_turn = self.now + _IDLE_SECONDS if self._answering else self._due[0][0]
+            self.now = min(next_turn, self._link.next_end)
         sampled = [[] if it.is_prefill_chunk else [0] for it in requests]
         output = ModelRunnerOutput(list(step.num_scheduled_tokens), sampled_token_ids=sampled)
+        output.kv_connector_output = self._link.report(self.now)
         self.scheduler.update_from_output(step, output)
         for request in requests:
             self._hear_from(request)

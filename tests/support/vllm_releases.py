@@ -3,7 +3,6 @@
 import pytest
 from vllm.model_executor.layers.mamba import checkpoint
 from vllm.v1.core import kv_cache_planning
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheStage, KVCacheTensor
 
 IS_0_35 = hasattr(checkpoint, "compute_mamba_prefill_checkpoints")
 
@@ -23,18 +22,6 @@ def plan_workers(*arguments):
     if IS_0_35:
         return kv_cache_planning.get_kv_cache_configs(*arguments)
     return kv_cache_planning.plan_kv_cache(*arguments)[1]
-
-
-def scheduler_cache_config(num_blocks, block_bytes, **fields):
-    """A scheduler's cache config that says how large a block is, as its release does."""
-    if IS_0_35:
-        tensor = KVCacheTensor(num_blocks * block_bytes, ["attention"], 0, block_bytes)
-        return KVCacheConfig(num_blocks, [tensor], **fields)
-    groups = tuple(fields["kv_cache_groups"])
-    stage = KVCacheStage(block_bytes, frozenset(name for it in groups for name in it.layer_names))
-    return KVCacheConfig(
-        num_blocks, [], global_kv_cache_groups=groups, pipeline_stages=(stage,), **fields
-    )
 
 
 def take_columns_at_their_word(group):

@@ -149,7 +149,7 @@ class Controller:
         if self._collect(self._should_wait(is_urgent)) and (commands := self._resize(now)):
             self._dispatch(commands)
             self._collect(self._should_wait(is_urgent))
-        if not has_work and self._core.num_leaving_extents:
+        if self._core.num_leaving_extents:
             # Their blocks move during the next few steps.
             self._next_poll = now + POLL_SECONDS
 

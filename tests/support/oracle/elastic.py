@@ -3,7 +3,7 @@
 from collections import Counter
 from concurrent.futures import Future
 
-from kvtide._native import Account
+from kvtide._native import Account, list_engines, set_limit
 from kvtide.vllm._elastic.engine import make_elastic
 from support.bare_elastic import min_extents_of, new_mapper
 from support.oracle.traffic import Traffic
@@ -103,6 +103,14 @@ class Device:
             while self.engine.scheduler.has_requests():
                 self.engine.dispatch()
                 self.engine.settle()
+
+    def keep_at_most(self, num_blocks):
+        """An operator's limit, which the engine has just heard of."""
+        for row in list_engines()[0]:
+            set_limit(row["seat"], num_blocks)
+        for _ in range(2):
+            self.controller.poll(has_work=self.engine.scheduler.has_unfinished_requests())
+            self.controller._collect(wait=True)
 
     def close(self):
         for rank in self.ranks:

@@ -1,30 +1,14 @@
 """The host tier under the checked worker: copies that end late or stall, and traffic for them."""
 
-from contextlib import contextmanager
 from functools import partial
-from unittest.mock import patch
 
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 
 from kvtide.vllm._host.tier import SleepHooks
-from support import bare_scheduler
+from support.bare_scheduler import BLOCK_BYTES
 from support.oracle.traffic import Traffic
 from support.oracle.transfers import Transfers
-from support.vllm_releases import scheduler_cache_config
-
-BLOCK_BYTES = 4096
-
-
-@contextmanager
-def blocks_with_a_size():
-    """Gives the schedulers that are built inside a size for their blocks, as offloading needs."""
-
-    def config(num_blocks, kv_cache_tensors, **fields):
-        return scheduler_cache_config(num_blocks, BLOCK_BYTES, **fields)
-
-    with patch.object(bare_scheduler, "KVCacheConfig", config):
-        yield
 
 
 def with_host(num_blocks, num_workers=1, **options):
@@ -55,7 +39,7 @@ class HostTransfers(Transfers):
         rng = self.engine.rng
         for name in [] if self.is_stalled else list(self.under_way):
             (kind, number), (pairs, to_report) = name, self.under_way[name]
-            ends = rng.random() < 0.4
+            ends = rng.random() < self.chance_of_ending
             for _ in range(len(pairs) if ends else rng.randint(0, len(pairs)) // 2):
                 self._copy(kind, *pairs.pop(rng.randrange(len(pairs))))
             if ends:

@@ -174,6 +174,7 @@ class Traffic:
         is_idle = self.scheduler.get_num_unfinished_requests() and not step.num_scheduled_tokens
         self._num_idle_steps = self._num_idle_steps + 1 if is_idle else 0
         assert self._num_idle_steps < self.most_idle_steps, "the scheduler idles with work waiting"
+        return step
 
     def _disturb(self):
         rng, scheduler = self.rng, self.scheduler

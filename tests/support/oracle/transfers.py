@@ -20,6 +20,8 @@ from support.oracle.recurrent import CachedState
 class Transfers:
     """Joins a `CheckedEngine`. `start` takes the connector's metadata before each step runs."""
 
+    chance_of_ending = 0.4
+
     def __init__(self, engine):
         self.engine, self.seen, self.host = engine, Counter(), {}
         self.num_ranks = engine.config.parallel_config.world_size
@@ -31,7 +33,7 @@ class Transfers:
     def finish_some(self):
         """After the step has run."""
         for name in list(self.under_way):
-            if self.engine.rng.random() < 0.4:
+            if self.engine.rng.random() < self.chance_of_ending:
                 self.under_way.pop(name)()
         return self.take_report()
 
@@ -109,6 +111,13 @@ class SimpleOffloading(Transfers):
             self.under_way["store", it.store_event] = store
         if it.load_gpu_blocks:
             self.under_way["load", it.load_event] = load
+
+
+class NoTransfers(Transfers):
+    """The workers' side of a connector whose loads the engine makes itself."""
+
+    def start(self, metadata):
+        pass
 
 
 class Multi:

@@ -108,7 +108,7 @@ class Tier:
 
     def start_transfers(self, output: SchedulerOutput) -> SimpleCPUOffloadMetadata:
         self._num_steps += 1
-        if self._stores or self._loads or self.is_stalled:
+        if self._stores or self._loads:
             self._check_for_stall()
         if self._scheduler.waiting:
             self._load_early()
@@ -139,6 +139,8 @@ class Tier:
             output.finished_recving = arrived - names.keys()
             for number in sorted(names[name] for name in arrived & names.keys()):
                 self._finish(self._loads.pop(number))
+        if self.is_stalled:
+            self._check_for_stall()
 
     def _send(
         self, transfers: list[Transfer], events: dict[int, _Event]

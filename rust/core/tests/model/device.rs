@@ -2,9 +2,10 @@
 //!
 //! A step runs as soon as it is allocated. It checks all that its layers would read.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use kvtide_core::{BlockCopy, BlockId, Group, LayerKind, NULL_BLOCK, Step};
+use kvtide_core::{BlockCopy, BlockId, Group, LayerKind, NULL_BLOCK, Step, Transfer};
 
 /// The tokens of a request. All requests agree, until one of them forks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,8 +29,11 @@ const LARGEST_BLOCK: usize = 8;
 /// A block has a group and a prefix in each token's slot. A state takes only the first slot.
 type Contents = [Option<(usize, Prefix)>; LARGEST_BLOCK];
 
-/// The contents of each block, or `None` for a block that is unmapped.
-pub struct Device(Vec<Option<Contents>>);
+pub struct Device {
+    /// The contents of each block, or `None` for a block that is unmapped.
+    blocks: Vec<Option<Contents>>,
+    host: BTreeMap<BlockId, Contents>,
+}
 
 /// One request's view of one group.
 pub struct View<'a> {
@@ -41,23 +45,42 @@ pub struct View<'a> {
 
 impl Device {
     pub fn new(num_blocks: usize) -> Self {
-        Self(vec![Some(Contents::default()); num_blocks])
+        Self {
+            blocks: vec![Some(Contents::default()); num_blocks],
+            host: BTreeMap::new(),
+        }
     }
 
     pub fn set_mapped(&mut self, blocks: Range<usize>, is_mapped: bool) {
-        let end = blocks.end.min(self.0.len());
-        self.0[blocks.start..end].fill(is_mapped.then(Contents::default));
+        let end = blocks.end.min(self.blocks.len());
+        self.blocks[blocks.start..end].fill(is_mapped.then(Contents::default));
     }
 
     pub fn assert_mapped(&self, block: BlockId) {
         assert!(
-            self.0[block as usize].is_some(),
+            self.blocks[block as usize].is_some(),
             "block {block} is unmapped"
         );
     }
 
     pub fn copy(&mut self, copy: BlockCopy) {
         *self.block(copy.destination) = *self.block(copy.source);
+    }
+
+    pub fn transfer(&mut self, transfer: &Transfer) {
+        for (&on_device, &on_host) in transfer.device_blocks.iter().zip(&transfer.host_blocks) {
+            if transfer.request.is_some() {
+                *self.block(on_device) = self.host.get(&on_host).copied().unwrap_or_default();
+            } else {
+                let contents = *self.block(on_device);
+                self.host.insert(on_host, contents);
+            }
+        }
+    }
+
+    /// What the host holds is out of date, as after a change of weights.
+    pub fn spoil_host(&mut self) {
+        self.host.clear();
     }
 
     /// Writes the keys of these positions, where the row has a block for them.
@@ -104,7 +127,7 @@ impl Device {
 
     fn block(&mut self, block: BlockId) -> &mut Contents {
         self.assert_mapped(block);
-        self.0[block as usize].as_mut().unwrap()
+        self.blocks[block as usize].as_mut().unwrap()
     }
 }
 

@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kvtide_core::{
     AllocRequest, BlockHash, BlockId, Cache, Command, DeferredFree, Ending, Error, Eviction, Group,
-    Hint, LayerKind, Layout, LookupCursor, NULL_BLOCK, Prompt, Result, Settings, StateRetention,
-    Step, StepId, Window,
+    Hint, LayerKind, Layout, LoadStatus, LookupCursor, Movable, NULL_BLOCK, Prompt, Result,
+    Settings, StateRetention, Step, StepId, Transfer, Window,
 };
 
 use crate::device::{Device, Text, View};
@@ -38,6 +38,10 @@ enum Operation {
     Shrink,
     Trim,
     Complete,
+    /// Ends one of the host tier's transfers, in any order.
+    FinishTransfer,
+    Stall,
+    Sleep,
 }
 
 /// An operation, the request that it is for, and two numbers for it to use.
@@ -48,10 +52,20 @@ impl Call {
     pub fn from_bytes([operation, name, first, second]: [u8; 4]) -> Self {
         use Operation::*;
         let common = [
-            Run, Run, Run, Run, Confirm, Finish, FinishFree, NextStep, Ack,
+            Run,
+            Run,
+            Run,
+            Run,
+            Confirm,
+            Finish,
+            FinishFree,
+            NextStep,
+            Ack,
+            FinishTransfer,
         ];
         let rare = [
             Enqueue, Preempt, Expire, Evict, Pin, Unpin, Reset, Grow, Shrink, Trim, Complete,
+            Stall, Sleep,
         ];
         let operation = match operation {
             ..192 => pick(&common, operation),
@@ -125,6 +139,7 @@ pub struct Engine {
     unacked: Vec<StepId>,
     commands: Vec<Command>,
     pinned: Vec<usize>,
+    transfers: Vec<Transfer>,
     /// The notable things that have happened.
     seen: BTreeSet<&'static str>,
 }
@@ -153,6 +168,9 @@ impl Engine {
         };
         let num_blocks = 2 + usize::from(bytes[6] / 2);
         let layout = Layout::new(num_blocks, groups.collect(), settings).ok()?;
+        let layout = layout
+            .with_host(pick(&[0, 0, 5, 60], bytes[0] >> 5))
+            .unwrap();
         let (mut cache, mut device) = (
             Cache::with_history(layout, eviction),
             Device::new(num_blocks),
@@ -162,6 +180,8 @@ impl Engine {
         }
         if extent_size > 0 {
             cache.elastic().enable(extent_size).unwrap();
+            let movable = [Movable::Nothing, Movable::Cached, Movable::All];
+            cache.elastic().set_movable(pick(&movable, bytes[2] / 4));
             device.set_mapped(extent_size.min(num_blocks)..num_blocks, false);
         }
         Some(Self {
@@ -176,6 +196,7 @@ impl Engine {
             unacked: Vec::new(),
             commands: Vec::new(),
             pinned: Vec::new(),
+            transfers: Vec::new(),
             seen: BTreeSet::new(),
         })
     }
@@ -189,6 +210,9 @@ impl Engine {
 
     /// Frees everything, and returns the notable things that have happened.
     pub fn shut_down(mut self) -> BTreeSet<&'static str> {
+        while !self.transfers.is_empty() {
+            self.finish_transfer(0);
+        }
         let cache = &mut self.cache;
         if cache.num_evicted() > 0 {
             self.seen.insert(match self.eviction {
@@ -210,6 +234,8 @@ impl Engine {
             (cache.usage().evictable, cache.check_integrity()),
             (0, Ok(()))
         );
+        let on_host = cache.host().map(|it| it.stats().usage);
+        assert!(on_host.is_none_or(|it| it.in_use + it.evictable == 0));
         self.seen
     }
 
@@ -255,9 +281,16 @@ impl Engine {
                 oldest.for_each(|it| cache.finish_free(it));
             }
             (Operation::NextStep, ..) => {
+                let started = cache.host().map(|mut it| it.take_transfers());
+                self.transfers.extend(started.into_iter().flatten());
                 cache.begin_step();
+                if let Some((moves, deferred)) = cache.worker_ops().take_copies() {
+                    moves.into_iter().for_each(|it| self.device.copy(it));
+                    self.deferred.push(deferred);
+                    self.seen.insert("move");
+                }
                 if let Some(step) = cache.step_to_ack() {
-                    let patches = cache.dedup().remap_in_step(|other| other != name);
+                    let patches = cache.take_patches(|other| other != name, true);
                     self.seen.extend(patches.first().map(|_| "remap"));
                     self.unacked.push(step);
                 }
@@ -275,7 +308,17 @@ impl Engine {
                 let latest = self.pinned.split_off(number % (self.pinned.len() + 1));
                 cache.connector().unpin(&latest).unwrap();
             }
-            (Operation::Reset, ..) => cache.reset()?,
+            (Operation::Reset, ..) => {
+                cache.reset()?;
+                self.device.spoil_host();
+            }
+            (Operation::Sleep, ..) => cache.reset_device()?,
+            (Operation::Stall, ..) => {
+                (cache.host().iter_mut()).for_each(|it| it.set_stalled(other < 32));
+            }
+            (Operation::FinishTransfer, ..) if !self.transfers.is_empty() => {
+                self.finish_transfer(number % self.transfers.len());
+            }
             (Operation::Grow, ..) if is_elastic => {
                 self.commands.extend(cache.elastic().grow(number))
             }
@@ -288,6 +331,14 @@ impl Engine {
             _ => {}
         }
         Ok(())
+    }
+
+    /// A transfer reads and writes at its end, which is the worst moment.
+    fn finish_transfer(&mut self, index: usize) {
+        let transfer = self.transfers.remove(index);
+        self.device.transfer(&transfer);
+        self.cache.host().unwrap().finish(transfer.number).unwrap();
+        self.seen.extend(transfer.request.map(|_| "load"));
     }
 
     fn complete(&mut self, count: usize, has_succeeded: bool) {
@@ -305,6 +356,11 @@ impl Engine {
     fn admit(&mut self, name: &str, num_offered: usize, choices: u8) -> Result<()> {
         let (cache, request) = (&mut self.cache, self.requests.get_mut(name).unwrap());
         let (chain, length) = (request.chain(), request.length);
+        if let Some(mut host) = cache.host()
+            && host.load(name, &chain, length - 1, length)? != LoadStatus::Ready
+        {
+            return Ok(());
+        }
         let hit = cache.lookup(&chain, length - 1, length)?;
         let num_loaded = usize::from(choices).saturating_sub(240);
         let start = (hit.num_tokens + num_loaded).min(length - 1);

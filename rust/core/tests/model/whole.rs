@@ -30,6 +30,8 @@ fn no_order_of_calls_gives_a_wrong_read_or_leaks_a_block() {
         "remap",
         "pin",
         "unmap",
+        "move",
+        "load",
     ] {
         assert!(seen.contains(event), "no {event:?} in {seen:?}");
     }

@@ -1,0 +1,295 @@
+"""The host tier under vLLM's scheduler, one situation at a time. The oracle checks every read."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+from vllm.config import KVTransferConfig, replace
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import RequestStatus
+
+from kvtide.vllm._host import memory
+from kvtide.vllm._host.config import users_connectors
+from kvtide.vllm._host.connector import HostTierConnector
+from support.bare_scheduler import engine_config
+from support.oracle import transfers
+from support.oracle.connector import transfer_config
+from support.oracle.elastic import Device, Neighbour
+from support.oracle.engine import CheckedEngine
+from support.oracle.host import HostTransfers, with_host
+from support.oracle.memory import continuation
+
+FLAG = ("--kv-cache-backend", "kvtide")
+SIZES = {"max_model_len": 96, "max_num_batched_tokens": 96, "max_num_seqs": 4}
+
+
+def tiered(num_blocks, num_host_blocks, options=None, **settings):
+    host = with_host(num_host_blocks, **options or {})
+    engine = CheckedEngine("kvtide", 1 + num_blocks, **host, **SIZES | settings)
+    return engine, HostTransfers(engine)
+
+
+def prefix(index):
+    """Four blocks, and a token."""
+    return [index + 10] * 65
+
+
+def serve_each(engine, indexes, **fields):
+    return [engine.serve(prefix(index), **fields) for index in indexes]
+
+
+def run_until(engine, is_done):
+    for _ in range(200):
+        if is_done():
+            return
+        engine.step()
+    raise AssertionError("the engine never got there")
+
+
+def start_a_load(engine, copies, name="loading"):
+    """Leaves the first prefix on its way back to the device."""
+    serve_each(engine, range(6))
+    copies.is_stalled = True
+    request = engine.add(name, prefix(0), 3)
+    run_until(engine, lambda: any(kind == "load" for kind, _ in copies.under_way))
+    return request
+
+
+def assert_nothing_is_in_use(engine):
+    engine.drain()
+    engine.manager.check_integrity()
+    assert engine.manager.reset_prefix_cache()
+    assert (engine.manager.usage, *engine.manager.host.core.stats[:2]) == (0, 0, 0)
+
+
+# What it holds
+
+
+@pytest.mark.parametrize("eviction", ["adaptive", "lru"])
+def test_the_tiers_add(eviction):
+    """Each tier holds 40 blocks and the prefixes have 64, in the order that is worst for LRU."""
+    engine, _ = tiered(40, 40, {"eviction": eviction})
+    serve_each(engine, range(16))
+    for _ in range(3):
+        assert serve_each(engine, range(16)) == [64] * 16
+
+
+def test_an_answer_comes_back_too():
+    engine, _ = tiered(12, 40)
+    engine.serve(prompt := [1] * 30, max_tokens=40)
+    serve_each(engine, range(4))
+    assert engine.serve(prompt + continuation(prompt, 40) + [2]) == 64
+    assert engine.manager.host.num_hit_tokens == 64
+
+
+def test_a_hint_reaches_the_host():
+    engine, _ = tiered(16, 24)
+    engine.serve(prefix(0), xargs={"kvtide_ttl_s": 3600})
+    serve_each(engine, range(1, 40))
+    assert serve_each(engine, [0, 1]) == [64, 0]
+
+
+def test_vllms_statistics_count_a_loaded_hit_as_the_hosts():
+    engine, _ = tiered(12, 40)
+    serve_each(engine, range(6))
+    stats, make_stats = [], engine.scheduler.make_stats
+    engine.scheduler.make_stats = lambda *a, **k: stats.append(make_stats(*a, **k))
+    assert serve_each(engine, [0, 0]) == [64, 64]
+    assert sum(it.prefix_cache_stats.hits for it in stats) == 64
+    external = [it.connector_prefix_cache_stats for it in stats]
+    assert [it.hits_by_source for it in external if it.hits] == [{CacheHitSource.HOST: 64}]
+
+
+# Loads
+
+
+def test_requests_with_one_prefix_share_a_load():
+    engine, copies = tiered(12, 40)
+    serve_each(engine, range(6))
+    for name in "abc":
+        engine.add(name, prefix(0), 2)
+    engine.drain()
+    assert [engine.admitted_at[name] for name in "abc"] == [[64]] * 3
+    assert copies.seen["blocks loaded"] == 4
+
+
+@pytest.mark.parametrize("admission", ["adaptive", "stock"])
+def test_a_queued_request_is_loaded_while_it_waits_for_a_slot(admission):
+    engine, _ = tiered(24, 60, {"admission": admission}, max_num_seqs=1)
+    serve_each(engine, range(10))
+    engine.add("running", [1] * 5, 40)
+    engine.step()
+    engine.add("queued", prefix(0), 1)
+    run_until(engine, lambda: "running" not in engine.scheduler.requests)
+    assert [it.num_computed_tokens for it in engine.step().scheduled_new_reqs] == [64]
+
+
+def test_a_load_gives_way_to_a_running_request():
+    engine, _ = tiered(9, 60, max_num_seqs=1, max_num_batched_tokens=16)
+    serve_each(engine, range(4))
+    running = engine.add("running", [1] * 5, 90)
+    engine.step()
+    engine.add("queued", prefix(0), 1)
+    run_until(engine, lambda: engine.manager.host.core.stats.num_loaded)
+    engine.drain()
+    assert (running.num_preemptions, engine.admitted_at["queued"]) == (0, [64])
+
+
+def test_a_request_waits_for_a_store_and_loses_no_block():
+    engine, copies = tiered(8, 40)
+    copies.is_stalled = True
+    engine.add("first", prefix(0), 1)
+    engine.step()
+    engine.add("second", prefix(1), 1)
+    assert not engine.step().num_scheduled_tokens
+    copies.is_stalled = False
+    engine.drain()
+    assert engine.serve(prefix(0)) == 64
+
+
+# Faults
+
+
+def test_an_abort_during_a_load_leaks_nothing():
+    engine, copies = tiered(12, 40)
+    start_a_load(engine, copies)
+    engine.scheduler.finish_requests("loading", RequestStatus.FINISHED_ABORTED)
+    copies.is_stalled = False
+    engine.drain()
+    assert engine.serve(prefix(0)) == 64
+    assert_nothing_is_in_use(engine)
+
+
+def test_a_reset_during_a_load_clears_both_tiers():
+    engine, copies = tiered(12, 40)
+    start_a_load(engine, copies)
+    assert engine.scheduler.reset_prefix_cache()
+    copies.is_stalled = False
+    engine.drain()
+    assert engine.admitted_at["loading"] == [0]
+    assert serve_each(engine, [1, 5]) == [0, 0]
+    assert_nothing_is_in_use(engine)
+
+
+def test_a_stalled_copy_costs_hits_and_stops_no_request():
+    engine, copies = tiered(12, 40)
+    start_a_load(engine, copies)
+    for index in range(20, 26):
+        engine.add(str(index), prefix(index), 2)
+    run_until(engine, lambda: not engine.scheduler.requests)
+    assert engine.manager.host.is_stalled
+    assert engine.manager.missed_tokens["not_loaded"] == 64
+    # An idle engine does not spin for it.
+    engine.step()
+    assert not engine.scheduler.has_requests()
+
+    copies.is_stalled = False
+    engine.drain()
+    assert serve_each(engine, [1]) == [64]
+    hits = serve_each(engine, range(20, 26))
+    assert 0 < engine.manager.missed_tokens["not_stored"] == 6 * 64 - sum(hits)
+    assert_nothing_is_in_use(engine)
+
+
+def test_a_load_is_ordered_after_the_work_that_the_device_has(monkeypatch):
+    """There is no CUDA here, so this sees only that the wait is asked for."""
+    waits = []
+    connector = HostTierConnector.__new__(HostTierConnector)
+    connector.worker_handler = SimpleNamespace(
+        load_stream=SimpleNamespace(wait_stream=waits.append)
+    )
+    monkeypatch.setattr("torch.cuda.current_stream", lambda: "the compute stream")
+    for blocks in ([], [3]):
+        connector.handle_preemptions(SimpleNamespace(load_gpu_blocks=blocks))
+    assert waits == ["the compute stream"]
+
+
+# With the rest
+
+
+@pytest.mark.usefixtures("ledger")
+def test_what_an_elastic_engine_gives_up_goes_to_the_host():
+    engine, _ = tiered(39, 24)
+    device = Device(engine, extent_size=4, budget=40)
+    serve_each(engine, range(8))
+    neighbour = Neighbour(40)
+    neighbour.want(20)
+    device.idle()
+    assert neighbour.want(20)
+    assert serve_each(engine, range(8)) == [64] * 8
+
+
+def test_a_users_connector_goes_on_from_what_the_host_has_loaded():
+    host = with_host(40)
+    engine = CheckedEngine("kvtide", 13, **host, **SIZES, kv_transfer_config=transfer_config())
+    tier, users = engine.scheduler.connector.sub_connectors
+    assert isinstance(tier, HostTierConnector)
+    transfers.Multi(engine, kinds=[HostTransfers, transfers.NoTransfers])
+    engine.scheduler.connector.loads = users.loads
+    serve_each(engine, range(6))
+    users.offers["longer"] = (80, False)
+    engine.add("longer", prompt := prefix(0) + [1] * 20, 3)
+    engine.drain()
+    assert (engine.admitted_at["longer"], engine.manager.host.num_hit_tokens) == ([80], 64)
+    assert engine.answers["longer"] == continuation(prompt, 3)
+
+
+# The option
+
+
+def test_the_connector_joins_a_users_own_and_leaves_with_the_option():
+    nixl = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_consumer")
+    config = engine_config("kvtide", **with_host(10), kv_transfer_config=nixl)
+    for each in (config, replace(config)):
+        joined = each.kv_transfer_config
+        names = [it["kv_connector"] for it in joined.kv_connector_extra_config["connectors"]]
+        assert names == ["HostTierConnector", "NixlConnector"]
+        assert (joined.engine_id, joined.kv_role) == (nixl.engine_id, "kv_consumer")
+    without = replace(config, additional_config={"kv_cache_backend": "default"})
+    assert without.kv_transfer_config.kv_connector_extra_config["connectors"] == users_connectors(
+        config
+    )
+    alone = engine_config("kvtide", **with_host(10))
+    assert replace(alone, additional_config={}).kv_transfer_config is None
+
+
+OFFLOADING = json.dumps({"kv_connector": "OffloadingConnector", "kv_role": "kv_both"})
+
+
+@pytest.mark.parametrize(
+    ("size", "flags", "cause"),
+    [
+        ("2GiB", ["--kv-offloading-size", "8"], "of 2 GiB and --kv-offloading-size of 8 GiB"),
+        ("2GiB", ["--kv-transfer-config", OFFLOADING], "OffloadingConnector offloads the same"),
+        ("2GiB", ["--no-enable-prefix-caching"], "prefix caching is off"),
+        ("2GiB", ["--distributed-executor-backend", "external_launcher"], "they would disagree"),
+    ],
+)
+def test_what_cannot_have_a_host_tier_is_refused(configure, size, flags, cause):
+    with pytest.raises(ValueError, match=cause):
+        configure(*FLAG, "--kv-cache-backend-config", json.dumps({"host": size}), *flags)
+
+
+@pytest.mark.parametrize(
+    ("size", "cause"),
+    [
+        (150, "of 150 B is less than one block of 4 KiB"),
+        ("50%", 'must be a size such as "150GiB"'),
+        (0, "more than nothing"),
+        ("lots", "is not a size"),
+    ],
+)
+def test_a_wrong_size_is_refused(size, cause):
+    chosen = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": {"host": size}}
+    with pytest.raises(ValueError, match=cause):
+        CheckedEngine("kvtide", 10, additional_config=chosen, **SIZES)
+
+
+def test_a_size_that_the_cgroup_cannot_give_is_refused_with_the_numbers(monkeypatch, tmp_path):
+    (statistics := tmp_path / "memory.stat").write_text(f"anon {2**20}\nfile {2**30}\nshmem 0\n")
+    monkeypatch.setattr(memory, "_UNRECLAIMABLE", {statistics: ("anon", "shmem")})
+    monkeypatch.setattr(memory, "get_cgroup_memory_limit", lambda: 4 * 2**20)
+    memory.require_memory(engine_config("kvtide", **with_host(768)))
+    refusal = "needs 3.12 MiB here, but this cgroup has only 3 MiB available of 4 MiB"
+    with pytest.raises(ValueError, match=refusal):
+        memory.require_memory(engine_config("kvtide", **with_host(800)))

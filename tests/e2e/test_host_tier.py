@@ -1,0 +1,61 @@
+"""Tiny models whose prefixes come back from the host tier, against transformers."""
+
+import random
+
+import pytest
+from vllm import LLM
+
+from support import tiny_models
+from support.reference_model import ReferenceModel, greedy_params
+
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
+# Each pool holds about two of the prompts.
+CASES = {
+    "window": (tiny_models.save_sliding_window, {"num_gpu_blocks_override": 28}),
+    "hybrid-mtp": (
+        lambda folder: tiny_models.save_gated_delta_net(folder, key_heads=1),
+        {"num_gpu_blocks_override": 26, "speculative_config": MTP, "prefix_match_unit": 8},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_prompts_and_answers_come_back_from_the_host(case, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    save_model, options = CASES[case]
+    model = str(save_model(tmp_path))
+    text = random.Random(0).choices(range(tiny_models.VOCABULARY), k=2000)
+    reference = ReferenceModel(model, text, tolerance=1e-4)
+    chosen = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": {"host": "8MiB"}}
+    sizes = {"max_model_len": 160, "max_num_seqs": 4, "max_num_batched_tokens": 96}
+    options |= {"skip_tokenizer_init": True, "async_scheduling": True, "disable_log_stats": False}
+    llm = LLM(model, additional_config=chosen, **sizes, **options)
+
+    def generate(prompt, num_tokens):
+        (output,) = llm.generate([prompt], greedy_params(num_tokens), use_tqdm=False)
+        reference.assert_output_agrees(output)
+        return output
+
+    def host_hits():
+        (metric,) = (it for it in llm.get_metrics() if it.name == "vllm:external_prefix_cache_hits")
+        return metric.value
+
+    try:
+        turn = generate(reference.prompt(0, 60), 12)
+        other = reference.prompt(100, 78)
+        generate(other, 1)
+        for start in range(200, 800, 150):
+            generate(reference.prompt(start, 150), 1)
+        assert host_hits() == 0
+
+        next_turn = turn.prompt_token_ids + list(turn.outputs[0].token_ids) + [1, 2]
+        hits = [generate(prompt, 4).num_cached_tokens for prompt in (next_turn, other)]
+        # The answer ends past token 64, and the prompt before it.
+        assert min(hits) >= 64
+        assert host_hits() == sum(hits)
+
+        assert llm.reset_prefix_cache()
+        assert generate(reference.prompt(200, 150), 1).num_cached_tokens == 0
+        llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.check_integrity()
+    finally:
+        llm.llm_engine.engine_core.shutdown()
