@@ -10,7 +10,8 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Ca
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-quick test-rust lint bench bench-load bench-phases bench-sharing oracle soak ledger-kills verify-check gpu-check
+.PHONY: demo test test-quick test-rust lint oracle soak ledger-kills verify-check gpu-check
+.PHONY: bench bench-estimates bench-load bench-phases bench-sharing dashboard-check
 .PHONY: install install-check lock dist test-parallel test-other-release triton-check
 .PHONY: admission-check host-check replay-check sleep-check upgrade-check contract compat fuzz-rust
 
@@ -46,6 +47,10 @@ bench-load: export KVTIDE_TRACE := $(value TRACE)
 bench-load: install
 	$(BIN)/python benches/load.py $${KVTIDE_TRACE:+-- "$$KVTIDE_TRACE"}
 
+bench-estimates: export KVTIDE_TRACE := $(value TRACE)
+bench-estimates: install
+	$(BIN)/python benches/lru_estimates.py $${KVTIDE_TRACE:+-- "$$KVTIDE_TRACE"}
+
 # Adaptive eviction beside LRU, through changes of workload.
 bench-phases:
 	cargo test --locked --release --package kvtide-core --test hit_rates -- --ignored --nocapture
@@ -71,6 +76,11 @@ verify-check: install
 
 admission-check: install
 	$(BIN)/pytest tests/e2e/looping_clients.py -rP --show-capture=stdout
+
+# Every query of docs/grafana.json, on a real Prometheus. PROMETHEUS names its program.
+export PROMETHEUS ?= prometheus
+dashboard-check: install
+	$(BIN)/pytest tests/e2e/dashboard_queries.py -rP --show-capture=stdout
 
 host-check: install
 	$(BIN)/pytest tests/e2e/host_servers.py -rP --show-capture=stdout

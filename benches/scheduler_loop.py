@@ -4,15 +4,18 @@ import gc
 import hashlib
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from types import MethodType
+from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
+from kvtide._native import Manager
 from kvtide.replay._trace import TOKENS_PER_ID, Request
 from kvtide.vllm._hashing import RequestHasher, hash_in_rust
 from support.bare_elastic import share_memory
@@ -51,6 +54,7 @@ Side = Mapping[str, object]
 STOCK: Side = {"kv_cache_backend": "default"}
 KVTIDE: Side = {"kv_cache_backend": "kvtide"}
 KVTIDE_UNMERGED: Side = {**KVTIDE, "kv_cache_backend_config": {"dedup": False}}
+KVTIDE_UNESTIMATED: Side = {**KVTIDE}
 KVTIDE_ELASTIC: Side = {**KVTIDE, "kv_cache_backend_config": {"memory": "elastic"}}
 # The host has as many blocks of 16 as the device.
 _HOST_BYTES = POOL_TOKENS // 16 * BLOCK_BYTES
@@ -84,7 +88,12 @@ def compare(workload: Workload, *sides: Side) -> list[Tally]:
         hasher = stock_hasher(size)
         if side != STOCK:
             hasher = hash_in_rust(hasher, "sha256", size, 0)
-        scheduler = build_scheduler(config, len(groups) * POOL_TOKENS // size, groups)
+        with (
+            patch.object(Manager, "enable_lru_estimates")
+            if side is KVTIDE_UNESTIMATED
+            else nullcontext()
+        ):
+            scheduler = build_scheduler(config, len(groups) * POOL_TOKENS // size, groups)
         if side is KVTIDE_UNMERGED:
             # Nor does this side pay for the two calls that would carry remaps.
             for method in (Scheduler.schedule, Scheduler.update_from_output):

@@ -37,6 +37,7 @@ def _report_loops(rows: Sequence[Request]) -> None:
         KVTIDE,
         KVTIDE_ELASTIC,
         KVTIDE_HOST,
+        KVTIDE_UNESTIMATED,
         KVTIDE_UNMERGED,
         STOCK,
         STOCK_OFFLOADING,
@@ -71,6 +72,9 @@ def _report_loops(rows: Sequence[Request]) -> None:
     print("The same, with kvtide without dedup in place of stock")
     for workload in (trace, crowd, alone):
         report(workload, KVTIDE_UNMERGED, KVTIDE)
+    print("The same, with kvtide without its estimates of LRU in place of stock")
+    for workload in (trace, crowd, alone):
+        report(workload, KVTIDE_UNESTIMATED, KVTIDE)
     print("The same, with fixed memory in place of stock, beside elastic")
     for workload in (trace, crowd, alone):
         report(workload, KVTIDE, KVTIDE_ELASTIC)

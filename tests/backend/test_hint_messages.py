@@ -6,6 +6,7 @@ from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from kvtide.vllm._cache import hints
 from kvtide.vllm._cache.hints import ClientHint, Rejected, read_hint
 from support.bare_scheduler import new_request
+from support.oracle.engine import CheckedEngine
 
 KEYS = "Choose from: kvtide_ttl_s, kvtide_release, kvtide_prefix_tokens"
 
@@ -48,3 +49,12 @@ def test_a_client_cannot_fill_the_log_with_wrong_keys(vllm_log):
         assert isinstance(read({f"kvtide_{number}": 1}), Rejected)
     assert vllm_log.text.count("kvtide ignores") == 64
     assert vllm_log.text.count("No more hints will be logged") == 1
+
+
+@pytest.mark.parametrize(("eviction", "outcome"), [("adaptive", "accepted"), ("lru", "ignored")])
+def test_each_requests_hint_is_counted_once(eviction, outcome):
+    chosen = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": {"eviction": eviction}}
+    engine = CheckedEngine("kvtide", 20, max_model_len=64, additional_config=chosen)
+    for xargs in (None, {"kvtide_ttl_s": 5}, {"kvtide_release": 1}, {"kvtide_ttl": 5}):
+        engine.serve([1] * 20, xargs=xargs)
+    assert +engine.manager.num_hints == {outcome: 2, "rejected": 1}

@@ -152,6 +152,17 @@ def test_the_metrics_account_for_every_token_and_block(server, complete, referen
     assert metric(server, "kvtide_evicted_blocks_total") > 0
 
 
+def test_the_log_puts_the_hit_rate_beside_lrus(server, log):
+    queries, hits = (metric(server, f"prefix_cache_{it}_total") for it in ("queries", "hits"))
+    lru = {it.labels["scale"]: it.value for it in samples(server) if "lru_hit_tokens_t" in it.name}
+    assert 0 < lru["1"] <= lru["2"] <= lru["4"] <= lru["8"] < queries
+    line = (
+        f"kvtide has hit {hits / queries:.1%} of all prompt tokens. LRU would have hit "
+        f"{lru['1'] / queries:.1%} with this pool, and {lru['2'] / queries:.1%} with 2x"
+    )
+    eventually(lambda: line in log.read_text())
+
+
 def test_the_dashboard_asks_only_for_what_is_served(server):
     dashboard = json.loads((Path(__file__).parents[2] / "docs" / "grafana.json").read_text())
     queries = [it["expr"] for panel in dashboard["panels"] for it in panel["targets"]]

@@ -124,7 +124,7 @@ class _Executor(Executor):
     def __init__(self, config: Any, workers: list[Worker]) -> None:
         self.vllm_config, self.workers, self.sleeping_tags = config, workers, set()
 
-    def collective_rpc(  # type: ignore[override]
+    def collective_rpc(
         self,
         method: Any,
         timeout: float | None = None,
@@ -223,7 +223,7 @@ class SimulatedEngine:
         """Runs one iteration of vLLM's loop, up to where it would wait for input."""
         core, inputs, now = self.core, self.core.input_queue, time.monotonic()
         if self._nudges.wait(0):
-            self.scheduler.kv_cache_manager.controller.hasten()
+            core.scheduler.kv_cache_manager.controller.hasten()
         elif now < inputs.due and inputs.empty() and not core.has_work():
             return
         inputs.due, was_asleep = now, self.is_asleep

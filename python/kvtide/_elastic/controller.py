@@ -20,7 +20,15 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from kvtide._core.messages import Command
-from kvtide._elastic.messages import POLL_SECONDS, Allowance, BlockUsage, ExtentOp, Reply, Send
+from kvtide._elastic.messages import (
+    POLL_SECONDS,
+    Allowance,
+    BlockUsage,
+    Bounds,
+    ExtentOp,
+    Reply,
+    Send,
+)
 from kvtide._native import Manager
 from kvtide._sizes import cdiv
 
@@ -111,7 +119,7 @@ class Controller:
         # The core's count of displaced blocks when the engine was last idle.
         self._num_displaced_before = core.num_displaced
         # These are for the metrics. The queues are bounded, since they may never be read.
-        self.mapped_bytes = 0
+        self.mapped_bytes, self.bounds = 0, Bounds()
         self.map_seconds, self.wake_seconds = deque[float](maxlen=100), deque[float](maxlen=100)
         core.enable_elastic(extent_size)
 
@@ -303,7 +311,8 @@ class Controller:
             undo = [ExtentOp(it.extent, is_map=False) for it in call.commands if it.is_map]
             replies = self._send(undo, self._usage()).result()
             self.supply = Supply.REFUSED
-        self._in_flight, self.mapped_bytes = None, replies[0].mapped_bytes
+        self._in_flight = None
+        self.mapped_bytes, self.bounds = replies[0].mapped_bytes, replies[0].bounds
         for number, _, is_map in call.commands:
             self._core.complete(number, has_mapped or not is_map)
         self.allowance = Allowance.of_all(reply.allowance for reply in replies)

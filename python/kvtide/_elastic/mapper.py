@@ -14,6 +14,7 @@ from kvtide._elastic.geometry import BufferGeometry, Ranges
 from kvtide._elastic.messages import (
     Allowance,
     BlockUsage,
+    Bounds,
     ByteUsage,
     ExtentOp,
     Reply,
@@ -45,7 +46,7 @@ class ExtentMapper:
         self._footprint = Footprint(geometry.page_size)
         self._block_bytes = geometry.block_bytes
         self._most_bytes = geometry.most_bytes(extent_size)
-        self._logged: tuple[str, int | None, int | None] | None = None
+        self._logged: tuple[str, Bounds] | None = None
 
     @property
     def buffer_bytes(self) -> int:
@@ -64,8 +65,9 @@ class ExtentMapper:
             has_mapped = self._map({it: self._ranges(it) for it, is_map in operations if is_map})
         seconds = time.perf_counter() - started
         allowance = self.account.poll(self._in_bytes(usage))
-        self._log_changes(allowance)
-        return Reply(has_mapped, self._in_extents(allowance), self._footprint.mapped_bytes, seconds)
+        self._log_changes(bounds := Bounds(allowance.budget, allowance.limit))
+        mapped_bytes = self._footprint.mapped_bytes
+        return Reply(has_mapped, self._in_extents(allowance), mapped_bytes, seconds, bounds)
 
     def charge_first_extent(self) -> bool:
         return self._charge({0: self._ranges(0)})
@@ -132,16 +134,16 @@ class ExtentMapper:
         exists = extent * self._extent_size < self._geometry.num_blocks
         return int(exists and self._footprint.cost(self._ranges(extent)) <= room)
 
-    def _log_changes(self, allowance: ByteAllowance) -> None:
+    def _log_changes(self, bounds: Bounds) -> None:
         """Logs what an operator's command or a neighbour's exit has changed."""
-        name, limit, budget = now = self.account.name, allowance.limit, allowance.budget
-        if now == self._logged:
+        name = self.account.name
+        if (name, bounds) == self._logged:
             return
-        old_name, old_limit, old_budget = self._logged or (name, None, budget)
-        self._logged = now
+        old_name, old_bounds = self._logged or (name, Bounds(bounds.budget))
+        self._logged = name, bounds
         if name != old_name:
             logger.info("kvtide's engine %r is now named %r", old_name, name)
-        for what, old, new in (("limit", old_limit, limit), ("budget", old_budget, budget)):
+        for what, old, new in zip(Bounds._fields, old_bounds, bounds, strict=True):
             if new != old:
                 sizes = ("none" if it is None else format_size(it) for it in (old, new))
                 logger.info("kvtide's %s for engine %r changed from %s to %s", what, name, *sizes)

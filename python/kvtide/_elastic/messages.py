@@ -68,6 +68,13 @@ class Allowance(NamedTuple):
         return cls(min(allowed), min(obtainable), any(are_frozen), max(requests))
 
 
+class Bounds(NamedTuple):
+    """The bytes that an operator allows a worker. None sets no bound."""
+
+    budget: int | None = None
+    limit: int | None = None
+
+
 class Reply(NamedTuple):
     """A worker's answer to a call."""
 
@@ -77,6 +84,7 @@ class Reply(NamedTuple):
     mapped_bytes: int
     seconds: float
     """The time that the operations took."""
+    bounds: Bounds
 
 
 Send = Callable[[list[ExtentOp], BlockUsage], Future[list[Reply]]]

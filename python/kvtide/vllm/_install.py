@@ -274,7 +274,7 @@ def _hook_loggers() -> None:
     from kvtide.vllm._metrics import Exporter
 
     def on_loggers(manager: object, loggers: list[Any]) -> object:
-        wrap_all(manager, Exporter(loggers), "record")
+        wrap_all(manager, Exporter(loggers), "record", "log")
         return loggers
 
     on_assignment(StatLoggerManager, "stat_loggers", on_loggers)

@@ -10,11 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from prometheus_client import REGISTRY
+from vllm.logger import init_logger
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
 
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._compat import releases
+
+logger = init_logger("vllm.kvtide")
 
 # The prefixes of a figure's key in the statistics, and of its metric's name.
 _KEY_PREFIX = "kvtide:"
@@ -25,6 +28,8 @@ _GAUGES = {
     "mapped_bytes": "KV memory that is mapped on a device.",
     "in_use_bytes": "KV memory on a device that running requests hold.",
     "cached_bytes": "KV memory on a device that holds only cached prefixes.",
+    "budget_bytes": "KV memory that an elastic engine and its neighbours may map, or 0 if unset.",
+    "limit_bytes": "KV memory to which `kvtide limit` holds an elastic engine, or 0 if unset.",
     "asleep": "Whether an elastic engine is asleep: 1 or 0.",
     "held_requests": "Requests that wait so that returning contexts stay cached.",
     "host_bytes": "A worker's memory in the host tier.",
@@ -39,6 +44,12 @@ _COUNTERS = {
     "host_hit_tokens": "Prompt tokens that hit once they had been loaded from the host tier.",
     "host_stored_blocks": "Blocks that were copied to the host tier.",
     "host_loaded_blocks": "Blocks that were copied from the host tier.",
+}
+# These counters have one more label each.
+_LABELLED_COUNTERS = {
+    "missed_tokens": ("cause", "Prompt tokens that missed the prefix cache, by cause."),
+    "lru_hit_tokens": ("scale", "Prompt tokens that LRU would hit with a multiple of the pool."),
+    "hints": ("outcome", "Requests with a cache hint, by what became of it."),
 }
 _MAP_SECONDS_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 1)
 _WAKE_SECONDS_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
@@ -68,33 +79,54 @@ class Reporter:
         return stats
 
     def _figures(self) -> dict[str, int]:
-        manager = self._manager
-        core, controller = manager.core, manager.controller
-        totals = {"merged_blocks": manager.num_merged_blocks, "evicted_blocks": manager.num_evicted}
-        num_held, held_seconds, num_saved = core.admission_stats
-        totals |= {"held_seconds": round(held_seconds * 1e9), "prefill_saved_tokens": num_saved}
-        totals |= {f"missed_tokens:{cause}": it for cause, it in manager.missed_tokens.items()}
-        figures = {}
-        if (tier := manager.host) is not None:
-            held = tier.core.stats
-            totals["host_hit_tokens"] = tier.num_hit_tokens
-            totals |= {"host_stored_blocks": held.num_stored, "host_loaded_blocks": held.num_loaded}
-            figures["host_bytes"] = manager.layout.num_host_blocks * self._block_bytes
-            figures["host_cached_bytes"] = held.num_only_on_host * self._block_bytes
-            figures["host_stalled"] = int(tier.is_stalled)
+        # A feature that is off reports 0, so that a query can add its figures to others.
+        figures = dict.fromkeys((*_GAUGES, *_COUNTERS), 0) | self._gauges()
+        totals = self._totals()
         figures |= {name: total - self._sent[name] for name, total in totals.items()}
         self._sent = Counter(totals)
-        while controller and controller.map_seconds:
-            figures[f"map_ns:{len(figures)}"] = round(controller.map_seconds.popleft() * 1e9)
-        while controller and controller.wake_seconds:
-            figures[f"wake_ns:{len(figures)}"] = round(controller.wake_seconds.popleft() * 1e9)
-        return figures | {
-            "asleep": int(controller is not None and controller.activity.is_asleep),
-            "mapped_bytes": controller.mapped_bytes if controller else self._pool_bytes,
+        if (controller := self._manager.controller) is not None:
+            for name, times in (("map", controller.map_seconds), ("wake", controller.wake_seconds)):
+                figures |= {f"{name}_ns:{i}": round(it * 1e9) for i, it in enumerate(times)}
+                times.clear()
+        return figures
+
+    def _gauges(self) -> dict[str, int]:
+        manager, core = self._manager, self._manager.core
+        gauges = {
+            "mapped_bytes": self._pool_bytes,
             "in_use_bytes": core.num_in_use * self._block_bytes,
-            "held_requests": num_held,
             "cached_bytes": core.num_evictable * self._block_bytes,
+            "held_requests": core.admission_stats[0],
         }
+        if (controller := manager.controller) is not None:
+            gauges["mapped_bytes"] = controller.mapped_bytes
+            gauges["budget_bytes"] = controller.bounds.budget or 0
+            gauges["limit_bytes"] = controller.bounds.limit or 0
+            gauges["asleep"] = int(controller.activity.is_asleep)
+        if (tier := manager.host) is not None:
+            gauges["host_bytes"] = manager.layout.num_host_blocks * self._block_bytes
+            gauges["host_cached_bytes"] = tier.core.stats.num_only_on_host * self._block_bytes
+            gauges["host_stalled"] = int(tier.is_stalled)
+        return gauges
+
+    def _totals(self) -> dict[str, int]:
+        manager, core = self._manager, self._manager.core
+        _, held_seconds, num_saved = core.admission_stats
+        totals = {
+            "prompt_tokens": manager.num_prompt_tokens,
+            "merged_blocks": manager.num_merged_blocks,
+            "evicted_blocks": manager.num_evicted,
+            "held_seconds": round(held_seconds * 1e9),
+            "prefill_saved_tokens": num_saved,
+        }
+        totals |= {f"missed_tokens:{cause}": it for cause, it in manager.missed_tokens.items()}
+        totals |= {f"lru_hit_tokens:{scale}": it for scale, it in core.lru_hit_tokens.items()}
+        totals |= {f"hints:{outcome}": it for outcome, it in manager.num_hints.items()}
+        if (tier := manager.host) is not None:
+            totals["host_hit_tokens"] = tier.num_hit_tokens
+            totals["host_stored_blocks"] = tier.core.stats.num_stored
+            totals["host_loaded_blocks"] = tier.core.stats.num_loaded
+        return totals
 
 
 class Exporter:
@@ -103,6 +135,9 @@ class Exporter:
     def __init__(self, loggers: list[Any]) -> None:
         self._loggers = loggers
         self._metrics: dict[str, Any] = {}
+        # These sums over all engines are for the log.
+        self._num_prompt_tokens = self._num_logged_tokens = self._num_missed_tokens = 0
+        self._lru_hit_tokens = Counter[str]()
 
     def record(
         self,
@@ -115,20 +150,44 @@ class Exporter:
         if scheduler_stats is not None:
             carrier = scheduler_stats.num_kv_fetch_reqs_by_stage
             for key in [key for key in carrier if key.startswith(_KEY_PREFIX)]:
-                self._export(engine_idx or 0, key.removeprefix(_KEY_PREFIX), carrier.pop(key))
+                name, _, detail = key.removeprefix(_KEY_PREFIX).partition(":")
+                self._take(engine_idx or 0, name, detail, carrier.pop(key))
         record_the_rest(scheduler_stats, iteration_stats, mm_cache_stats, engine_idx)
 
-    def _export(self, engine: int, key: str, figure: int) -> None:
+    def log(self, log_the_rest: Callable[[], None]) -> None:
+        """Adds a line to vLLM's periodic log, if requests have been admitted since the last."""
+        log_the_rest()
+        if (total := self._num_prompt_tokens) == self._num_logged_tokens:
+            return
+        self._num_logged_tokens = total
+        (_, same), *larger = ((scale, it / total) for scale, it in self._lru_hit_tokens.items())
+        logger.info(
+            "kvtide has hit %s of all prompt tokens. LRU would have hit %s with this pool, and %s",
+            f"{1 - self._num_missed_tokens / total:.1%}",
+            f"{same:.1%}",
+            ", ".join(f"{rate:.1%} with {scale}x" for scale, rate in larger),
+        )
+
+    def _take(self, engine: int, name: str, detail: str, figure: int) -> None:
+        if name == "prompt_tokens":
+            self._num_prompt_tokens += figure  # vLLM exports this count itself.
+            return
+        if name == "missed_tokens":
+            self._num_missed_tokens += figure
+        elif name == "lru_hit_tokens":
+            self._lru_hit_tokens[detail] += figure
+        self._export(engine, name, detail, figure)
+
+    def _export(self, engine: int, name: str, detail: str, figure: int) -> None:
         if not self._metrics:
             self._register()
-        name, _, detail = key.partition(":")
         metric, labels = self._metrics[name], self._labels[engine]
         if name in _GAUGES:
             metric.labels(*labels).set(figure)
         elif name in _COUNTERS:
             # Figures are integers, so times travel in nanoseconds.
             metric.labels(*labels).inc(figure / 1e9 if name.endswith("_seconds") else figure)
-        elif name == "missed_tokens":
+        elif name in _LABELLED_COUNTERS:
             metric.labels(*labels, detail).inc(figure)
         else:
             metric.labels(*labels).observe(figure / 1e9)
@@ -155,8 +214,8 @@ class Exporter:
             self._metrics[name] = add(stock._gauge_cls, name, text, multiprocess_mode="mostrecent")
         for name, text in _COUNTERS.items():
             self._metrics[name] = add(stock._counter_cls, name, text)
-        text = "Prompt tokens that missed the prefix cache, by cause."
-        self._metrics["missed_tokens"] = add(stock._counter_cls, "missed_tokens", text, "cause")
+        for name, (label, text) in _LABELLED_COUNTERS.items():
+            self._metrics[name] = add(stock._counter_cls, name, text, label)
         text = "Time that the slowest worker took for a batch of maps."
         latency = add(stock._histogram_cls, "map_seconds", text, buckets=_MAP_SECONDS_BUCKETS)
         self._metrics["map_ns"] = latency

@@ -89,6 +89,7 @@ class Scheduler(scheduler.Scheduler):
         super().add_request(request)
         if not is_new:
             return
+        self.kv_cache_manager.count_hint(request)
         self.kv_cache_manager.enqueue(request)
         if self.recorder is not None and self.kv_cache_manager.prefix_cache_lookup_enabled(request):
             self.recorder.on_arrival(request.request_id, request.num_tokens)

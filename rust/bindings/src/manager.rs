@@ -98,6 +98,17 @@ impl Manager {
         by_cause.into_py_dict(py)
     }
 
+    fn enable_lru_estimates(&mut self) {
+        self.0.enable_lru_estimates();
+    }
+
+    /// The tokens that LRU would have hit, by the scale of its pool.
+    #[getter]
+    fn lru_hit_tokens<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let scales = kvtide_core::LRU_SCALES.into_iter();
+        scales.zip(self.0.lru_hit_tokens()).into_py_dict(py)
+    }
+
     fn blocks_to_serve(&self, length: Count) -> usize {
         self.0.layout().blocks_to_serve(length.0)
     }

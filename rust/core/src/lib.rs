@@ -58,7 +58,7 @@ pub use elastic::{Elastic, Movable};
 pub use error::{Error, Result};
 pub use eviction::{Eviction, Hint};
 pub use hasher::{Algorithm, BlockHasher};
-pub use history::Misses;
+pub use history::{LRU_SCALES, Misses};
 pub use host::{Host, HostStats, LoadStatus, Transfer};
 pub use ids::{BlockId, GroupId, NULL_BLOCK};
 pub use index::{Event, Hit, LookupCursor};

@@ -1,6 +1,7 @@
 """vLLM's `KVCacheManager` interface, answered by the Rust core. The cache's state is all there."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -22,7 +23,7 @@ from kvtide._elastic.controller import Controller
 from kvtide._errors import BlocksInUseError
 from kvtide._native import DeferredFree, LookupCursor, Manager
 from kvtide.vllm._cache import remaps
-from kvtide.vllm._cache.hints import hint_of, priority_of
+from kvtide.vllm._cache.hints import ClientHint, hint_of, priority_of, read_hint
 from kvtide.vllm._cache.layout import describe
 from kvtide.vllm._cache.pool import PoolView
 from kvtide.vllm._cache.views import Blocks, CoordinatorView, NoBlocks
@@ -83,6 +84,11 @@ class CacheManager:
         self._max_chunk = config.scheduler_config.long_prefill_token_threshold or self.max_model_len
         self._cursors = WeakKeyDictionary[Request, LookupCursor]()
         self.prefix_cache_stats = PrefixCacheStats() if collect_stats else None
+        if collect_stats:
+            self.core.enable_lru_estimates()
+        self.num_prompt_tokens = 0
+        """The tokens that requests have looked up as they were first admitted."""
+        self.num_hints = Counter(accepted=0, rejected=0, ignored=0)
         digest = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)(None)
         self.block_pool = PoolView(self.core, layout, hash_block_size, len(digest))
         self.empty_kv_cache_blocks = NoBlocks(self.block_pool, tuple([] for _ in layout.groups))
@@ -162,6 +168,13 @@ class CacheManager:
         return tuple([] for _ in self.layout.groups)
 
     # A request's life
+
+    def count_hint(self, request: Request) -> None:
+        """Counts a new request's hint. LRU ignores one that is well formed."""
+        if isinstance(hint := read_hint(request), ClientHint):
+            self.num_hints["accepted" if self._heeds_requests else "ignored"] += 1
+        elif hint is not None:
+            self.num_hints["rejected"] += 1
 
     def enqueue(self, request: Request) -> None:
         """Protects the hit of a request that has joined the queue, or is about to be preempted."""
@@ -474,6 +487,7 @@ class CacheManager:
             num_hits -= self.host.record_hit(request)
         if self.prefix_cache_stats is not None and self.prefix_cache_lookup_enabled(request):
             resumed = request.num_preemptions > 0
+            self.num_prompt_tokens += 0 if resumed else request.num_tokens
             self.prefix_cache_stats.record(request.num_tokens, num_hits, preempted=resumed)
 
     def make_prefix_cache_stats(self) -> PrefixCacheStats | None:

@@ -336,7 +336,7 @@ METRICS = Feature(
             "_counter_cls _gauge_cls _histogram_cls per_engine_labelvalues",
         ),
     ),
-    replaces=(f"{_LOGGERS}:StatLoggerManager.record",),
+    replaces=_of(f"{_LOGGERS}:StatLoggerManager", "log record"),
     uses={
         f"{_SCHEDULER}.make_stats": "_kv_fetch_counts collect_stats copy",
         f"{_LOGGERS}:StatLoggerManager.__init__": "PrometheusStatLogger stat_loggers",

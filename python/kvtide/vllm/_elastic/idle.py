@@ -84,7 +84,8 @@ class IdleHooks:
             self._auto_sleep.poll()
         # vLLM itself tells routers and dashboards of changes only after a step.
         scheduler.publish_events()
-        if (figures := (controller.mapped_bytes, len(scheduler.requests))) != self._reported:
+        figures = controller.mapped_bytes, controller.bounds, len(scheduler.requests)
+        if figures != self._reported:
             self._reported = figures
             if (stats := scheduler.make_stats()) is not None:
                 engine.output_queue.put_nowait((0, EngineCoreOutputs(scheduler_stats=stats)))

@@ -216,6 +216,10 @@ impl Cache {
 
         let (request, id) = (name.name, self.tables.open(name));
         let outcome = history.on_admit(&self.layout, request, id, comparison);
+        if let Some(estimates) = &mut self.lru_estimates {
+            let usage = self.host.loads.usage_without(self.store.blocks());
+            estimates.on_admit((&self.layout, usage), id, chain, admission);
+        }
         let (evictor, context) = self.store.evictor_mut();
         evictor.on_admit(history, outcome, &context);
         Ok(id)

@@ -70,6 +70,10 @@ impl Cache {
                 answered,
             );
         }
+        if let Some(estimates) = &mut self.lru_estimates {
+            let (tree, ended) = (self.store.tree(), (table, &self.tables[table]));
+            estimates.on_end(&self.layout, tree, ended, ending.num_confirmed);
+        }
         self.dedup.on_end(table);
         self.elastic.moves.forget_patches(table);
         self.cancel_checkpoints(table, 0);
@@ -81,6 +85,10 @@ impl Cache {
     /// The second half of a free, once no step can touch the blocks.
     #[inline]
     pub fn finish_free(&mut self, DeferredFree { table: id, hint }: DeferredFree) {
+        if let Some(estimates) = &mut self.lru_estimates {
+            let usage = self.host.loads.usage_without(self.store.blocks());
+            estimates.on_free((&self.layout, usage), id);
+        }
         if self.history.as_ref().is_some_and(|it| it.follows(id)) {
             self.free_with_history(id, hint);
         }

@@ -10,7 +10,7 @@ use crate::dedup::{Dedup, DedupState, RowPatch};
 use crate::elastic::{Elastic, ElasticState};
 use crate::error::{Error, Result};
 use crate::eviction::Eviction;
-use crate::history::{History, Misses};
+use crate::history::{History, LRU_SCALES, LruEstimates, Misses};
 use crate::host::{Host, HostState};
 use crate::ids::BlockId;
 use crate::index::Event;
@@ -47,6 +47,7 @@ pub struct Cache {
     pub(super) store: Store,
     pub(super) tables: Tables,
     pub(super) history: Option<History>,
+    pub(super) lru_estimates: Option<LruEstimates>,
     pub(super) admission: Option<AdmissionState>,
     pub(super) conversations: Conversations,
     pub(super) clock: StepClock,
@@ -109,6 +110,7 @@ impl Cache {
             store: Store::new(&layout, eviction),
             tables: Tables::new(layout.groups.len()),
             history,
+            lru_estimates: None,
             admission: None,
             conversations: Conversations::default(),
             clock: StepClock::default(),
@@ -152,6 +154,17 @@ impl Cache {
     /// What admitted requests have missed so far. Without a history, nothing is counted.
     pub fn misses(&self) -> Misses {
         (self.history.as_ref().map(History::misses)).unwrap_or_default()
+    }
+
+    /// Starts to estimate what LRU would hit. Without a history, it counts nothing.
+    pub fn enable_lru_estimates(&mut self) {
+        (self.lru_estimates).get_or_insert_with(|| LruEstimates::new(&self.layout));
+    }
+
+    /// The prompt tokens that LRU would have hit so far, with each of [`LRU_SCALES`] times the
+    /// device's pool.
+    pub fn lru_hit_tokens(&self) -> [u64; LRU_SCALES.len()] {
+        (self.lru_estimates.as_ref().map(LruEstimates::hit_tokens)).unwrap_or_default()
     }
 
     /// The most blocks that a request was refused in the latest step.
@@ -284,6 +297,7 @@ impl Cache {
         self.store.unpublish_all();
         self.host().iter_mut().for_each(Host::evict_device);
         self.history.iter_mut().for_each(History::on_reset);
+        (self.lru_estimates.iter_mut()).for_each(LruEstimates::on_reset);
         Ok(())
     }
 
@@ -295,6 +309,7 @@ impl Cache {
         self.require_no_users()?;
         self.host.loads.release_all(&mut self.store);
         self.host().iter_mut().for_each(Host::evict_device);
+        (self.lru_estimates.iter_mut()).for_each(LruEstimates::on_reset);
         // What a load in flight brings would be found after the device has lost it.
         let in_flight: Vec<_> = self.host.loads.sources().collect();
         let on_device = 0..self.layout.num_blocks as BlockId;

@@ -6,12 +6,16 @@
 //! [`HitDensity`]. It also shows why the request's other tokens missed, for [`Misses`]. And it
 //! shows what LRU would have hit, for the request's [`Outcome`].
 //!
+//! [`LruEstimates`] stands apart from that. It is for operators, and no decision depends on it.
+//!
 //! Time counts admissions and not seconds, so that a run repeats exactly.
 
 mod class;
 mod ghost_index;
 mod ghosts;
 mod hazard;
+mod lru_estimates;
+mod lru_queue;
 mod misses;
 mod recorder;
 mod scan;
@@ -20,6 +24,7 @@ mod shadow_lru;
 
 pub use class::Class;
 pub use hazard::HitDensity;
+pub use lru_estimates::{LRU_SCALES, LruEstimates};
 pub use misses::{Loss, Misses};
 pub use recorder::{Found, History, Outcome};
 pub use segment::Segment;

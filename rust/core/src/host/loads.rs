@@ -14,6 +14,7 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use super::state::{Host, Transfer};
+use crate::blocks::{Blocks, Usage};
 use crate::chain::Chain;
 use crate::error::{Error, Result};
 use crate::ids::{BlockId, NULL_BLOCK};
@@ -72,6 +73,17 @@ impl Loads {
     pub fn num_promised(&self) -> usize {
         let waiting = self.loads.iter().filter(|it| it.stage != Stage::Loaded);
         self.num_queued() + waiting.map(|it| it.num_beyond).sum::<usize>()
+    }
+
+    /// The device's usage, with the blocks that only a load holds counted as evictable.
+    pub fn usage_without(&self, pool: &Blocks) -> Usage {
+        let held = self.loads.iter().flat_map(|it| &it.blocks);
+        let held_alone = held.filter(|&&it| !pool.is_on_host(it) && pool.refs(it) == 1);
+        let num_held = held_alone.count() + self.copying.values().map(Vec::len).sum::<usize>();
+        let mut usage = pool.usage();
+        usage.in_use -= num_held;
+        usage.evictable += num_held;
+        usage
     }
 
     /// Drops a request's references, if it has a load. Returns the tokens that it has loaded.
