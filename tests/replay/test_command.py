@@ -82,6 +82,27 @@ def test_every_token_is_a_hit_or_has_a_cause(replay, trace):
     assert large["lru"]["hit_tokens"] == 2048
 
 
+def test_a_host_tier_adds_to_the_pool_and_vllms_offloading_does_not(replay, trace):
+    """Twelve prompts of four blocks take turns, and each tier has 32 blocks."""
+    prompts = [[f"{number}{it}" for it in "abcd"] for number in range(12)]
+    options = ("--sizes", "16384", "--host", "0,16384,1M", "--json")
+    result = replay(trace(*prompts * 3), *options)
+    none, equal, large = result["pools"]
+    assert [it["host_blocks"] for it in result["pools"]] == [0, 32, 1953]
+    assert none["lru"]["hit_tokens"] == equal["lru"]["hit_tokens"] == 0
+    assert none["adaptive"]["hit_rate"] < result["max_hit_rate"] == equal["adaptive"]["hit_rate"]
+    assert equal["optimum_hit_rate"] == large["lru"]["hit_rate"] == result["max_hit_rate"]
+    assert "LRU stands for vLLM's offloading" in result["assumptions"][-1]
+
+
+def test_the_table_and_the_chart_name_each_host_tier(replay, trace, model, tmp_path):
+    options = ("--model", model(DENSE), "--sizes", "1MiB,1GiB", "--host", "0", "--host", "2GiB")
+    lines = replay(trace("ab", "ab"), *options, "--block-size", 16, "--plot", tmp_path / "c.svg")
+    assert "POOL MEMORY HOST MEMORY LRU" in " ".join(lines.split())
+    assert "524k 1 GiB 1.05M 2 GiB 45.6% 45.6%" in " ".join(lines.split())
+    assert "Adaptive (kvtide), host 1.05M" in (tmp_path / "c.svg").read_text()
+
+
 def test_the_table(replay, trace):
     lines = replay(trace("ab", "cd", "efg", "ab", "ab"), "--sizes", "1M", "--sizes=2048")
     rows = [line.split() for line in lines.splitlines()]
@@ -95,6 +116,9 @@ def test_the_table(replay, trace):
 def test_the_synthetic_workload_at_the_usual_sizes(replay, model, config):
     result = replay("--model", model(config), "--json")
     pools = result["pools"]
+    tiers = ("--sizes", f"{pools[0]['bytes']}B", "--host", f"{3 * pools[0]['bytes']}B")
+    (tiered,) = replay("--model", model(config), *tiers, "--concurrency", 4, "--json")["pools"]
+    assert tiered["adaptive"]["hit_rate"] > pools[1]["adaptive"]["hit_rate"]
     assert [it["bytes"] for it in pools] == [pools[0]["bytes"] << n for n in range(len(pools))]
     for pool in pools:
         assert pool["requests_too_long"] == 0
@@ -185,6 +209,9 @@ def test_tokens_are_printed_to_three_digits(n, text):
         (["--sizes", "24"], "'24' is 0 blocks of 512 tokens"),
         (["--sizes", "99999999M"], "to 67,108,864"),
         (["--sizes", ","], "from 1 to 64 sizes"),
+        (["--host", "150GiB"], "needs --model"),
+        (["--host", "24"], "'24' is 0 blocks of 512 tokens"),
+        (["--sizes", "1M,2M", "--host", ",".join(f"{n}M" for n in range(1, 34))], "more than 64"),
         (["--tokens-per-id", "0"], "--tokens-per-id must be a whole number"),
         (["--tokens-per-id", "64"], "Every row fits --tokens-per-id 512"),
         (["--concurrency", "0"], "--concurrency must be a whole number"),

@@ -16,7 +16,14 @@ from rich.progress import Progress
 from kvtide.replay._chart import require_chart, save_chart
 from kvtide.replay._fields import whole_number
 from kvtide.replay._hub import load_model
-from kvtide.replay._pools import parse_pools, pools_around, units_understood, usual_pools
+from kvtide.replay._pools import (
+    MAX_POOLS,
+    parse_hosts,
+    parse_pools,
+    pools_around,
+    units_understood,
+    usual_pools,
+)
 from kvtide.replay._prompts import hash_prompts
 from kvtide.replay._report import RecordedEngine, print_report
 from kvtide.replay._requests import (
@@ -32,6 +39,10 @@ from kvtide.replay._synthetic import synthetic_trace
 from kvtide.replay._trace import load_trace
 
 _SECONDS_BETWEEN_LOGS = 10
+_OF_THE_HOST = (
+    "Copies to and from the host take no time. With a host, LRU stands for vLLM's offloading, "
+    "which keeps a copy of all that the device holds. It runs as one pool of the larger size."
+)
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -49,6 +60,13 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         action="append",
         help="pool sizes in tokens, like 500k,1M, or with --model in bytes, like 24GiB "
         "(default: up to 8 that suit the trace)",
+    )
+    add(
+        "--host",
+        metavar="SIZES",
+        action="append",
+        help="sizes of a host tier to try with each pool, like 0,1M,4M or with --model 150GiB "
+        "(default: 0, which is none)",
     )
     add("--model", help="a config.json, its folder, or a name on the Hugging Face Hub")
     add("--tokenizer", help="for a trace with text: a folder or a name (default: the model's)")
@@ -92,6 +110,7 @@ def replay(**options: Any) -> int:
 def _replay(
     trace: str | None,
     sizes: list[str] | None,
+    host: list[str] | None,
     model: str | None,
     tokenizer: str | None,
     kv_cache_dtype: str,
@@ -119,12 +138,17 @@ def _replay(
         raise ValueError("a recording has its engine's layout. Drop --model and --block-size")
     recorded = requests.recorded
     geometry = recorded.geometry if recorded else sizing.geometry(requests.tokens_per_id)
-    asked = ",".join(sizes or ())
-    pools = parse_pools(asked, geometry) if sizes else None
+    asked = {"--sizes": ",".join(sizes or ()), "--host": ",".join(host or ["0"])}
+    pools = parse_pools(asked["--sizes"], geometry) if sizes else None
+    hosts = parse_hosts(asked["--host"], geometry)
     prompts = hash_prompts(requests, geometry)
     pools = pools or (pools_around if recorded else usual_pools)(prompts, geometry)
-    with _progress("Replaying", len(POLICIES) * len(pools) * len(prompts)) as advance:
-        result = sweep(prompts, geometry, pools, advance)
+    if len(pairs := [(pool, host) for host in hosts for pool in pools]) > MAX_POOLS:
+        raise ValueError(
+            f"{len(pools)} pools with {len(hosts)} host tiers each are more than {MAX_POOLS}"
+        )
+    with _progress("Replaying", len(POLICIES) * len(pairs) * len(prompts)) as advance:
+        result = sweep(prompts, geometry, pairs, advance)
 
     title = "Synthetic workload" if trace is None else _printable(Path(trace).absolute().name)
     engine = _recorded_engine(requests)
@@ -132,7 +156,9 @@ def _replay(
     if not recorded:
         assumptions += sizing.assumptions(geometry)
     if geometry.block_bytes is not None:
-        assumptions += units_understood(asked)
+        assumptions += [it for flag, text in asked.items() for it in units_understood(flag, text)]
+    if result.has_host:
+        assumptions.append(_OF_THE_HOST)
     if as_json:
         more = {"recorded": engine and asdict(engine), "assumptions": assumptions}
         print(json.dumps(asdict(result) | more))

@@ -2,9 +2,11 @@
 
 import warnings
 from importlib.util import find_spec
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
-from kvtide._sizes import format_size, format_tokens
+from kvtide._sizes import cdiv, format_size, format_tokens
 from kvtide.replay._sweep import Pool, Sweep
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -35,24 +37,20 @@ def save_chart(sweep: Sweep, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
-    pools = sweep.pools
-    sizes = [pool.tokens for pool in pools]
+    by_host = [list(pools) for _, pools in groupby(sweep.pools, lambda it: it.host_tokens)]
     with rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure = Figure(figsize=(7.5, 4.2), layout="constrained")
         axes = figure.subplots()
         ceiling = sweep.max_hit_rate
         axes.axhline(ceiling, color="0.6", linestyle=":", label="Every repeated prefix")
-        if best := [it.optimum_hit_rate for it in pools if it.optimum_hit_rate is not None]:
-            axes.plot(sizes, best, "^--", color="0.4", markersize=4, label="Offline optimum")
-        adaptive, lru = [it.adaptive.hit_rate for it in pools], [it.lru.hit_rate for it in pools]
-        axes.plot(
-            sizes, adaptive, "o-", color="#0072b2", linewidth=2, label="Adaptive (kvtide)", zorder=3
-        )
-        axes.plot(sizes, lru, "s-", color="#d55e00", markersize=4, label="LRU (stock vLLM)")
+        for number, pools in enumerate(by_host, start=1):
+            host = f", host {format_tokens(pools[0].host_tokens)}" if sweep.has_host else ""
+            # A smaller host tier has paler curves.
+            _plot(axes, pools, host, alpha=number / len(by_host))
         axes.set_xscale("log")
         axes.minorticks_off()
-        marked = pools[:: -(-len(pools) // _MAX_TICKS)]
+        marked = by_host[0][:: cdiv(len(by_host[0]), _MAX_TICKS)]
         axes.set_xticks([pool.tokens for pool in marked], [_label(pool) for pool in marked])
         axes.set_ylim(0, 1.08 * ceiling or 1)
         axes.yaxis.set_major_formatter(PercentFormatter(1, 0 if ceiling > 0.2 else None))
@@ -63,6 +61,18 @@ def save_chart(sweep: Sweep, title: str, path: Path) -> None:
         axes.legend(frameon=False)
         is_svg = path.suffix.lower() == ".svg"
         figure.savefig(path, dpi=150, metadata={"Date": None} if is_svg else None)
+
+
+def _plot(axes: Any, pools: list[Pool], host: str, alpha: float) -> None:
+    def curve(rates: list[float], line: str, label: str, **style: object) -> None:
+        sizes = [pool.tokens for pool in pools]
+        axes.plot(sizes, rates, line, label=label + host, alpha=alpha, **style)
+
+    if best := [it.optimum_hit_rate for it in pools if it.optimum_hit_rate is not None]:
+        curve(best, "^--", "Offline optimum", color="0.4", markersize=4)
+    adaptive, lru = [it.adaptive.hit_rate for it in pools], [it.lru.hit_rate for it in pools]
+    curve(adaptive, "o-", "Adaptive (kvtide)", color="#0072b2", linewidth=2, zorder=3)
+    curve(lru, "s-", "LRU (stock vLLM)", color="#d55e00", markersize=4)
 
 
 def _label(pool: Pool) -> str:

@@ -6,6 +6,7 @@ run, since no other changes the cache.
 
 As in vLLM, a request that does not fit waits in order, and one that cannot grow preempts the latest
 to have started. One that is late catches up at once, so no turn overtakes the answer before it.
+A copy to or from the host tier takes no time.
 """
 
 import math
@@ -16,9 +17,13 @@ from heapq import heappop, heappush
 from itertools import count
 
 from kvtide._core.messages import Prompt, Step
-from kvtide._native import Manager
+from kvtide._native import HostTier, Manager
+from kvtide._sizes import cdiv
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._prompts import TracePrompt
+
+# The steps for which a server with async scheduling keeps device blocks ready for the host tier.
+_RESERVE_STEPS = 4
 
 
 @dataclass(slots=True)
@@ -36,8 +41,14 @@ class _Request:
 
 
 class Engine:
-    def __init__(self, geometry: Geometry, num_blocks: int, policy: str) -> None:
-        self._core = Manager(geometry.layout(num_blocks, policy))
+    def __init__(
+        self, geometry: Geometry, num_blocks: int, policy: str, num_host_blocks: int = 0
+    ) -> None:
+        self._core = Manager(geometry.layout(num_blocks, policy, num_host_blocks))
+        self._host = HostTier(self._core) if num_host_blocks else None
+        if self._host is not None:
+            per_step = sum(cdiv(geometry.step_tokens, it.block_size) for it in geometry.groups)
+            self._host.set_reserve(_RESERVE_STEPS * per_step)
         self._hash_size, self._step_tokens = geometry.hash_size, geometry.step_tokens
         # Stock vLLM keeps duplicate blocks.
         self._skips_dedup = policy == "lru"
@@ -99,6 +110,9 @@ class Engine:
         """Admits and prefills the head of the queue, if it fits."""
         core, name, hashes, length = self._core, request.name, request.traced.hashes, request.length
         core.begin_step()
+        if not self._load(request):
+            self._wait_for_room()
+            return
         hit = core.lookup(hashes, length - 1, length)
         prompt = Prompt(request.traced.length, hit.junction)
 
@@ -123,7 +137,8 @@ class Engine:
             is_uncounted=request.hit is not None,
         )
         if granted is None:
-            self._wait_for_room()
+            if not self._wait_for_stores():
+                self._wait_for_room()
             return
         self._running[name] = self._waiting.popleft()
         request.hit = hit.num_tokens if request.hit is None else request.hit
@@ -133,6 +148,12 @@ class Engine:
         while request.num_computed < length:
             core.begin_step()
             if not self._advance(request, chunk_from(request.num_computed)):
+                return
+        if request.traced.final_length > length:
+            # Its first decode step frees the states and windows that its last chunk has outgrown.
+            self._core.begin_step()
+            request.length += 1
+            if not self._advance(request, (length, length + 1, length + 1, length, length + 1)):
                 return
         self._schedule(request)
 
@@ -166,6 +187,8 @@ class Engine:
     def _advance(self, request: _Request, step: Step) -> bool:
         """Runs a step of a running request, unless the request has to be preempted."""
         while self._core.advance(request.name, request.traced.hashes, step) is None:
+            if self._wait_for_stores():
+                continue
             victim = next(reversed(self._running.values()))
             self._protect_hit(victim)
             self._free(victim, is_complete=False)
@@ -176,6 +199,28 @@ class Engine:
         request.num_computed = step[1]
         self._end_step(request)
         return True
+
+    def _load(self, request: _Request) -> bool:
+        """Brings the request's hit back from the host tier. Returns False if it has no room yet."""
+        if self._host is None:
+            return True
+        lookup = request.name, request.traced.hashes, request.length - 1, request.length
+        while (status := self._host.load(*lookup)) == "loading":
+            self._run_transfers(self._host)
+        return status == "ready"
+
+    def _wait_for_stores(self) -> bool:
+        """Returns whether an allocation was refused only for want of stores, which are now done."""
+        if self._host is None or not self._host.awaits_copies:
+            return False
+        self._run_transfers(self._host)
+        self._core.begin_step()
+        return True
+
+    @staticmethod
+    def _run_transfers(host: HostTier) -> None:
+        for transfer in host.take_transfers():
+            host.finish(transfer.number)
 
     def _wait_for_room(self) -> None:
         if not self._running:
@@ -198,3 +243,5 @@ class Engine:
         if (step_id := core.step_to_ack) is not None:
             core.take_patches({request.name}, merges=True)
             core.ack(step_id)
+        if self._host is not None:
+            self._run_transfers(self._host)

@@ -105,13 +105,14 @@ class Geometry:
             total += (most or 0) if is_constant else min(num_columns, most or num_columns)
         return total
 
-    def layout(self, num_blocks: int, eviction: str) -> Layout:
+    def layout(self, num_blocks: int, eviction: str, num_host_blocks: int = 0) -> Layout:
         """The core's layout for a pool of this size, under this policy."""
         # An adaptive engine has no extra checkpoints only if its operator has set an interval.
         may_add = self.template.extra_checkpoints or self.template.eviction == "lru"
         return replace(
             self.template,
             num_blocks=num_blocks,
+            num_host_blocks=num_host_blocks,
             groups=[replace(group, is_zeroed=False) for group in self.groups],
             extra_checkpoints=may_add and eviction == "adaptive",
             eviction=eviction,

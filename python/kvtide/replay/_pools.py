@@ -30,18 +30,28 @@ class PoolSize(NamedTuple):
 
 def parse_pools(text: str, geometry: Geometry) -> list[PoolSize]:
     """Reads a list like `500k,1M,24GiB`."""
+    return sorted({_parse(size, geometry) for size in _checked_split(text)})
+
+
+def parse_hosts(text: str, geometry: Geometry) -> list[PoolSize]:
+    """Reads a list of sizes for the host tier, in which 0 stands for none."""
+    sizes, none = _checked_split(text), _of_tokens(0, geometry)
+    return sorted({none if size == "0" else _parse(size, geometry) for size in sizes})
+
+
+def _checked_split(text: str) -> list[str]:
     if re.search(r"\d[,\s]0\d\d", text):
         raise ValueError(f"commas and spaces part the sizes in {text!r}: write 1M for 1,000,000")
     if not 1 <= len(sizes := _split(text)) <= MAX_POOLS:
         raise ValueError(f"give from 1 to {MAX_POOLS} sizes, like 500k,1M,2M")
-    return sorted({_parse(size, geometry) for size in sizes})
+    return sizes
 
 
-def units_understood(text: str) -> list[str]:
+def units_understood(flag: str, text: str) -> list[str]:
     """What the sizes with a bare letter were taken for. Elsewhere in kvtide, `48M` is bytes."""
     sizes = ((size, parse_tokens(size)) for size in _split(text) if size[-1] in "kKmM")
     read = [f"{size} is {num_tokens:,} tokens" for size, num_tokens in sizes]
-    return [f"In --sizes, {', '.join(read)}. For bytes, write MiB or GiB."] if read else []
+    return [f"In {flag}, {', '.join(read)}. For bytes, write MiB or GiB."] if read else []
 
 
 def _split(text: str) -> list[str]:

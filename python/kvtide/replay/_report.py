@@ -52,7 +52,9 @@ def _print_hit_rates(result: Sweep) -> None:
     rows = [[*_pool_headings(result), "LRU", "ADAPTIVE", "OPTIMUM"]]
     for pool in result.pools:
         rates = [pool.lru.hit_rate, pool.adaptive.hit_rate, pool.optimum_hit_rate]
-        rows.append(_pool_cells(pool) + ["-" if it is None else f"{it:.1%}" for it in rates])
+        rows.append(
+            _pool_cells(result, pool) + ["-" if it is None else f"{it:.1%}" for it in rates]
+        )
     _print_table(rows)
 
 
@@ -63,18 +65,24 @@ def _print_misses(result: Sweep) -> None:
     rows = [[*_pool_headings(result), "POLICY", *(it.replace("_", " ").upper() for it in causes)]]
     for pool, policy, missed in runs:
         shares = [f"{missed[cause] / result.prompt_tokens:.1%}" for cause in causes]
-        rows.append([*_pool_cells(pool), policy, *shares])
+        rows.append([*_pool_cells(result, pool), policy, *shares])
     _print_table(rows)
     if any(pool.requests_too_long for pool in result.pools):
         print("\nTOO LONG: requests that do not fit the pool, which vLLM could not serve at all.")
 
 
 def _pool_headings(result: Sweep) -> list[str]:
-    return ["POOL"] if result.block_bytes is None else ["POOL", "MEMORY"]
+    memory = [] if result.block_bytes is None else ["MEMORY"]
+    return ["POOL", *memory, *(["HOST", *memory] if result.has_host else [])]
 
 
-def _pool_cells(pool: Pool) -> list[str]:
-    return [format_tokens(pool.tokens), *([] if pool.bytes is None else [format_size(pool.bytes)])]
+def _pool_cells(result: Sweep, pool: Pool) -> list[str]:
+    on_host = _size_cells(pool.host_tokens, pool.host_bytes) if result.has_host else []
+    return _size_cells(pool.tokens, pool.bytes) + on_host
+
+
+def _size_cells(num_tokens: int, num_bytes: int | None) -> list[str]:
+    return [format_tokens(num_tokens), *([] if num_bytes is None else [format_size(num_bytes)])]
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -28,6 +28,9 @@ class Pool:
     tokens: int
     bytes: int | None
     blocks: int
+    host_tokens: int
+    host_bytes: int | None
+    host_blocks: int
     requests_too_long: int
     lru: Outcome
     adaptive: Outcome
@@ -44,19 +47,26 @@ class Sweep:
     max_hit_rate: float
     pools: list[Pool]
 
+    @property
+    def has_host(self) -> bool:
+        return any(pool.host_blocks for pool in self.pools)
+
 
 def sweep(
     prompts: Sequence[TracePrompt],
     geometry: Geometry,
-    sizes: Sequence[PoolSize],
+    sizes: Sequence[tuple[PoolSize, PoolSize]],
     advance: Callable[[int], None],
 ) -> Sweep:
-    """Replays a trace under each policy in each pool. `advance` counts the requests replayed."""
+    """Replays a trace under each policy, for each pair of a pool and a host tier.
+
+    `advance` counts the requests replayed.
+    """
     units = geometry.block_size, geometry.hash_size
     total, whole = _num_tokens(prompts), Optimum(prompts, *units)
     needs = [geometry.blocks_held(prompt.final_length) for prompt in prompts]
 
-    def try_pool(size: PoolSize) -> Pool:
+    def try_pool(size: PoolSize, host: PoolSize) -> Pool:
         num_usable = size.blocks - 1  # The optimum can use every block but the null block.
         served = [it for it, need in zip(prompts, needs, strict=True) if need <= num_usable]
         num_refused = len(prompts) - len(served)
@@ -64,7 +74,11 @@ def sweep(
 
         def try_policy(policy: str) -> Outcome:
             advance(num_refused)
-            num_hit, counted = _run(served, geometry, size.blocks, policy, advance)
+            tiers = size.blocks, host.blocks
+            if policy == "lru":
+                # vLLM's offloading copies all that the device has, so the larger tier decides.
+                tiers = max(tiers), 0
+            num_hit, counted = _run(served, geometry, tiers, policy, advance)
             # The core's history is bounded, and takes what it has forgotten for never seen.
             # Here the whole past is known.
             seen, tails = optimum.max_hit_tokens, counted["unaligned_tail"]
@@ -80,8 +94,11 @@ def sweep(
         lru, adaptive = map(try_policy, POLICIES)
         best = None
         if geometry.has_full_attention:
-            best = optimum.hit_tokens(geometry.tokens_in(num_usable) // geometry.block_size) / total
-        return Pool(size.tokens, size.bytes, size.blocks, num_refused, lru, adaptive, best)
+            num_tokens = geometry.tokens_in(num_usable + host.blocks)
+            best = optimum.hit_tokens(num_tokens // geometry.block_size) / total
+        on_device = size.tokens, size.bytes, size.blocks
+        on_host = host.tokens, host.bytes, host.blocks
+        return Pool(*on_device, *on_host, num_refused, lru, adaptive, best)
 
     return Sweep(
         requests=len(prompts),
@@ -90,24 +107,24 @@ def sweep(
         block_bytes=geometry.block_bytes,
         groups=[group.kind.name for group in geometry.groups],
         max_hit_rate=whole.max_hit_tokens / total,
-        pools=[try_pool(size) for size in sizes],
+        pools=[try_pool(*pair) for pair in sizes],
     )
 
 
 def _run(
     prompts: Sequence[TracePrompt],
     geometry: Geometry,
-    num_blocks: int,
+    tiers: tuple[int, int],
     policy: str,
     advance: Callable[[int], None],
 ) -> tuple[int, dict[str, int]]:
-    """The tokens that hit, and the core's count of the others."""
+    """The tokens that hit, and the core's count of the others. `tiers` are numbers of blocks."""
     # Blocks that the trace could never fill would only cost this process memory.
     spare = len(geometry.groups) * _SPARE_BLOCKS + geometry.blocks_held(0)
     fillable = 1 + sum(len(geometry.groups) * len(it.hashes) + spare for it in prompts)
-    num_blocks = min(num_blocks, fillable)
-    require_memory(prompts, geometry, num_blocks)
-    engine = Engine(geometry, num_blocks, policy)
+    num_blocks, num_host_blocks = (min(it, fillable) for it in tiers)
+    require_memory(prompts, geometry, num_blocks + num_host_blocks)
+    engine = Engine(geometry, num_blocks, policy, num_host_blocks)
     return sum(engine.serve(prompts, advance)), engine.missed_tokens
 
 
