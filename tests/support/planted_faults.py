@@ -88,6 +88,19 @@ class GatesSkipTheIndex:
             forward_core(layer, mixed_qkv, b, a, core_attn_out)
 
 
+class LoadsThatCopyNothing:
+    """The worker reports each load from the host, but has not made it."""
+
+    def init_worker_extension(self):
+        from kvtide.vllm._cpu.offloading import TorchCopyBackend
+
+        @patch(TorchCopyBackend, "launch_copy")
+        def _(launch_copy, backend, sources, destinations, is_store, **event):
+            # Block 0 is the null block, which nothing reads.
+            written = destinations if is_store else [0] * len(destinations)
+            launch_copy(backend, sources, written, is_store, **event)
+
+
 class CacheKeptThroughSleep:
     """The prefix cache is not reset for sleep, so a request hits blocks that are now zeros."""
 

@@ -45,6 +45,7 @@ def test_the_tiny_models_pass_every_row_that_applies(capsys):
         ("FreeBeforeRemap", "dense", "dedup"),
         ("StateUnderWrongPosition", "hybrid", "hit"),
         ("FirstStateUnderWrongPosition", "hybrid", "checkpoint"),
+        ("LoadsThatCopyNothing", "hybrid", "host"),
         ("CacheKeptThroughSleep", "dense", "sleep"),
         ("GatesSkipTheIndex", "hybrid", "gdn"),
     ],
@@ -80,8 +81,14 @@ def test_a_fault_still_shows_in_bfloat16(verify):
     assert (status, statuses(report)) == (1, {"dedup": "failed"})
 
 
+def test_the_other_rows_pass_with_a_users_host_tier(verify):
+    options = ("--kv-cache-backend-config", '{"host": "64MiB"}')
+    status, report = verify("hybrid", [it.name for it in _run.ROWS], *options)
+    assert (status, set(statuses(report).values())) == (0, {"passed"})
+
+
 def test_two_workers_pass(verify):
     status, report = verify(
-        "dense", rows := ["dedup", "elastic", "sleep"], "--tensor-parallel-size=2"
+        "dense", rows := ["dedup", "host", "elastic", "sleep"], "--tensor-parallel-size=2"
     )
     assert (status, statuses(report)) == (0, dict.fromkeys(rows, "passed"))

@@ -80,7 +80,8 @@ def verify(engines, capsys):
 
 def test_rows_with_one_setup_share_an_engine_and_all_get_the_flags(engines, verify):
     assert verify("--dtype", "half") == (0, {})
-    assert [job.setup.name for job in engines.jobs] == ["fixed", "elastic", "sleep", "gdn", "stock"]
+    names = [job.setup.name for job in engines.jobs]
+    assert names == ["fixed", "host", "elastic", "sleep", "gdn", "stock"]
     assert all(job.flags == ["--dtype", "half"] for job in engines.jobs)
 
 
@@ -103,6 +104,7 @@ def test_a_row_that_does_not_apply_is_skipped_and_starts_no_engine(engines, veri
         0,
         {
             "hit": "skipped: prefix caching is off",
+            "host": "skipped: prefix caching is off",
             "gdn": "skipped: the model has no Gated DeltaNet layers",
         },
     )
@@ -158,6 +160,15 @@ def test_refused_elastic_memory_is_an_error_if_it_was_asked_for(
     assert rows["elastic"].startswith(outcome)
 
 
+@pytest.mark.parametrize(("options", "outcome"), [({}, "skipped"), ({"host": "9GiB"}, "error")])
+def test_a_refused_host_tier_is_an_error_if_it_was_asked_for(engines, verify, options, outcome):
+    engines.started = replace(STARTED, user_options=options)
+    engines.instead["start host"] = Stopped("ValueError: kvtide cannot have a host tier: a reason.")
+    status, rows = verify()
+    assert (status, list(rows)) == (int(outcome == "error"), ["host"])
+    assert rows["host"].startswith(outcome)
+
+
 def test_the_table_names_the_row_and_keeps_control_characters_out(engines, capsys):
     engines.instead["hit"] = Stopped("bad \x1b[2J thing", log="first\nlast \x1b]0;title\x07")
     assert main(["verify", "my\x1b[31m[bold]model"]) == 1
@@ -168,7 +179,7 @@ def test_the_table_names_the_row_and_keeps_control_characters_out(engines, capsy
     assert "cold passed 1 2.0e-02 evidence" in lines
     assert r"hit ERROR - - bad \x1b[2J thing" in lines
     assert r"last \x1b]0;title\x07" in lines
-    assert lines[-1] == "NOT verified: 6 passed, 0 failed, 1 could not be checked, 0 skipped."
+    assert lines[-1] == "NOT verified: 8 passed, 0 failed, 1 could not be checked, 0 skipped."
 
 
 @pytest.mark.parametrize("flags", [["--hf-token", "hf_secret"], ["--hf_token=hf_secret"]])

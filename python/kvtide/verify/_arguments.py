@@ -65,6 +65,9 @@ def _choose_backend(arguments: AsyncEngineArgs, own: dict[str, Any] | None) -> d
     if own is not None:
         dropped = _SHARING_OPTIONS if own.get("memory") == "fixed" else ()
         options = {key: it for key, it in given.items() if key not in dropped} | own
+        if "host" in given:
+            # A model with very large blocks may need more than the row's own size.
+            options["host"] = given["host"]
         rest |= {BACKEND_KEY: "kvtide", OPTIONS_KEY: json.dumps(options)}
     arguments.additional_config = rest
     return given

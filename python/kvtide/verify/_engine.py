@@ -132,10 +132,14 @@ class Engine:
         self.finish()
         return answers
 
-    def idle(self, seconds: float) -> None:
-        """Waits with no request, and then polls as a server's loop would have."""
+    def settle(self) -> None:
+        """Steps until no batch and no copy is under way, as a server's loop does."""
         while self.scheduler.has_requests() or self._core.batch_queue:
             self.step()
+
+    def idle(self, seconds: float) -> None:
+        """Waits with no request, and then polls as a server's loop would have."""
+        self.settle()
         time.sleep(seconds)
         self._core.kvtide_auto_sleep.poll()
 

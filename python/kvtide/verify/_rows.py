@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 STOCK = Setup("stock", None)
 _FIXED = Setup("fixed", {"memory": "fixed"})
+_HOST = Setup("host", {"memory": "fixed", "host": "2GiB"})
 _ELASTIC = Setup("elastic", {"memory": "elastic"})
 _SLEEP = Setup("sleep", {"memory": "elastic", "sleep_after_s": 0.1})
 _KERNELS = Setup("gdn", {"memory": "fixed", "gdn": "kvtide"}, drafts=True)
@@ -47,6 +48,11 @@ def _needs_dedup(engine: Started) -> str | None:
     if engine.user_options.get("dedup") is False:
         return '"dedup" is false'
     return _needs_prefix_caching(engine) or "kvtide cannot merge under this connector or runner"
+
+
+def _declines_host_tier(engine: Started, error: str) -> bool:
+    is_refused = "cannot have a host tier" in error or 'kvtide\'s "host"' in error
+    return is_refused and "host" not in engine.user_options
 
 
 def _needs_elastic_memory(engine: Started) -> str | None:
@@ -83,6 +89,7 @@ ROWS = (
     Row("checkpoint", _FIXED, _scenarios.checkpoint, _needs_extra_checkpoints),
     Row("preemption", _FIXED, _scenarios.preemption),
     Row("dedup", _FIXED, _scenarios.dedup, _needs_dedup),
+    Row("host", _HOST, _scenarios.host, _needs_prefix_caching, _declines_host_tier),
     Row("elastic", _ELASTIC, _scenarios.elastic, _needs_elastic_memory, _declines_elastic_memory),
     Row("sleep", _SLEEP, _scenarios.sleep, _needs_elastic_memory, _declines_sleep),
     Row("gdn", _KERNELS, _scenarios.gdn, _needs_kernels),

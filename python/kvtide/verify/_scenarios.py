@@ -146,6 +146,31 @@ def dedup(engine: Engine) -> str:
     raise UnprovenError(f"{num_merged} blocks were merged, and {len(overwritten)} reused")
 
 
+def host(engine: Engine) -> str:
+    """A prompt and an answer come back from the host, once others have overwritten their blocks."""
+    tier, block = engine.scheduler.kv_cache_manager.host, engine.block_size
+    stale: set[int] = set()
+    with engine.watching(lambda _: stale.update(engine.blocks_in_use())):
+        prompts = [engine.prompt(2 * block + 6), engine.prompt(2 * block - 2)]
+        first, second = engine.generate(prompts, 6)
+    engine.settle()
+    tier.core.reset_device()
+    with engine.watching(lambda _: stale.difference_update(engine.blocks_in_use())):
+        for _ in range(_ATTEMPTS):
+            if stale:
+                engine.generate([engine.prompt(len(it)) for it in prompts], 6)
+    if stale:
+        raise UnprovenError(f"{len(stale)} blocks on the device were not written over")
+
+    next_turn = second.prompt + second.tokens + engine.prompt(2)
+    hits = [it.num_cached_tokens for it in engine.generate([first.prompt, next_turn], 4)]
+    evidence = "a repeat and a next turn hit {} and {} tokens, ".format(*hits)
+    evidence += f"{tier.num_hit_tokens} of them from the host"
+    if not all(hits) or tier.num_hit_tokens < sum(hits):
+        raise UnprovenError(evidence)
+    return evidence
+
+
 def elastic(engine: Engine) -> str:
     """The cache outgrows `min`, is limited to it while requests decode, and grows again."""
     records, _ = _native.list_engines()
