@@ -11,13 +11,16 @@ from kvtide.vllm._hashing import hash_in_rust
 from support.bare_scheduler import VOCAB_SIZE, new_request, stock_hasher
 
 PROMPT_TOKENS = 100_000
-_POOL_BLOCKS = 100_000
+_POOL_BLOCKS = 1_000_000
 _ROUNDS = 25
 
 
 def allocate_and_free(num_blocks: int) -> tuple[float, float]:
-    """Seconds for one allocation and its free."""
+    """Seconds for one allocation and its free, in a pool that is half in use."""
     stock_pool, pool = StockPool(_POOL_BLOCKS, True, 16), kvtide.BlockPool(_POOL_BLOCKS, 16)
+    for number in range(_POOL_BLOCKS // 200):
+        stock_pool.get_new_blocks(100)
+        pool.allocate(str(number), 1600)
     repeats, num_tokens = range(10 + 5000 // num_blocks), 16 * num_blocks
 
     def stock() -> None:

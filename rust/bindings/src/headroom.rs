@@ -2,13 +2,15 @@
 //!
 //! Rust aborts if an allocation fails, and PyO3 panics if one of Python's does, either of which can
 //! happen halfway through a change. So each of the library's calls first allocates the most that it
-//! could need, and gives that back untouched. If even that fails, nothing has changed yet.
-
-use std::hint::black_box;
+//! could need, and leaves that untouched. If even that fails, nothing has changed yet.
 
 use kvtide_core::{Eviction, Usage};
+use kvtide_memory::ballast;
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
+
+#[global_allocator]
+static ALLOCATOR: ballast::Allocator = ballast::Allocator;
 
 /// Both Python's and the system's allocator take memory from the kernel a megabyte at a time.
 const SLACK: usize = 2 << 20;
@@ -28,11 +30,11 @@ const BYTES_PER_INDEX_SLOT: usize = 20;
 
 /// Raises `MemoryError` unless this many bytes can be allocated now.
 pub fn require_bytes(num_bytes: usize) -> PyResult<()> {
-    let mut probe = Vec::<u8>::new();
-    let outcome = probe.try_reserve_exact(num_bytes.saturating_add(SLACK));
-    // The compiler may otherwise leave out an allocation that nothing reads.
-    black_box(&probe);
-    outcome.map_err(|_| out_of_memory())
+    require_with_ballast(0, num_bytes)
+}
+
+fn require_with_ballast(num_kept: usize, num_bytes: usize) -> PyResult<()> {
+    ballast::require(num_kept, num_bytes.saturating_add(SLACK)).map_err(|_| out_of_memory())
 }
 
 /// The same for a call that touches this many blocks, and grows no table.
@@ -82,11 +84,7 @@ impl Headroom {
             + self.peak_requests * BYTES_PER_REQUEST
             + self.history_bytes;
         let num_touched = num_touched.saturating_add(self.longest_table);
-        require_bytes(
-            num_touched
-                .saturating_mul(BYTES_PER_TOUCHED)
-                .saturating_add(growth),
-        )
+        require_with_ballast(growth, num_touched.saturating_mul(BYTES_PER_TOUCHED))
     }
 
     /// Requires the memory for a call that only reads one request's table.
