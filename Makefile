@@ -58,6 +58,7 @@ bench-phases:
 bench-sharing: install
 	$(BIN)/python benches/three_engines.py
 	$(BIN)/python benches/ten_models.py
+	$(BIN)/python benches/large_pool.py
 	$(BIN)/python benches/give_back.py
 
 # 15 models, 150 engines each, 500 steps an engine: over a million steps.
