@@ -141,6 +141,18 @@ def test_a_request_that_never_ran_has_no_row(tmp_path):
     assert [it[:2] for it in load_trace(tmp_path / "trace").requests] == [(23, 0)]
 
 
+def test_no_hit_is_replayed_across_a_reset(tmp_path, replay):
+    scheduler = recording_scheduler(tmp_path / "trace")
+    for name in "abcd":
+        assert name != "c" or scheduler.reset_prefix_cache()
+        scheduler.add_request(new_request(name, [1] * 40, 1, stock_hasher(16)))
+        step = scheduler.schedule()
+        scheduler.update_from_output(step, ModelRunnerOutput([name], sampled_token_ids=[[0]]))
+    scheduler.shutdown()
+    result = replay(tmp_path / "trace")
+    assert result["recorded"]["hit_rate"] == result["max_hit_rate"] == 2 * 32 / (4 * 40)
+
+
 def record(recorder, num_requests):
     for _ in range(num_requests):
         recorder.on_arrival("secret name", 40)

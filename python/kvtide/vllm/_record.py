@@ -40,6 +40,10 @@ class _Ended(NamedTuple):
     hashes: Sequence[bytes]
 
 
+class _Reset:
+    """The cache was emptied."""
+
+
 class Recorder:
     """Hears of each request's arrival, start and end, and writes a row for it at its end."""
 
@@ -52,7 +56,7 @@ class Recorder:
         self._num_requests = self._num_blocks = 0
         # Each of these counts is changed by one thread only.
         self._num_queued = self._num_written = 0
-        self._queue: SimpleQueue[_Ended | str] = SimpleQueue()
+        self._queue: SimpleQueue[_Ended | _Reset | str] = SimpleQueue()
         self._epoch = time.time() - time.monotonic()
         self._writer: Thread | None = None
         self._is_on = False
@@ -96,6 +100,11 @@ class Recorder:
                 _Ended(span, length, max(num_tokens - length, 0), min(hit, length), hashes)
             )
 
+    def on_reset(self) -> None:
+        """Hears that the cache is empty. Later ids get a new key, and so match no earlier one."""
+        if self._is_on:
+            self._queue.put(_Reset())
+
     def close(self) -> None:
         """Writes what is left. It gives up on a disk that hangs."""
         if self._writer is not None:
@@ -110,12 +119,15 @@ class Recorder:
         self._queue.put(reason)
 
     def _write(self, file: IO[bytes], header: bytes) -> None:
-        keyed, name = blake2b(key=secrets.token_bytes(32), digest_size=8), str(self.path)
+        keyed, name = _with_new_key(), str(self.path)
         try:
             with file:
                 file.write(header)
                 file.flush()
-                while isinstance(item := self._queue.get(), _Ended):
+                while not isinstance(item := self._queue.get(), str):
+                    if isinstance(item, _Reset):
+                        keyed = _with_new_key()
+                        continue
                     file.write(format_row(*item[:-1], list(_ids(keyed, item.hashes))))
                     file.flush()
                     self._num_written += 1 + len(item.hashes)
@@ -124,6 +136,10 @@ class Recorder:
             logger.warning("kvtide has stopped recording to %r: %s", name, error.strerror)
         finally:
             self._is_on = False
+
+
+def _with_new_key() -> blake2b:
+    return blake2b(key=secrets.token_bytes(32), digest_size=8)
 
 
 def _ids(keyed: blake2b, hashes: Sequence[bytes]) -> Iterator[str]:

@@ -178,6 +178,9 @@ class Scheduler(scheduler.Scheduler):
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         has_reset = super().reset_prefix_cache(*args, **kwargs)
         self.publish_events()
+        host = self.kv_cache_manager.host
+        if has_reset and self.recorder is not None and not (host and host.survives_resets):
+            self.recorder.on_reset()
         return has_reset
 
     def set_pause_state(self, pause_state: PauseState) -> None:
