@@ -26,15 +26,17 @@ class Size:
     is_share: bool = False
 
     @classmethod
-    def parse(cls, text_or_int: str | int) -> Self:
+    def parse(cls, text_or_int: str | int, allows_share: bool = True) -> Self:
         """Reads `24GiB`, `24 GB`, `1.5g`, `50%` or plain bytes, in either case.
 
         `GB` is 1000**3 bytes. `GiB`, `Gi` and a bare `g` are 1024**3, as `g` is in Docker.
         """
         match = _SIZE.fullmatch(str(text_or_int).strip().lower())
-        if match is None or (match[2] != "%" and match[2] not in _UNITS):
+        last_example = "50%" if allows_share else "1TiB"
+        if match is None or not (match[2] in _UNITS or (match[2] == "%" and allows_share)):
             raise ValueError(
-                f"{text_or_int!r} is not a size: write one like 24GiB, 24GB, 512MiB or 50%"
+                f"{text_or_int!r} is not a size: write one like 24GiB, 24GB, 512MiB or "
+                + last_example
             )
         number, unit = Fraction(match[1]), match[2]
         if unit == "%":
@@ -43,7 +45,8 @@ class Size:
             return cls(number / 100, is_share=True)
         if _UNITS[unit] == 1 and number.denominator != 1:
             raise ValueError(
-                f"{text_or_int!r} is not a whole number of bytes: add a unit, as in 1.5GiB or 50%"
+                f"{text_or_int!r} is not a whole number of bytes: add a unit, as in 1.5GiB or "
+                + last_example
             )
         if number * _UNITS[unit] > _MAX_BYTES:
             raise ValueError(f"{text_or_int!r} is too large for a size")
@@ -52,6 +55,11 @@ class Size:
     def bytes(self, of_total: int) -> int:
         """The size in bytes, rounded down. A percentage is taken of `of_total`."""
         return int(self.amount * of_total if self.is_share else self.amount)
+
+
+def parse_bytes(text_or_int: str | int) -> int:
+    """Reads a size where a percentage would have nothing to be of."""
+    return Size.parse(text_or_int, allows_share=False).bytes(of_total=0)
 
 
 def format_size(n: int) -> str:

@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from vllm.config import KVTransferConfig, replace
+from vllm.config import KVTransferConfig, MultiModalConfig, replace
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
@@ -219,6 +219,60 @@ def test_what_an_elastic_engine_gives_up_goes_to_the_host():
     assert serve_each(engine, range(8)) == [64] * 8
 
 
+@pytest.mark.usefixtures("ledger")
+@pytest.mark.parametrize("can_move", [True, False])
+def test_a_host_smaller_than_what_is_given_up_still_adds_its_size(can_move):
+    """The device keeps 19 blocks and the host has 8, which is room for 6 of the 9 prefixes."""
+    engine, _ = tiered(39, 8, max_num_batched_tokens=16)
+    if not can_move:
+        engine.manager.disable_remaps("a connector keeps block ids")
+    device = Device(engine, extent_size=4, budget=40)
+    serve_each(engine, range(9))
+    neighbour = Neighbour(40)
+    neighbour.want(20)
+    device.idle()
+    assert neighbour.want(20)
+    assert engine.manager.core.num_evictable + engine.manager.host.core.stats[1] >= 24
+
+
+@pytest.mark.parametrize("eviction", ["adaptive", "lru"])
+def test_a_sleep_fills_a_host_that_is_smaller_than_the_cache(eviction):
+    engine, copies = tiered(60, 16, {"eviction": eviction}, max_num_batched_tokens=16)
+    serve_each(engine, range(14))
+    copies.sleep()
+    assert sum(serve_each(engine, reversed(range(14)))) == 16 * 16
+
+
+def test_a_sleep_waits_for_an_overdue_copy():
+    engine, copies = tiered(12, 40)
+    start_a_load(engine, copies)
+    run_until(engine, lambda: not engine.scheduler.requests)
+    copies.sleep()
+    assert engine.manager.usage == 0
+    copies.is_stalled = False
+    assert serve_each(engine, [1, 0]) == [64, 64]
+    assert_nothing_is_in_use(engine)
+
+
+@pytest.mark.usefixtures("ledger")
+def test_a_queued_requests_load_does_not_hold_up_a_shrink():
+    engine, _ = tiered(39, 60, max_num_seqs=1, max_num_batched_tokens=16)
+    device = Device(engine, extent_size=4, budget=40)
+    serve_each(engine, range(12))
+    engine.add("running", [1] * 5, 90)
+    engine.step()
+    engine.add("queued", prefix(0), 1)
+    run_until(engine, lambda: engine.manager.host.core.stats.num_loaded)
+    for _ in range(5):
+        engine.step()
+    engine.manager.core.shrink_to(3)
+    run_until(engine, lambda: not engine.manager.core.num_leaving_extents)
+    assert "running" in engine.scheduler.requests
+    engine.drain()
+    assert engine.admitted_at["queued"] == [64]
+    device.idle()
+
+
 def test_a_users_connector_goes_on_from_what_the_host_has_loaded():
     host = with_host(40)
     engine = CheckedEngine("kvtide", 13, **host, **SIZES, kv_transfer_config=transfer_config())
@@ -253,6 +307,17 @@ def test_the_connector_joins_a_users_own_and_leaves_with_the_option():
     assert replace(alone, additional_config={}).kv_transfer_config is None
 
 
+def test_the_tier_does_not_open_a_server_to_embeddings_from_clients():
+    """vLLM does so for any KV consumer, which is the tier's role."""
+    nixl = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_consumer")
+    for transfer in (None, nixl):
+        config = engine_config("kvtide", **with_host(10), kv_transfer_config=transfer)
+        media = config.model_config.multimodal_config = MultiModalConfig()
+        config._resolve_mm_embedding_inputs()
+        assert media.enable_mm_embeds == media.allow_missing_mm_embeddings == (transfer is nixl)
+        assert config.kv_transfer_config.is_kv_consumer
+
+
 OFFLOADING = json.dumps({"kv_connector": "OffloadingConnector", "kv_role": "kv_both"})
 
 
@@ -274,7 +339,7 @@ def test_what_cannot_have_a_host_tier_is_refused(configure, size, flags, cause):
     ("size", "cause"),
     [
         (150, "of 150 B is less than one block of 4 KiB"),
-        ("50%", 'must be a size such as "150GiB"'),
+        ("50%", "'50%' is not a size: write one like 24GiB, 24GB, 512MiB or 1TiB"),
         (0, "more than nothing"),
         ("lots", "is not a size"),
     ],
@@ -293,3 +358,14 @@ def test_a_size_that_the_cgroup_cannot_give_is_refused_with_the_numbers(monkeypa
     refusal = "needs 3.12 MiB here, but this cgroup has only 3 MiB available of 4 MiB"
     with pytest.raises(ValueError, match=refusal):
         memory.require_memory(engine_config("kvtide", **with_host(800)))
+
+
+def test_a_host_of_a_ray_cluster_needs_only_its_own_workers_share(monkeypatch):
+    monkeypatch.setattr(memory, "_UNRECLAIMABLE", {})
+    monkeypatch.setattr(memory, "get_cgroup_memory_limit", lambda: 4 * 2**20)
+    config = engine_config("kvtide", **with_host(1536))
+    config.parallel_config.world_size = 4
+    with pytest.raises(ValueError, match="needs 6 MiB here"):
+        memory.require_memory(config)
+    config.parallel_config.assigned_physical_gpu_ids = [0, 1]
+    memory.require_memory(config)

@@ -1,17 +1,20 @@
 """Engines that sleep and wake by themselves, on simulated GPUs under vLLM's own engine loop."""
 
+import inspect
 import random
 import threading
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 from vllm.v1.engine import EngineCoreRequestType, EngineHealthState, FinishReason
 from vllm.v1.engine.core import EngineShutdownState
+from vllm.v1.worker import gpu_worker
 
 from kvtide._elastic.client import DeviceClient, SharingOptions
 from kvtide._native import Account
 from kvtide.cli._engines import read_engines
+from kvtide.vllm._elastic.worker import WorkerHooks
 from support.bare_scheduler import engine_config
 from support.simulated_engine import GIB, MIB, Gpu, Model, simulation
 
@@ -114,6 +117,78 @@ def test_engines_that_are_never_idle_take_turns_and_lose_no_request(world):
     for engine, name, arrival in sent:
         assert wait_for(world, engine, name).finish_reason == FinishReason.LENGTH
         assert engine.first_outputs[name][0] - arrival < 16
+
+
+def test_a_small_engine_stays_awake_if_a_large_one_must_sleep_anyway(world):
+    gpu, small_model = Gpu("gpu", 15 * GIB), replace(MODEL, weight_bytes=0)
+    models = {"small": small_model, "a": MODEL, "b": MODEL}
+    engines = [world.start(name, [gpu], it, sleep_after_s=600) for name, it in models.items()]
+    for engine in engines:
+        serve(world, engine)
+        world.run(2)
+        threading.Event().wait(0.003)  # The ledger's clock is real.
+    assert awake() == {"small", "b"}
+
+
+def test_a_busy_engines_turn_ends_though_the_waiting_one_looks_away_at_times(world):
+    """It does whenever a step of the busy engine is so long that the engine counts as stalled."""
+    a, b = start(world, "ab", 11)
+    serve(world, a)
+    name, start_time = b.send([0] * 5), world.now
+    while name not in b.last_outputs:
+        assert world.now < start_time + 20
+        for _ in range(8):
+            a.send([0] * 5, 40)
+            world.run(0.5)
+        with patch.object(DeviceClient, "can_wake", lambda _: False):
+            world.run(0.3)
+
+
+def test_a_request_behind_a_long_drain_fails_in_time(world):
+    gpu, model = Gpu("gpu", 12 * GIB), replace(MODEL, block_bytes=MIB, max_model_len=4096)
+    a = world.start("a", [gpu], model, sleep_after_s=600, max_wait_s=20)
+    b = world.start("b", [gpu], model, sleep_after_s=600)
+    running = a.send([0] * 5, 3000)
+    world.run(1)
+    waking = b.send([0] * 5)
+    world.run(12)
+    name, start_time = a.send([0] * 5), world.now
+    assert wait_for(world, a, name).error.retryable
+    assert 20 <= world.now - start_time < 21
+    assert wait_for(world, a, running).finish_reason == FinishReason.LENGTH
+    assert wait_for(world, b, waking).finish_reason == FinishReason.LENGTH
+
+
+def test_an_engine_whose_room_another_program_has_taken_waits_and_lives(world):
+    gpu = Gpu("gpu", 14 * GIB)
+    large = world.start("l", [gpu], MODEL, sleep_after_s=1, max_wait_s=20)
+    small = world.start("s", [gpu], replace(MODEL, weight_bytes=0), sleep_after_s=1)
+    world.run(2)
+    gpu.take("a training job", 6 * GIB)
+    name, start_time = large.send([0] * 5), world.now
+    world.run(1)
+    serve(world, small)
+    assert world.now - start_time < 5
+    assert wait_for(world, large, name).error.retryable
+    gpu.take("a training job", 0)
+    serve(world, large)
+
+
+def test_a_neighbours_activations_do_not_fail_a_sleep(ledger):
+    hooks = WorkerHooks(None)
+    hooks.client = DeviceClient("a", SharingOptions(), "gpu", GIB)
+    hooks.sleep(Mock(side_effect=AssertionError(message := "Memory usage increased")))
+    assert message in inspect.getsource(gpu_worker.Worker.sleep)
+    with pytest.raises(AssertionError, match="another"):
+        hooks.sleep(Mock(side_effect=AssertionError("another")))
+
+
+def test_a_sleep_of_level_0_only_pauses_an_engine_that_slept_by_itself(world):
+    (engine,) = start(world, "a", 12, sleep_after_s=1)
+    world.run(2)
+    world.call(engine, "sleep", 0, "abort")
+    assert world.call(engine, "wake_up", ["scheduling"]) is True
+    serve(world, engine)
 
 
 def test_engines_on_overlapping_gpus_never_wait_for_each_other(world):

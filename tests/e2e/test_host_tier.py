@@ -54,8 +54,19 @@ def test_prompts_and_answers_come_back_from_the_host(case, tmp_path, monkeypatch
         assert min(hits) >= 64
         assert host_hits() == sum(hits)
 
+        # In its caller's process, an engine does not step until its copies have ended.
+        generate(last := reference.prompt(900, 70), 1)
+        engine = llm.llm_engine.engine_core.engine_core
+        while not engine.scheduler.kv_cache_manager.host.is_copying:
+            assert engine.scheduler.has_requests()
+            engine.step_fn()
+        engine.pause_scheduler("abort", True, False)
+        assert not engine.scheduler.kv_cache_manager.host.is_copying
+        engine.resume_scheduler()
+        assert generate(last, 4).num_cached_tokens >= 64
+
         assert llm.reset_prefix_cache()
         assert generate(reference.prompt(200, 150), 1).num_cached_tokens == 0
-        llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.check_integrity()
+        engine.scheduler.kv_cache_manager.check_integrity()
     finally:
         llm.llm_engine.engine_core.shutdown()

@@ -182,12 +182,19 @@ def test_a_budget_changes_for_a_pool_and_lasts_as_long_as_its_engines(kvtide):
     assert engine("d").poll(IDLE).budget == 16 * GIB
 
 
+def test_budget_says_if_the_engines_cannot_use_it(capsys):
+    _engines = [engine("a"), engine("b")]
+    for size, can_use in (("24g", True), ("25g", False)):
+        assert main(["budget", size]) == 0
+        assert ("can map only 24 GiB in all" in capsys.readouterr().err) != can_use
+
+
 def test_budget_says_what_is_wrong_and_then_changes_no_device(kvtide):
     accounts = [engine(device="GPU-0"), engine(device="GPU-1"), engine("b", device="GPU-1")]
     assert "minimums add up to 2.00 GiB" in kvtide("budget", "1.5g", status=1)
     assert {account.poll(IDLE).budget for account in accounts} == {16 * GIB}
     assert "Pools: default on GPU-0" in kvtide("budget", "8g", "--pool", "x", status=1)
-    assert "a size like 24GiB" in kvtide("budget", "50%", status=1)
+    assert "'50%' is not a size: write one like 24GiB" in kvtide("budget", "50%", status=1)
 
 
 def test_status_and_top_show_the_state_and_the_time_to_wake(kvtide, monkeypatch):

@@ -84,6 +84,9 @@ class Worker:
     def lendable_bytes(self, _: object) -> int:
         return self._model.weight_bytes + self._model.headroom_bytes
 
+    def free_bytes(self) -> int:
+        return self.gpu.capacity - self.gpu.taken.total()
+
     def map_extents(self, extents: Mapping[int, object]) -> bool:
         self.extents.update(extents)
         self._count()

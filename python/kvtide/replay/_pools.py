@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvtide._sizes import Size, parse_tokens
+from kvtide._sizes import parse_bytes, parse_tokens
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._optimum import Optimum
 from kvtide.replay._prompts import TracePrompt
@@ -109,12 +109,9 @@ def _parse(text: str, geometry: Geometry) -> PoolSize:
 
 def _parse_bytes(text: str) -> int:
     try:
-        size = Size.parse(text)
+        return parse_bytes(text)
     except ValueError:
-        size = None
-    if size is None or size.is_share:
-        raise ValueError(f"{text!r} is not a pool size: write one like 500k, 1M or 24GiB")
-    return size.bytes(of_total=0)
+        raise ValueError(f"{text!r} is not a pool size: write one like 500k, 1M or 24GiB") from None
 
 
 def _of_tokens(num_tokens: int, geometry: Geometry) -> PoolSize:

@@ -4,6 +4,7 @@
 |---|---|---|
 | The plugin loads | `EngineArgs.add_cli_args`, `.from_cli_args` | The flags |
 | A config is complete | `VllmConfig.__post_init__`, `EngineCore.vllm_config` | The choice, `host` |
+| A config asks for `host` | `VllmConfig._resolve_mm_embedding_inputs` | The host tier |
 | A worker is created | `WorkerWrapperBase.worker`, then the worker's methods | Elastic memory |
 | The model is loaded | `EngineCore.model_executor` | The Gated DeltaNet kernels |
 | The scheduler is built | Its module's name `KVCacheManager` | The cache manager |
@@ -81,6 +82,23 @@ def hook_config(
 
 def has_hooked_config() -> bool:
     return hook_config.cache_info().currsize > 0
+
+
+@functools.cache
+def hook_embedding_inputs() -> None:
+    """Hides the host tier from the rule by which a KV consumer accepts embeddings from clients."""
+    from vllm.config import VllmConfig
+
+    from kvtide.vllm._host.config import users_transfer_config
+
+    stock = VllmConfig._resolve_mm_embedding_inputs
+
+    @functools.wraps(stock)
+    def resolve(config: VllmConfig) -> None:
+        with patched(config, "kv_transfer_config", users_transfer_config(config)):
+            stock(config)
+
+    VllmConfig._resolve_mm_embedding_inputs = resolve  # type: ignore[method-assign, assignment]
 
 
 @functools.cache
@@ -186,9 +204,11 @@ def _on_scheduler(engine: Any, scheduler: Any) -> object:
     if scheduler.admission is not None:
         wrap_all(engine, scheduler.admission, "post_step")
     if (tier := scheduler.kv_cache_manager.host) is not None:
-        from kvtide.vllm._host.tier import SleepHooks
+        from kvtide.vllm._host.sleep import SleepHooks
 
-        wrap_all(engine, SleepHooks(tier), "pause_scheduler", "_reset_caches")
+        wrap_all(
+            engine, SleepHooks(tier, engine.model_executor), "pause_scheduler", "_reset_caches"
+        )
     if _is_elastic(chosen):
         _hook_elastic_engine(engine, scheduler)
     if scheduler.kv_cache_manager.needs_remaps:
@@ -235,7 +255,7 @@ def _start_elastic_engine(engine: Any, scheduler: Any) -> None:
         wrap_all(engine, idling, "execute_dummy_batch")
         if auto_sleep is not None:
             wrap_all(engine, auto_sleep, "check_health_generate", "_invoke_utility_method")
-            wrap_all(engine, auto_sleep, "_handle_shutdown")
+            wrap_all(engine, auto_sleep, "sleep", "_handle_shutdown")
 
 
 def hook_remaps(worker: Any, additional_config: object) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from kvtide._sizes import Size
+from kvtide._sizes import Size, parse_bytes
 
 BACKEND_KEY = "kv_cache_backend"
 OPTIONS_KEY = "kv_cache_backend_config"
@@ -59,7 +59,7 @@ class Options:
     @property
     def host_bytes(self) -> int:
         """The size of the host tier, or 0 if there is none."""
-        return 0 if self.host is None else Size.parse(self.host).bytes(of_total=0)
+        return 0 if self.host is None else parse_bytes(self.host)
 
     @property
     def is_elastic(self) -> bool:
@@ -143,12 +143,10 @@ def _require_seconds(key: str, given: object) -> None:
 
 def _require_size(key: str, given: Any) -> None:
     try:
-        size = Size.parse(given)
+        # The scheduler and the workers could be on hosts of different sizes.
+        size = Size.parse(given, allows_share=key != "host")
     except ValueError as error:
         raise ValueError(f'kvtide\'s "{key}": {error}.') from None
-    if size.is_share and key == "host":
-        # The scheduler and the workers could be on hosts of different sizes.
-        raise ValueError(f'kvtide\'s "host" must be a size such as "150GiB", got {given!r}.')
     if not size.amount and key != "min":
         raise ValueError(f'kvtide\'s "{key}" must be more than nothing, got {given!r}.')
 

@@ -97,12 +97,15 @@ def _add_connector(config: "VllmConfig") -> None:
     """Adds the host tier's connector, early enough for vLLM to fit the rest of the config to it."""
     has_had_choice = type(config.scheduler_config).__module__ == "kvtide.vllm._selection"
     if is_selected(config.additional_config) or has_had_choice:
-        from kvtide.vllm._compat import require_backend_names
+        from kvtide.vllm._compat import features, require, require_backend_names
 
         require_backend_names()
         from kvtide.vllm._host.config import apply
 
         apply(config)
+        if is_selected(chosen := config.additional_config) and Options.of(chosen).host is not None:
+            require(features.HOST, chosen)
+            _install.hook_embedding_inputs()
 
 
 def _apply_choice(config: "VllmConfig") -> None:

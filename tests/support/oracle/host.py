@@ -5,7 +5,7 @@ from functools import partial
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 
-from kvtide.vllm._host.tier import SleepHooks
+from kvtide.vllm._host.sleep import SleepHooks
 from support.bare_scheduler import BLOCK_BYTES
 from support.oracle.traffic import Traffic
 from support.oracle.transfers import Transfers
@@ -54,6 +54,29 @@ class HostTransfers(Transfers):
                 self._tell(SimpleCPUOffloadWorkerMetadata({number: 1}))
         return self.take_report()
 
+    def collective_rpc(self, _wait_for_copies):
+        """Stands for the executor. The copies end now, and are reported later."""
+        for (kind, _), (pairs, _) in self.under_way.items():
+            while pairs:
+                self._copy(kind, *pairs.pop())
+
+    def sleep(self):
+        """The device's contents turn to poison, and the host's stay."""
+        engine, scheduler, tier = self.engine, self.engine.scheduler, self.engine.manager.host
+        reset = partial(scheduler.reset_prefix_cache, reset_running_requests=True)
+        tier.core.flush()
+        scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        while scheduler.has_requests() or engine._in_flight:
+            engine.settle() if engine._in_flight else engine.dispatch()
+        # vLLM cannot reset while a streamed session has blocks between two turns.
+        if not scheduler.kv_holding_waiting:
+            SleepHooks(tier, self)._reset_caches(reset, reset_connector=False)
+            assert not any(pairs for pairs, _ in self.under_way.values()), (
+                "a copy outlives its memory"
+            )
+            engine.worker.memory.blocks.clear()
+        scheduler.set_pause_state(PauseState.UNPAUSED)
+
     def _copy(self, kind, source, destination):
         if kind == "store":
             self._store([source], [destination])
@@ -99,7 +122,7 @@ class HostTraffic(Traffic):
             self._change_weights()
             self.seen["resets during a copy"] += is_copying
         elif rng.random() < 0.005:
-            self._sleep()
+            self.copies.sleep()
             self.seen["sleeps"] += 1
 
     def _change_weights(self):
@@ -107,20 +130,6 @@ class HostTraffic(Traffic):
         assert self.scheduler.reset_prefix_cache(reset_running_requests=True)
         self.engine.worker.memory.blocks.clear()
         self.copies.host.clear()
-
-    def _sleep(self):
-        """The device's contents turn to poison, and the host's stay."""
-        engine, scheduler, tier = self.engine, self.scheduler, self.engine.manager.host
-        reset = partial(scheduler.reset_prefix_cache, reset_running_requests=True)
-        tier.core.flush()
-        scheduler.set_pause_state(PauseState.PAUSED_ALL)
-        while scheduler.has_requests() or engine._in_flight:
-            engine.settle() if engine._in_flight else engine.dispatch()
-        # vLLM cannot reset while a streamed session has blocks between two turns.
-        if not scheduler.kv_holding_waiting:
-            SleepHooks(tier)._reset_caches(reset, reset_connector=False)
-            engine.worker.memory.blocks.clear()
-        scheduler.set_pause_state(PauseState.UNPAUSED)
 
     def _finish(self):
         self.copies.is_stalled = False

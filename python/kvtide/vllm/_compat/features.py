@@ -390,9 +390,9 @@ _OFFLOAD = "vllm.v1.simple_kv_offload"
 
 HOST = Feature(
     "a host tier",
-    modules="_host/connector.py _host/memory.py _host/tier.py",
+    modules="_host/connector.py _host/memory.py _host/sleep.py _host/tier.py",
     names=(
-        *_of(_PARALLEL, "local_world_size world_size"),
+        *_of(_PARALLEL, "assigned_physical_gpu_ids local_world_size world_size"),
         *_of(
             _SCHEDULER,
             "_inflight_prefill_reserved_blocks connector_prefix_cache_stats pause_state waiting",
@@ -405,9 +405,14 @@ HOST = Feature(
             "num_external_cached_tokens num_local_cached_tokens",
         ),
         *_of("vllm.v1.outputs:KVConnectorOutput", "finished_recving kv_connector_worker_meta"),
-        *_of(f"{_OFFLOAD}.worker:SimpleCPUOffloadWorker", "__init__ load_stream"),
+        *_of(
+            f"{_OFFLOAD}.worker:SimpleCPUOffloadWorker",
+            "__init__ _pending_load_event_indices _pending_store_event_indices "
+            "_poll_stream_events load_stream",
+        ),
     ),
     replaces=(
+        f"{_CONFIG}._resolve_mm_embedding_inputs",
         *_of(_ENGINE, "_reset_caches pause_scheduler"),
         *_of(
             f"{_CONNECTOR}.base:KVConnectorBase_V1",
@@ -485,7 +490,7 @@ ELASTIC = Feature(
         f"{_WRAPPER}.init_device",
         f"{_LOOP}.execute_dummy_batch",
         *_of(_LOOP, "_handle_shutdown _invoke_utility_method check_health_generate"),
-        *_of(_ENGINE, "is_inference_ready is_scheduler_paused is_sleeping post_step"),
+        *_of(_ENGINE, "is_inference_ready is_scheduler_paused is_sleeping post_step sleep"),
         *_of(_WORKER, "determine_available_memory discard extend_kv_cache sleep wake_up"),
         *_of(
             "vllm.utils.extensible_tensor:ExtensibleTensor",

@@ -26,6 +26,8 @@ logger = init_logger("vllm.kvtide")
 
 # The time for which a busy engine goes on taking requests while a neighbour waits for its room.
 _TURN_SECONDS = 10
+# The time for which that neighbour may stop asking. It does while a long step looks like a stall.
+_GRACE_SECONDS = 1
 # The calls from a front end that need no weights. Any other wakes the engine first.
 _CALLS_THAT_NEED_NO_WEIGHTS = frozenset(
     {
@@ -41,6 +43,7 @@ _CALLS_THAT_NEED_NO_WEIGHTS = frozenset(
         "reset_encoder_cache",
         "reset_mm_cache",
         "reset_prefix_cache",
+        "sleep",
     }
 )
 
@@ -82,6 +85,7 @@ class AutoSleep:
         self.phase = Phase.AWAKE
         self._last_request = time.monotonic()
         self._asked_since: float | None = None
+        self._unasked_since: float | None = None
         self._pause: Future[None] | None = None
         # When each queued request began to wait for a wake-up: by the clock, and as a ticket.
         self._waiting: dict[str, tuple[float, float]] = {}
@@ -157,10 +161,17 @@ class AutoSleep:
     ) -> None:
         def call_when_ready() -> object:
             if name not in _CALLS_THAT_NEED_NO_WEIGHTS:
-                self._hand_over(wakes=name != "sleep")
+                self._hand_over(wakes=True)
             return call()
 
         stock(name, call_when_ready, *args)
+
+    def sleep(
+        self, stock: Callable[..., object], level: int = 1, *args: Any, **kwargs: Any
+    ) -> object:
+        """A sleep by hand. Level 0 only pauses, and so expects the weights to be in place."""
+        self._hand_over(wakes=level < 1)
+        return stock(level, *args, **kwargs)
 
     # Falling asleep
 
@@ -175,10 +186,7 @@ class AutoSleep:
         controller.may_sleep = may_sleep and self._has_loop
         if scheduler.requests or not may_sleep:
             self._last_request = now
-        if controller.allowance.sleep_request is not SleepRequest.FOR_WAKE:
-            self._asked_since = None
-        elif self._asked_since is None:
-            self._asked_since = now
+        self._note_sleep_request(now)
 
         should_sleep = may_sleep and self._has_reason_to_sleep(now)
         if is_awake and should_sleep and not controller.allowance.is_frozen:
@@ -186,6 +194,17 @@ class AutoSleep:
             self.phase = Phase.DRAINING
         elif not (is_awake or should_sleep) and self._has_paused():
             self._stay_awake()
+        elif not is_awake:
+            self._note_waiting(now)
+            self._fail_overdue(now)
+
+    def _note_sleep_request(self, now: float) -> None:
+        if self._controller.allowance.sleep_request is SleepRequest.FOR_WAKE:
+            self._asked_since, self._unasked_since = self._asked_since or now, None
+            return
+        self._unasked_since = self._unasked_since or now
+        if now - self._unasked_since >= _GRACE_SECONDS:
+            self._asked_since = None
 
     def _has_reason_to_sleep(self, now: float) -> bool:
         if self._asked_since is not None and now - self._asked_since >= _TURN_SECONDS:
@@ -230,15 +249,13 @@ class AutoSleep:
         logger.info("kvtide's engine is asleep, and lends its room. A request will wake it.")
 
     def _stay_awake(self) -> None:
-        self.phase, self._pause = Phase.AWAKE, None
+        self.phase, self._pause, self._waiting = Phase.AWAKE, None, {}
         self._engine.resume_scheduler()
 
     # Waking
 
     def _try_to_wake(self) -> None:
-        now = time.monotonic()
-        arrival, requests = (now, time.time()), self._engine.scheduler.requests
-        self._waiting = {name: self._waiting.get(name, arrival) for name in requests}
+        self._note_waiting(now := time.monotonic())
         if not self._waiting:
             if self.phase is Phase.WAKING:
                 self._workers.leave_queue()
@@ -248,8 +265,18 @@ class AutoSleep:
         since, ticket = min(self._waiting.values())
         if self._workers.try_claim_room(ticket):
             self._wake(since)
-        elif since < (deadline := now - seconds_to_wait(self._options)):
-            self._fail([name for name, (start, _) in self._waiting.items() if start < deadline])
+        else:
+            self._fail_overdue(now)
+
+    def _note_waiting(self, now: float) -> None:
+        arrival, requests = (now, time.time()), self._engine.scheduler.requests
+        queued = (name for name, it in requests.items() if it.status != RequestStatus.RUNNING)
+        self._waiting = {name: self._waiting.get(name, arrival) for name in queued}
+
+    def _fail_overdue(self, now: float) -> None:
+        deadline = now - seconds_to_wait(self._options)
+        if names := [name for name, (start, _) in self._waiting.items() if start < deadline]:
+            self._fail(names)
 
     def _wake(self, since: float) -> None:
         self._engine.wake_up()

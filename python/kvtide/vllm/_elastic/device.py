@@ -60,6 +60,9 @@ class Host:
         """The weights are in the host's memory already, so sleep frees only the KV cache."""
         return 0
 
+    def free_bytes(self) -> int:
+        return int(psutil.virtual_memory().available)
+
 
 class Gpu:
     """A GPU or a MIG slice. A worker calls the methods in order, each with the device locked."""
@@ -141,6 +144,9 @@ class Gpu:
         reserved = torch.accelerator.memory_reserved(worker.model_runner.device)
         offloaded: int = get_mem_allocator_instance().get_current_usage()
         return offloaded + max(self._torch_cap - reserved, 0)
+
+    def free_bytes(self) -> int:
+        return current_platform.free_device_memory()
 
     def _nvml_free(self) -> int | None:
         """None where there is no NVML, or it gives no figure, as on an integrated GPU."""

@@ -35,6 +35,7 @@ class WorkerHooks:
 
     device: Host | Gpu
     client: DeviceClient
+    lent_bytes: int
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
@@ -99,9 +100,18 @@ class WorkerHooks:
 
     def sleep(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with self.client.keeping_lock():
+            try:
+                stock(*args, **kwargs)
+            except AssertionError as error:
+                # vLLM's last check is of the whole device, where neighbours' activations count too.
+                if "Memory usage increased" not in str(error):
+                    raise
+
+    def wake_up(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self.client.keeping_lock():
             stock(*args, **kwargs)
 
-    wake_up = discard = sleep
+    discard = wake_up
 
     def shutdown(self, stock: Callable[[], None]) -> None:
         stock()
@@ -162,7 +172,15 @@ def set_quota(worker: Any, extent_size: int, min_extents: int, lends: bool) -> b
 def lend(worker: Any) -> None:
     """Lends the room of a worker that has just gone to sleep."""
     hooks = _hooks(worker)
-    hooks.client.account.lend(hooks.device.lendable_bytes(worker))
+    hooks.lent_bytes = hooks.device.lendable_bytes(worker)
+    hooks.client.account.lend(hooks.lent_bytes)
+
+
+def bytes_lacking(worker: Any) -> int:
+    """What the device lacks for a worker to wake. The ledger knows nothing of other programs."""
+    hooks = _hooks(worker)
+    needed = hooks.lent_bytes + hooks.client.mapper.bytes_to_guarantee(1)
+    return max(needed - hooks.device.free_bytes(), 0)
 
 
 def execute(worker: Any, operations: list[ExtentOp], usage: BlockUsage) -> Reply:

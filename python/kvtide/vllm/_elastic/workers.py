@@ -1,5 +1,6 @@
 """An engine's calls to its workers. Each worker has an account in the ledger of its own host."""
 
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -7,11 +8,18 @@ from functools import partial
 from typing import Any
 
 from vllm import envs
+from vllm.logger import init_logger
 
 from kvtide._elastic import waiting
 from kvtide._elastic.client import DeviceClient, DeviceLocation
 from kvtide._elastic.messages import BlockUsage, ExtentOp, Reply
+from kvtide._sizes import format_size
 from kvtide.vllm._elastic import worker
+
+logger = init_logger("vllm.kvtide")
+
+# The time for which an engine whose room another program has taken leaves the queue to others.
+_RETRY_SECONDS = 10
 
 
 class Workers:
@@ -21,6 +29,7 @@ class Workers:
         self._executor, self._locations = executor, sorted(set(locations))
         self.is_lending = False
         """Whether the engine has lent its room, which it must get back before it wakes."""
+        self._next_claim = 0.0
 
     def ask(self, method: Callable[..., object], *args: object) -> list[Any]:
         """Calls a method of each worker's `DeviceClient`."""
@@ -71,7 +80,7 @@ class Workers:
 
         `waiting_since` is a `time.time()`, which is the ticket on every host.
         """
-        if not self._all(DeviceClient.can_wake):
+        if time.monotonic() < self._next_claim or not self._all(DeviceClient.can_wake):
             # It would hold up the queues of its other devices.
             self.leave_queue()
             return False
@@ -79,7 +88,7 @@ class Workers:
         # An engine that started while this one waited for the locks may have taken the room.
         if not has_room():
             self.unlock()
-        elif self.try_lock() and has_room():
+        elif self.try_lock() and has_room() and self._is_room_free():
             self.ask(DeviceClient.leave_queue, True)
             self.is_lending = False
         return not self.is_lending
@@ -88,6 +97,17 @@ class Workers:
         """Gives up waking."""
         self.ask(DeviceClient.leave_queue, False)
         self.unlock()
+
+    def _is_room_free(self) -> bool:
+        """vLLM's engine would die of a wake-up that ran out of memory."""
+        if num_lacking := max(self._executor.collective_rpc(worker.bytes_lacking)):
+            logger.warning(
+                "kvtide's engine cannot wake: a program outside kvtide has taken %s of its room.",
+                format_size(num_lacking),
+            )
+            self._next_claim = time.monotonic() + _RETRY_SECONDS
+            self.leave_queue()
+        return not num_lacking
 
     def _all(self, method: Callable[..., bool], *args: object) -> bool:
         return all(self.ask(method, *args))

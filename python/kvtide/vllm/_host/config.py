@@ -33,7 +33,7 @@ def apply(config: VllmConfig) -> None:
             '--kv-offloading-size, and give its memory to "host".'
         )
     others = users_connectors(config)
-    if is_wanted != (len(others) < len(list(_children(transfer)))):
+    if is_wanted != (_OURS in _children(transfer)):
         # The tier is asked first, so that the others see a hit that includes what it has loaded.
         config.kv_transfer_config = _join([_OURS, *others] if is_wanted else others, transfer)
 
@@ -41,6 +41,12 @@ def apply(config: VllmConfig) -> None:
 def users_connectors(config: VllmConfig) -> list[dict[str, Any]]:
     """The settings of each connector that the user has configured."""
     return [it for it in _children(config.kv_transfer_config) if it != _OURS]
+
+
+def users_transfer_config(config: VllmConfig) -> KVTransferConfig | None:
+    """The config of the connectors, as it would be without the tier."""
+    transfer = config.kv_transfer_config
+    return _join(users_connectors(config), transfer) if _OURS in _children(transfer) else transfer
 
 
 def _children(transfer: KVTransferConfig | None) -> Iterator[dict[str, Any]]:

@@ -1,9 +1,11 @@
 """The host tier as a KV connector. Its workers' side is that of vLLM's simple CPU offloading."""
 
+import time
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector import (
     SimpleCPUOffloadConnector,
@@ -19,6 +21,8 @@ from kvtide.vllm._host.config import bytes_per_worker, num_host_blocks
 
 if TYPE_CHECKING:
     from kvtide.vllm._host.tier import Tier
+
+_POLL_SECONDS = 0.001
 
 
 class HostTierConnector(SimpleCPUOffloadConnector):
@@ -52,6 +56,15 @@ class HostTierConnector(SimpleCPUOffloadConnector):
         if kv_connector_metadata.load_gpu_blocks and (stream := self.worker_handler.load_stream):
             stream.wait_stream(torch.cuda.current_stream())
 
+    def wait_for_copies(self) -> None:
+        """A wait for the device would miss the copies that are still in their thread's queue."""
+        handler = self.worker_handler
+        assert handler is not None
+        stores, loads = handler._pending_store_event_indices, handler._pending_load_event_indices
+        for is_store, pending in ((True, stores), (False, loads)):
+            while pending and handler._poll_stream_events(is_store) < max(pending):
+                time.sleep(_POLL_SECONDS)
+
     # The scheduler's side
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
@@ -82,3 +95,9 @@ class HostTierConnector(SimpleCPUOffloadConnector):
     @classmethod
     def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         """The tier's figures are among kvtide's own metrics."""
+
+
+def wait_for_copies(worker: object) -> None:
+    """Runs in each worker, through `collective_rpc`. The tier is the first of its connectors."""
+    connector: Any = get_kv_transfer_group()
+    getattr(connector, "sub_connectors", [connector])[0].wait_for_copies()

@@ -18,7 +18,12 @@ _UNRECLAIMABLE = {
 
 def require_memory(config: VllmConfig) -> None:
     """Refuses a tier that does not fit, before the model loads. Later it would be an OOM kill."""
-    needed = bytes_per_worker(config) * config.parallel_config.local_world_size
+    parallel = config.parallel_config
+    num_here = parallel.local_world_size
+    # Under Ray that is every worker, and only this list shows which of them share a host.
+    if gpus := parallel.assigned_physical_gpu_ids:
+        num_here = min(num_here, len(gpus))
+    needed = bytes_per_worker(config) * num_here
     memory = psutil.virtual_memory()
     limits = {"this host": (memory.available, memory.total)}
     if (limit := get_cgroup_memory_limit()) is not None:

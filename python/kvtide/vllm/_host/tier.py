@@ -1,5 +1,6 @@
 """The scheduler's side of the host tier: the core's transfers as messages to vLLM's workers."""
 
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -142,6 +143,18 @@ class Tier:
         if self.is_stalled:
             self._check_for_stall()
 
+    @property
+    def is_copying(self) -> bool:
+        return any(it.transfers for it in (*self._stores.values(), *self._loads.values()))
+
+    def finish_all(self) -> None:
+        """Hears that every copy has ended. The workers still report them, with a later step."""
+        for events in (self._stores, self._loads):
+            for number, event in events.items():
+                self._finish(event)
+                events[number] = _Event([], due_time=0, due_step=sys.maxsize)
+        self._check_for_stall()
+
     def _send(
         self, transfers: list[Transfer], events: dict[int, _Event]
     ) -> tuple[int, list[int], list[int]]:
@@ -190,36 +203,3 @@ class Tier:
         if request is not None and self._may_load(request) and not request.resumable:
             headroom = scheduler._inflight_prefill_reserved_blocks() + self._step_blocks
             self.core.load_early(*self._lookup_of(request), headroom)
-
-
-class SleepHooks:
-    """Hooks on the engine, for a pause or a sleep that is not to reset the connectors.
-
-    Any other reset clears both tiers, since it may stand for new weights.
-    """
-
-    def __init__(self, tier: Tier) -> None:
-        self._tier = tier
-
-    def pause_scheduler(
-        self,
-        stock: Callable[..., object],
-        mode: str = "abort",
-        clear_cache: bool = True,
-        reset_connector: bool = True,
-        *args: Any,
-        **kwargs: Any,
-    ) -> object:
-        """Has the device's cache stored. vLLM steps until that is done, and only then resets."""
-        if clear_cache and not reset_connector:
-            self._tier.core.flush()
-        return stock(mode, clear_cache, reset_connector, *args, **kwargs)
-
-    def _reset_caches(
-        self, stock: Callable[..., None], *, reset_connector: bool = True, **others: bool
-    ) -> None:
-        self._tier.survives_resets = not reset_connector
-        try:
-            stock(reset_connector=reset_connector, **others)
-        finally:
-            self._tier.survives_resets = False

@@ -180,6 +180,7 @@ impl Cache {
         (self.step.num_awaited, self.step.num_unmoved) = (0, 0);
         let step = self.clock.next_step();
         if self.elastic.is_draining() {
+            self.host.loads.release_draining(&mut self.store);
             self.step.num_unmoved = self.elastic().move_out();
         }
         step

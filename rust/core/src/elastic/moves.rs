@@ -101,9 +101,9 @@ impl Elastic<'_> {
     pub(crate) fn move_out(&mut self) -> usize {
         if self.state.moves.movable == Movable::Nothing {
             self.evict_unmovable();
-            // The host stores blocks in its own order, so it must store all to have stored these.
-            let has_cached = self.store.blocks().num_cached_draining() > 0;
-            return usize::from(has_cached) * self.layout.num_blocks;
+            // Those that are left wait for a store, and no block that is ready can stand in.
+            let num_left = self.store.blocks().num_cached_draining();
+            return num_left + usize::from(num_left > 0) * self.store.num_ready();
         }
         let mut in_use = self.movable_in_use();
         // Each running request keeps room for its next blocks, or the move would preempt it.

@@ -101,6 +101,15 @@ impl HostCopies {
         self.set(block, self.entries[block as usize]);
     }
 
+    /// Makes a block the first of its list.
+    pub fn hasten(&mut self, block: BlockId) {
+        if let Some(list) = self.entries[block as usize].list() {
+            let ring = &mut self.rings[list as usize];
+            self.links.remove(ring, block);
+            self.links.push_oldest(ring, block);
+        }
+    }
+
     pub fn forget(&mut self, block: BlockId) {
         self.set(block, Entry::default());
     }

@@ -101,6 +101,15 @@ impl Loads {
         self.loads.drain(..).for_each(|mut it| it.let_go(store));
     }
 
+    /// Lets go of the ended loads that would keep a draining extent until their requests' turn.
+    pub fn release_draining(&mut self, store: &mut Store) {
+        for load in self.loads.iter_mut().filter(|it| it.stage == Stage::Loaded) {
+            if load.blocks.iter().any(|&it| store.blocks().is_draining(it)) {
+                load.let_go(store);
+            }
+        }
+    }
+
     /// Lets go of the loads' blocks, if that may free those that a request was refused. Otherwise
     /// it returns the refusal. The request's own load counts too, since its hit may have changed.
     ///

@@ -149,7 +149,7 @@ impl Host<'_> {
     /// Whether a transfer is under way or due, so that even an idle engine should step.
     pub fn has_work(&self) -> bool {
         let is_busy = !self.state.stores.is_empty() || self.state.loads.is_busy();
-        !self.is_stalled() && (is_busy || self.next_to_store().is_some())
+        !self.is_stalled() && (is_busy || self.is_store_due())
     }
 
     /// Says whether the transfers under way are overdue. While they are, the cache works as if it

@@ -6,7 +6,8 @@
 //!
 //! While the host has empty blocks, every evictable block is stored. Once it is full, blocks are
 //! stored only until `wanted` are ready, so the tiers overlap by no more than that. The room comes
-//! first from copies of blocks that requests are using, and then from the policy's victims.
+//! first from copies of blocks that requests are using, and then from the policy's victims. It is
+//! made before any store starts, or the victims would be the very blocks that are being stored.
 //!
 //! A store does not pin its source, or a stalled one would take the device's blocks from everyone.
 //! If the source is reused before the store ends, the result is thrown away.
@@ -20,15 +21,14 @@ const RESERVE_DIVISOR: usize = 8;
 
 impl Host<'_> {
     pub(super) fn start_stores(&mut self) -> Option<Transfer> {
+        self.make_room();
         let mut copies = Vec::new();
-        while let Some(block) = self.next_to_store() {
+        while let Some(block) = self.oldest_unstored().filter(|_| self.num_empty() > 0) {
             let keys = self.store.blocks().keys(block).expect("it is evictable");
             if self.store.tree().has_copies(keys.longest()) {
                 self.store.unpublish(block);
-            } else if self.store.blocks().host_usage().empty > 0 {
+            } else {
                 copies.push(self.store.start_store(block));
-            } else if !self.store.drop_spare_host_copy() {
-                self.store.evict_for_room();
             }
         }
         if copies.is_empty() {
@@ -39,12 +39,33 @@ impl Host<'_> {
         Some(transfer)
     }
 
-    /// The block that has been evictable longest with no copy, if one is to be stored now.
-    pub(super) fn next_to_store(&self) -> Option<BlockId> {
-        let block = self.store.host()?.oldest(List::Unstored)?;
-        let has_room = self.store.blocks().host_usage().empty > 0;
-        let is_short = || self.store.num_ready() + self.len(List::Storing) < self.num_wanted();
-        (has_room || self.state.is_flushing || is_short()).then_some(block)
+    /// Whether a block is to be stored now.
+    pub(super) fn is_store_due(&self) -> bool {
+        self.num_due() > 0 || (self.num_empty() > 0 && self.oldest_unstored().is_some())
+    }
+
+    /// Evicts until the host has, or is about to have, an empty block for each that is due.
+    fn make_room(&mut self) {
+        let num_copying: usize = self.state.stores.values().map(Vec::len).sum();
+        // A store whose source is no longer evictable ends as an empty block or as a spare copy.
+        while self.num_empty() + num_copying - self.len(List::Storing) < self.num_due() {
+            let num_draining = self.store.blocks().num_cached_draining();
+            if !self.store.drop_spare_host_copy() {
+                self.store.evict_for_room();
+            }
+            let num_gone = num_draining - self.store.blocks().num_cached_draining();
+            self.step.num_unmoved = self.step.num_unmoved.saturating_sub(num_gone);
+        }
+    }
+
+    /// The number of blocks to store even if the host is full.
+    fn num_due(&self) -> usize {
+        let num_safe = self.store.num_ready() + self.len(List::Storing);
+        let num_short = match self.state.is_flushing {
+            true => usize::MAX,
+            false => self.num_wanted().saturating_sub(num_safe),
+        };
+        num_short.min(self.len(List::Unstored))
     }
 
     fn num_wanted(&self) -> usize {
@@ -52,5 +73,13 @@ impl Host<'_> {
         let reserve = (self.state.reserve).min((usage.in_use + usage.free()) / RESERVE_DIVISOR);
         let for_requests = self.step.num_awaited.max(self.state.loads.num_queued());
         reserve + for_requests + self.step.num_unmoved
+    }
+
+    fn oldest_unstored(&self) -> Option<BlockId> {
+        self.store.host()?.oldest(List::Unstored)
+    }
+
+    fn num_empty(&self) -> usize {
+        self.store.blocks().host_usage().empty
     }
 }

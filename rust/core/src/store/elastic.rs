@@ -35,12 +35,12 @@ impl Store {
         true
     }
 
-    /// Gives up this very block, which is evictable, unless it is about to be stored.
+    /// Gives up this very block, which is evictable. If the host lacks it, it is stored next.
     pub fn give_away(&mut self, block: BlockId) {
         match &self.host {
             None => self.lose(block, Loss::GivenAway),
             Some(host) if host.is_stalled || host.is_stored(block) => self.leave_to_host(block),
-            Some(_) => {}
+            Some(_) => self.host_mut().hasten(block),
         }
     }
 

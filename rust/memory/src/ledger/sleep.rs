@@ -7,7 +7,8 @@
 //!
 //! ```text
 //! order    = idle engines, the longest idle first, and then busy ones
-//! sleepers = those in that order whose loans lower the shortage, until there is none
+//! sleepers = those in that order whose loans lower the shortage, until there is none,
+//!            less those that a later, larger loan has made needless
 //! ```
 //!
 //! For example, take a budget of 16. `a` and `b` are awake with a `min` of 6 each, and `c` wakes
@@ -99,16 +100,30 @@ pub fn sleepers_for(records: &[Record], waker: usize, now: u64) -> Option<Vec<us
         } = &records[i];
         (!usage.is_asleep, usage.is_busy, idle_since, name)
     });
-    let mut sleepers = Vec::new();
-    for candidate in candidates {
+    let shortage_without = |sleepers: &[usize]| {
         let mut trial = plan.clone();
-        for_engine(&mut trial, candidate, Record::lend);
-        if shortage(&trial, pool) < shortage(&plan, pool) {
-            plan = trial;
-            sleepers.extend((0..records.len()).filter(|&i| are_one_engine(records, i, candidate)));
+        (sleepers.iter()).for_each(|&it| for_engine(&mut trial, it, Record::lend));
+        shortage(&trial, pool)
+    };
+    let mut chosen = Vec::new();
+    for candidate in candidates {
+        let before = shortage_without(&chosen);
+        chosen.push(candidate);
+        if shortage_without(&chosen) == before {
+            chosen.pop();
         }
     }
-    (shortage(&plan, pool) == 0).then_some(sleepers)
+    if shortage_without(&chosen) > 0 {
+        return None;
+    }
+    for index in (0..chosen.len()).rev() {
+        let spared = chosen.remove(index);
+        if shortage_without(&chosen) > 0 {
+            chosen.insert(index, spared);
+        }
+    }
+    let is_chosen = |&i: &usize| chosen.iter().any(|&it| are_one_engine(records, i, it));
+    Some((0..records.len()).filter(is_chosen).collect())
 }
 
 /// Returns the members that should sleep before `starter` loads its weights: all that are idle and

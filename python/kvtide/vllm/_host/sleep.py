@@ -1,0 +1,45 @@
+"""What the host tier does before the engine sleeps, or pauses with its cache cleared."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kvtide.vllm._host.connector import wait_for_copies
+from kvtide.vllm._host.tier import Tier
+
+
+class SleepHooks:
+    """Hooks on the engine. The host keeps its blocks only if the connectors are not to be reset.
+
+    Any other reset clears both tiers, since it may stand for new weights.
+    """
+
+    def __init__(self, tier: Tier, executor: Any) -> None:
+        self._tier, self._executor = tier, executor
+
+    def pause_scheduler(
+        self,
+        stock: Callable[..., object],
+        mode: str = "abort",
+        clear_cache: bool = True,
+        reset_connector: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> object:
+        """Has the device's cache stored. vLLM steps until that is done, and only then resets."""
+        if clear_cache and not reset_connector:
+            self._tier.core.flush()
+        return stock(mode, clear_cache, reset_connector, *args, **kwargs)
+
+    def _reset_caches(
+        self, stock: Callable[..., None], *, reset_connector: bool = True, **others: bool
+    ) -> None:
+        # vLLM does not step for a copy that is overdue, nor in its caller's process for any.
+        # The device's memory may be unmapped next.
+        if self._tier.is_copying:
+            self._executor.collective_rpc(wait_for_copies)
+            self._tier.finish_all()
+        self._tier.survives_resets = not reset_connector
+        try:
+            stock(reset_connector=reset_connector, **others)
+        finally:
+            self._tier.survives_resets = False
