@@ -34,8 +34,9 @@ class Engine:
     def __init__(self, num_blocks: int, is_elastic: bool = True) -> None:
         config = engine_config("kvtide", block_size=BLOCK_SIZE, max_num_batched_tokens=8192)
         config.model_config.max_model_len = 16_384
-        self.scheduler: Any = build_scheduler(config, num_blocks)
-        self.core, self._names = self.scheduler.kv_cache_manager.core, map(str, count())
+        self.scheduler = build_scheduler(config, num_blocks)
+        manager: Any = self.scheduler.kv_cache_manager
+        self.core, self._names = manager.core, map(str, count())
         if is_elastic:
             self.controller, self.account = share_memory(self.scheduler, "large", None, EXTENT_SIZE)
 
