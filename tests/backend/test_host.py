@@ -1,6 +1,7 @@
 """The host tier under vLLM's scheduler, one situation at a time. The oracle checks every read."""
 
 import json
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -221,18 +222,25 @@ def test_what_an_elastic_engine_gives_up_goes_to_the_host():
 
 @pytest.mark.usefixtures("ledger")
 @pytest.mark.parametrize("can_move", [True, False])
-def test_a_host_smaller_than_what_is_given_up_still_adds_its_size(can_move):
-    """The device keeps 19 blocks and the host has 8, which is room for 6 of the 9 prefixes."""
-    engine, _ = tiered(39, 8, max_num_batched_tokens=16)
-    if not can_move:
-        engine.manager.disable_remaps("a connector keeps block ids")
-    device = Device(engine, extent_size=4, budget=40)
-    serve_each(engine, range(9))
-    neighbour = Neighbour(40)
-    neighbour.want(20)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_host_smaller_than_what_is_given_up_does_not_empty_the_cache(can_move, seed):
+    settings = SIZES | {"max_num_batched_tokens": 16} | with_host(16)
+    if can_move:
+        HostTransfers(engine := CheckedEngine("kvtide", 160, **settings))
+    else:
+        engine = CheckedEngine("kvtide", 160, **settings, kv_transfer_config=transfer_config())
+        transfers.Multi(engine, kinds=[HostTransfers, transfers.NoTransfers])
+        engine.scheduler.connector.loads = engine.scheduler.connector.sub_connectors[1].loads
+    device = Device(engine, extent_size=4, budget=160)
+    serve_each(engine, range(39))
+    serve_each(engine, random.Random(seed).sample(range(39), 10 * seed))
+    neighbour = Neighbour(160)
+    neighbour.want(60)
     device.idle()
-    assert neighbour.want(20)
-    assert engine.manager.core.num_evictable + engine.manager.host.core.stats[1] >= 24
+    assert neighbour.want(60)
+    num_on_host = engine.manager.host.core.stats.num_only_on_host
+    # The device has 99 blocks left. Where none can move, some of those are evicted in vain.
+    assert engine.manager.core.num_evictable + num_on_host >= (112 if can_move else 90)
 
 
 @pytest.mark.parametrize("eviction", ["adaptive", "lru"])
@@ -265,12 +273,13 @@ def test_a_queued_requests_load_does_not_hold_up_a_shrink():
     run_until(engine, lambda: engine.manager.host.core.stats.num_loaded)
     for _ in range(5):
         engine.step()
-    engine.manager.core.shrink_to(3)
-    run_until(engine, lambda: not engine.manager.core.num_leaving_extents)
-    assert "running" in engine.scheduler.requests
+    assert len(device.mapped) == 10
+    device.keep_at_most(8)
+    for _ in range(10):
+        engine.step()
+    assert len(device.mapped) == 3, "this is the engine's min"
     engine.drain()
     assert engine.admitted_at["queued"] == [64]
-    device.idle()
 
 
 def test_a_users_connector_goes_on_from_what_the_host_has_loaded():

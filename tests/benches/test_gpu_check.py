@@ -23,8 +23,8 @@ def test_a_part_that_fails_or_hangs_does_not_hide_the_next(capfd):
     assert check.run_all(parts[2:])
 
 
-def test_the_parts_fit_in_eight_minutes():
-    assert sum(part.seconds + check.STOP_SECONDS for part in check.all_parts([])) < 8 * 60
+def test_the_parts_fit_in_ten_minutes():
+    assert sum(part.seconds + check.STOP_SECONDS for part in check.all_parts([])) < 10 * 60
 
 
 def test_the_callers_path_is_kept_and_the_cpu_cannot_stand_in():

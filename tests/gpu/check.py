@@ -1,4 +1,4 @@
-"""`make gpu-check`: everything that only a GPU can show, within eight minutes.
+"""`make gpu-check`: everything that only a GPU can show, within ten minutes.
 
 It installs nothing and uses no network. Each part has a process of its own, so that one's failure
 does not hide the next.
@@ -38,7 +38,7 @@ def all_parts(flags: Sequence[str]) -> list[Part]:
     return [
         Part("map", 20, ["benches/map_step.py"]),
         Part("tests", 80, ["-m", "pytest", "tests/gpu"]),
-        Part("verify", 300, verify),
+        Part("verify", 400, verify),
         Part("kernels", 65, ["benches/gdn_kernels.py", "--seconds", "55"]),
     ]
 

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use kvtide_core::{
     AllocRequest, BlockHash, BlockId, Cache, Chain, Ending, Error, Group, LayerKind, Layout,
-    LookupCursor, Settings,
+    LookupCursor, Movable, Settings,
 };
 
 const BLOCK_SIZE: usize = 4;
@@ -184,4 +184,62 @@ fn an_estimate_follows_the_end_of_a_hit_and_is_cheap_while_that_stands_still() {
     }
     cache.reset().unwrap();
     assert_eq!(cache.estimate_hit(&waiting, usize::MAX, &mut last), Ok(0));
+}
+
+#[test]
+fn a_load_that_outlives_the_devices_memory_is_never_found() {
+    let mut cache = Cache::new(Layout::dense(2, BLOCK_SIZE).unwrap().with_host(4).unwrap());
+    for text in ["a", "b"] {
+        serve(&mut cache, text);
+        let mut host = cache.host().unwrap();
+        let store = host.take_transfers().remove(0);
+        host.finish(store.number).unwrap();
+    }
+    let mut host = cache.host().unwrap();
+    host.load("a", &chain("a")[..], BLOCK_SIZE, BLOCK_SIZE)
+        .unwrap();
+    let load = host.take_transfers().remove(0);
+    cache.reset_device().unwrap();
+    cache.host().unwrap().finish(load.number).unwrap();
+    assert_eq!(found(&cache, "a"), []);
+    cache.check_integrity().unwrap();
+}
+
+#[test]
+fn a_moved_blocks_source_is_neither_unmapped_nor_reused_before_its_step_has_run() {
+    let mut cache = cache_of(7);
+    cache.elastic().enable(4).unwrap();
+    cache.elastic().set_movable(Movable::Cached);
+    let map = cache.elastic().grow(1).remove(0);
+    cache.elastic().complete(map.number, true).unwrap();
+    serve(&mut cache, "abc");
+    serve(&mut cache, "wxyz");
+    cache.elastic().shrink_to(1);
+    let step = cache.begin_step();
+    assert!(cache.worker_ops().take_copies().is_some());
+
+    assert!(cache.elastic().take_unmaps(true).is_empty());
+    cache.elastic().grow(1);
+    assert_eq!(cache.elastic().num_mapped(), 1);
+    cache.ack(step);
+    assert_eq!(cache.elastic().take_unmaps(true).len(), 1);
+    assert_eq!(found(&cache, "wxyz").len(), 3);
+}
+
+#[test]
+fn a_flush_waits_for_the_room_that_stores_under_way_are_about_to_leave() {
+    let mut cache = Cache::new(Layout::dense(9, BLOCK_SIZE).unwrap().with_host(2).unwrap());
+    serve(&mut cache, "ab");
+    let mut stores = cache.host().unwrap().take_transfers();
+    serve(&mut cache, "cd");
+    serve(&mut cache, "ef");
+    let mut host = cache.host().unwrap();
+    host.flush();
+    while host.has_work() {
+        let started = host.take_transfers();
+        (stores.iter()).for_each(|it| host.finish(it.number).unwrap());
+        stores = started;
+    }
+    cache.reset_device().unwrap();
+    assert_eq!(cache.host().unwrap().stats().usage.evictable, 2);
 }

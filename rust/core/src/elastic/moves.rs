@@ -62,10 +62,9 @@ impl Elastic<'_> {
         self.state.moves.movable = movable;
     }
 
-    /// Whether cached blocks wait to be moved, so that even an idle engine should step.
+    /// Whether cached blocks wait to be moved or stored, so that even an idle engine should step.
     pub fn has_work(&self) -> bool {
-        let can_move = self.state.moves.movable != Movable::Nothing;
-        (can_move && self.store.blocks().num_cached_draining() > 0) || !self.are_moves_acked()
+        self.store.blocks().num_cached_draining() > 0 || !self.are_moves_acked()
     }
 
     /// The patches for the requests whose rows the worker can patch before this step.
