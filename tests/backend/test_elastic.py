@@ -59,7 +59,7 @@ def test_the_oracle_catches_an_early_unmap():
         traffic.run(500)
 
     with pytest.raises(UnmappedError, match="under a step in flight"):
-        list(map(run, range(8)))
+        list(map(run, range(40)))
 
 
 def elastic(budget, extent_size=4, name="engine", max_model_len=48, **settings):
@@ -91,12 +91,9 @@ def test_memory_taken_between_check_and_use_is_an_ordinary_miss():
     mapper._charge = charge_too_late
     for index in range(8):
         engine.add(str(index), [index] * 140, 12)
-    engine.step()
-    assert device.account.mapped == device.ranks[1].account.mapped == min_bytes
-    while device.account.mapped == min_bytes:
+    for _ in range(6):
         engine.step()
         engine.manager.check_integrity()
-    engine.step()
     assert min_bytes < device.account.mapped == device.ranks[1].account.mapped == 72
     assert len(engine.scheduler.running) == 7
 
@@ -116,6 +113,16 @@ def test_a_map_that_fails_on_one_rank_is_undone_on_all():
     assert device.seen["unmaps"] > 0
     assert lucky == unlucky == before
     assert lucky.account.mapped == unlucky.account.mapped == 4 * len(before)
+
+
+def test_an_engine_gets_all_that_a_device_has_left_though_a_whole_batch_does_not_fit():
+    engine, device = elastic(64, extent_size=1, max_num_batched_tokens=128)
+    rank = device.ranks[0]
+    stock, most = rank.map_extent, len(rank) + 7
+    rank.map_extent = lambda *arguments: len(rank) < most and stock(*arguments)
+    for index in range(24):
+        engine.serve(prefix(index))
+    assert len(device.mapped) == most
 
 
 def test_no_rank_maps_while_another_waits_for_a_neighbour_to_give():

@@ -13,6 +13,7 @@ for as many empty blocks as its requests have had to evict since it was last idl
 watermark. So a request that evicts next to nothing, such as a health probe, takes nothing.
 """
 
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -113,6 +114,9 @@ class Controller:
         self.may_sleep = False
         """Whether the engine would go to sleep for a neighbour."""
         self._in_flight: _Call | None = None
+        # A call's maps fail together. So after a failure the next call has half as many, which the
+        # device may have room for. A success doubles that again.
+        self._most_maps = sys.maxsize
         self.allowance = Allowance(min_extents, num_obtainable=0, is_frozen=False)
         """The worst of the ranks' latest allowances."""
         self._last_work = self._next_poll = self._next_trim = -_LINGER_SECONDS
@@ -248,7 +252,7 @@ class Controller:
 
     def _grow(self) -> list[Command]:
         """Asks the core for the missing extents, and returns the maps that the ledger allows."""
-        core, num_obtainable = self._core, self.allowance.num_obtainable
+        core, num_obtainable = self._core, min(self.allowance.num_obtainable, self._most_maps)
         num_more = min(self._wanted_extents(), self._most_extents()) - core.num_mapped_extents
         maps = core.grow(num_more) if num_more > 0 else []
         for command in maps[num_obtainable:]:
@@ -310,13 +314,16 @@ class Controller:
         if not (has_mapped := all(reply.has_mapped for reply in replies)):
             undo = [ExtentOp(it.extent, is_map=False) for it in call.commands if it.is_map]
             replies = self._send(undo, self._usage()).result()
-            self.supply = Supply.REFUSED
+            self._most_maps = cdiv(len(undo), 2)
+        elif call.has_maps:
+            self._most_maps = min(2 * self._most_maps, sys.maxsize)
         self._in_flight = None
         self.mapped_bytes, self.bounds = replies[0].mapped_bytes, replies[0].bounds
         for number, _, is_map in call.commands:
             self._core.complete(number, has_mapped or not is_map)
         self.allowance = Allowance.of_all(reply.allowance for reply in replies)
-        if not has_mapped:
-            # The next attempt waits for the next poll.
+        if not has_mapped and len(undo) == 1:
+            # Not even one extent fits, so the next attempt waits for the next poll.
+            self.supply = Supply.REFUSED
             self.allowance = self.allowance._replace(num_obtainable=0)
         return True
