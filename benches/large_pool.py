@@ -60,8 +60,15 @@ class Engine:
         return hit
 
 
+def freeze_heap() -> None:
+    """As vLLM's engine does after start-up. A full collection would walk all of vLLM's objects."""
+    gc.collect()
+    gc.freeze()
+
+
 def seconds_to_map(num_blocks: int) -> float:
     engine = Engine(num_blocks)
+    freeze_heap()
     start = time.thread_time()
     engine.controller._call(engine.core.grow(num_blocks // EXTENT_SIZE))
     assert engine.core.num_empty == num_blocks - 1
@@ -74,9 +81,7 @@ def steady_steps(num_blocks: int, seconds: float) -> list[float]:
     text = rng.choices(range(VOCAB_SIZE), k=16_000)
     while not engine.core.num_evicted:
         engine.serve([rng.randrange(VOCAB_SIZE), rng.randrange(VOCAB_SIZE), *text])
-    # As the engine does after start-up.
-    gc.collect()
-    gc.freeze()
+    freeze_heap()
     end = time.monotonic() + seconds
     while time.monotonic() < end:
         if len(engine.scheduler.requests) < 8:

@@ -36,13 +36,13 @@ _WITH_HOST = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": {"host": 
 SETUPS = (
     Setup("Stock", "#d55e00", "default", {}),
     Setup("Stock, cache-aware admission", "#e69f00", "default", _BY_HITS),
-    Setup("kvtide", "#0072b2", "kvtide", {}),
     Setup(
-        f"Stock, offloading {_HOST_GIB} GiB",
+        f"The same, offloading {_HOST_GIB} GiB",
         "#cc79a7",
         "default",
-        {"kv_offloading_size": _HOST_GIB},
+        {"kv_offloading_size": _HOST_GIB, **_BY_HITS},
     ),
+    Setup("kvtide", "#0072b2", "kvtide", {}),
     Setup(f"kvtide, host {_HOST_GIB} GiB", "#009e73", "kvtide", {"additional_config": _WITH_HOST}),
 )
 FIGURES: dict[str, Callable[[Results], float]] = {
