@@ -8,6 +8,8 @@ from support.local_server import LOOPBACK_ONLY
 
 # vLLM and Triton read these as they are imported. They make the tests the same on every machine.
 os.environ.update(LOOPBACK_ONLY, KVTIDE_CPU="1", TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
+# This is the default. A config with NIXL would otherwise set another for all later tests.
+os.environ["VLLM_SSM_CONV_STATE_LAYOUT"] = "SD"
 
 
 def pytest_addoption(parser):

@@ -122,10 +122,10 @@ def test_memory_is_given_back_and_taken_again(engine):
 
     grown = fill(200)
     engine.llm.sleep()
-    always_mapped = engine.cache.min_committed_blocks * engine.cache.bytes_per_block
-    assert engine.cache.physical_bytes >= always_mapped
+    assert engine.cache.physical_bytes == 0
     engine.llm.wake_up()
-    assert engine.cache.physical_bytes < grown
+    always_mapped = engine.cache.min_committed_blocks * engine.cache.bytes_per_block
+    assert always_mapped <= engine.cache.physical_bytes < grown
     assert engine.cache.physical_bytes < fill(400) == engine.record["mapped_bytes"]
 
 

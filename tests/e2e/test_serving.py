@@ -169,9 +169,11 @@ def test_the_dashboard_asks_only_for_what_is_served(server):
     queries += [it["query"] for it in dashboard["templating"]["list"]]
     labels, asked = {it.name: it.labels for it in samples(server)}, set()
     for query in queries:
-        for name in re.findall(r"vllm:\w+", query):
+        # A metric needs the labels that it is grouped by, and those of its own selector.
+        for before, name, selector in re.findall(r"(.*?)(vllm:\w+)(\{.*?\}|)", query):
             asked.add(name)
-            assert set(re.findall(r"(?:by \(|\{)(\w+)", query)) <= labels[name].keys()
+            used = re.findall(r"by \((\w+)", before) + re.findall(r"(\w+)=", selector)
+            assert set(used) <= labels[name].keys()
     ours = {
         it for it in labels if "kvtide" in it and not it.endswith(("_created", "_sum", "_count"))
     }
