@@ -8,6 +8,7 @@ import pytest
 from vllm.config import KVTransferConfig, MultiModalConfig, replace
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
+from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadMetadata
 
 from kvtide.vllm._host import memory
 from kvtide.vllm._host.config import users_connectors
@@ -197,11 +198,12 @@ def test_a_load_is_ordered_after_the_work_that_the_device_has(monkeypatch):
     waits = []
     connector = HostTierConnector.__new__(HostTierConnector)
     connector.worker_handler = SimpleNamespace(
-        load_stream=SimpleNamespace(wait_stream=waits.append)
+        load_stream=SimpleNamespace(wait_stream=waits.append),
+        bind_connector_metadata=lambda _: None,
     )
     monkeypatch.setattr("torch.cuda.current_stream", lambda: "the compute stream")
     for blocks in ([], [3]):
-        connector.handle_preemptions(SimpleNamespace(load_gpu_blocks=blocks))
+        connector.bind_connector_metadata(SimpleCPUOffloadMetadata(load_gpu_blocks=blocks))
     assert waits == ["the compute stream"]
 
 

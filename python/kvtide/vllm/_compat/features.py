@@ -416,14 +416,14 @@ HOST = Feature(
         *_of(_ENGINE, "_reset_caches pause_scheduler"),
         *_of(
             f"{_CONNECTOR}.base:KVConnectorBase_V1",
-            "bind_kv_cache_manager build_connector_meta get_num_new_matched_tokens "
-            "handle_preemptions has_pending_block_frees has_pending_push_work reset_cache "
+            "bind_connector_metadata bind_kv_cache_manager build_connector_meta "
+            "get_num_new_matched_tokens has_pending_block_frees has_pending_push_work reset_cache "
             "update_connector_output",
         ),
     ),
     uses={
         f"{_SCHEDULER}.schedule": "get_num_new_matched_tokens has_pending_block_frees",
-        "vllm.v1.worker.gpu.kv_connector:ActiveKVConnector.pre_forward": "handle_preemptions",
+        "vllm.v1.worker.gpu.kv_connector:ActiveKVConnector.pre_forward": "bind_connector_metadata",
     },
     repeats=(
         f"{_SCHEDULER}._update_from_kv_xfer_finished",

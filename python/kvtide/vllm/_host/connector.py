@@ -45,15 +45,16 @@ class HostTierConnector(SimpleCPUOffloadConnector):
 
     # The workers' side
 
-    def handle_preemptions(self, kv_connector_metadata: Any) -> None:
+    def bind_connector_metadata(self, connector_metadata: Any) -> None:
         """Orders the step's loads after all that the device has been given so far.
 
         A block that is free can still be written: by a move, or by a drafter that runs after its
         step has been answered. vLLM calls this just before the forward pass, which the loads thus
         still overlap.
         """
+        super().bind_connector_metadata(connector_metadata)
         assert self.worker_handler is not None
-        if kv_connector_metadata.load_gpu_blocks and (stream := self.worker_handler.load_stream):
+        if connector_metadata.load_gpu_blocks and (stream := self.worker_handler.load_stream):
             stream.wait_stream(torch.cuda.current_stream())
 
     def wait_for_copies(self) -> None:
