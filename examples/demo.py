@@ -48,6 +48,8 @@ def main() -> None:
             fill_cache(name, client)
         print(f"\nThe handbook has left {NAMES[0]}'s device meanwhile, but its host has kept it:")
         show_answer(first, QUESTIONS[0])
+        if not tokens_from_host(first):
+            sys.exit("Nothing was loaded from the host, so the demo has failed.")
     print("\nThe servers have stopped.")
 
 
@@ -81,7 +83,7 @@ def serve(name: str, budget: str, folder: Path) -> AbstractContextManager[httpx.
 
 
 def fill_cache(name: str, client: httpx.Client) -> None:
-    """Until the server holds two thirds of the budget."""
+    """Until the server's prefixes fill two thirds of the budget."""
     for edition in range(1000):
         body = {"prompt": f"Edition {edition}. {HANDBOOK}", "max_tokens": 1}
         client.post("/v1/completions", json=body).raise_for_status()
@@ -96,7 +98,10 @@ def shares_of_the_budget() -> dict[str, float]:
     command = [str(Path(sys.prefix, "bin", "kvtide")), "status", "--json"]
     status = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     ours = (engine for engine in status["engines"] if engine["pool"] == POOL)
-    return {engine["name"]: engine["mapped_bytes"] / engine["budget_bytes"] for engine in ours}
+    # Mapped memory would also count the empty blocks that an engine maps ahead.
+    return {
+        it["name"]: (it["cached_bytes"] + it["in_use_bytes"]) / it["budget_bytes"] for it in ours
+    }
 
 
 if __name__ == "__main__":
