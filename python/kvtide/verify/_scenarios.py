@@ -159,15 +159,22 @@ def host(engine: Engine) -> str:
         for _ in range(_ATTEMPTS):
             if stale:
                 engine.generate([engine.prompt(len(it)) for it in prompts], 6)
-    if stale:
-        raise UnprovenError(f"{len(stale)} blocks on the device were not written over")
 
+    def note_loads(step: Any) -> None:
+        # Beside a user's connector, the tier's metadata comes first.
+        metadata = step.kv_connector_metadata
+        loaded.update(getattr(metadata, "metadata", [metadata])[0].load_gpu_blocks)
+
+    loaded: set[int] = set()
     next_turn = second.prompt + second.tokens + engine.prompt(2)
-    hits = [it.num_cached_tokens for it in engine.generate([first.prompt, next_turn], 4)]
+    with engine.watching(note_loads):
+        hits = [it.num_cached_tokens for it in engine.generate([first.prompt, next_turn], 4)]
     evidence = "a repeat and a next turn hit {} and {} tokens, ".format(*hits)
     evidence += f"{tier.num_hit_tokens} of them from the host"
     if not all(hits) or tier.num_hit_tokens < sum(hits):
         raise UnprovenError(evidence)
+    if loaded <= stale:
+        raise UnprovenError("every load went to a block that may still have had its contents")
     return evidence
 
 
