@@ -143,7 +143,7 @@ def _require_seconds(key: str, given: object) -> None:
 
 def _require_size(key: str, given: Any) -> None:
     try:
-        # The scheduler and the workers could be on hosts of different sizes.
+        # "host" takes no percentage, as the scheduler and the workers may be on unlike hosts.
         size = Size.parse(given, allows_share=key != "host")
     except ValueError as error:
         raise ValueError(f'kvtide\'s "{key}": {error}.') from None

@@ -26,7 +26,8 @@ logger = init_logger("vllm.kvtide")
 
 # The time for which a busy engine goes on taking requests while a neighbour waits for its room.
 _TURN_SECONDS = 10
-# The time for which that neighbour may stop asking. It does while a long step looks like a stall.
+# The time for which a waiting neighbour's request to sleep may lapse, with the turn still running.
+# A neighbour stops asking whenever a long step makes this engine look stalled.
 _GRACE_SECONDS = 1
 # The calls from a front end that need no weights. Any other wakes the engine first.
 _CALLS_THAT_NEED_NO_WEIGHTS = frozenset(

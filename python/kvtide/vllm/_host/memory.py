@@ -20,7 +20,7 @@ def require_memory(config: VllmConfig) -> None:
     """Refuses a tier that does not fit, before the model loads. Later it would be an OOM kill."""
     parallel = config.parallel_config
     num_here = parallel.local_world_size
-    # Under Ray that is every worker, and only this list shows which of them share a host.
+    # Under Ray, `local_world_size` counts every host's workers. The assigned GPUs are this host's.
     if gpus := parallel.assigned_physical_gpu_ids:
         num_here = min(num_here, len(gpus))
     needed = bytes_per_worker(config) * num_here

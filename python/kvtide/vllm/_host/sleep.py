@@ -33,8 +33,8 @@ class SleepHooks:
     def _reset_caches(
         self, stock: Callable[..., None], *, reset_connector: bool = True, **others: bool
     ) -> None:
-        # vLLM does not step for a copy that is overdue, nor in its caller's process for any.
-        # The device's memory may be unmapped next.
+        # A sleep unmaps the device's memory next, so no copy may be under way. One still can be if
+        # it is overdue, or if the engine is in its caller's process and so does not step for it.
         if self._tier.is_copying:
             self._executor.collective_rpc(wait_for_copies)
             self._tier.finish_all()
