@@ -25,7 +25,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kvtide.vllm._options import Options, is_selected
+from kvtide.vllm._options import Options, has_host_tier, is_selected
 from kvtide.vllm._patches import on_assignment, patched, wrap, wrap_all
 
 _manager_lock = threading.RLock()
@@ -120,7 +120,7 @@ def _on_worker(wrapper: Any, worker: object) -> object:
         # A worker on another host may have another vLLM.
         require(features.ELASTIC, chosen)
         _hook_elastic_worker(wrapper)
-    if is_selected(chosen) and Options.of(chosen).host is not None:
+    if has_host_tier(chosen):
         require(features.HOST, chosen)
         from kvtide.vllm._host.memory import require_memory
 

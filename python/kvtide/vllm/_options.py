@@ -123,6 +123,11 @@ def is_selected(additional_config: object) -> bool:
     return backend == "kvtide"
 
 
+def has_host_tier(additional_config: object) -> bool:
+    """Whether the user chose kvtide, and gave it the option `host`."""
+    return is_selected(additional_config) and Options.of(additional_config).host is not None
+
+
 def is_interval_set(additional_config: object) -> bool:
     """Whether the command line had --prefix-cache-retention-interval."""
     return INTERVAL_KEY in _as_mapping(additional_config)

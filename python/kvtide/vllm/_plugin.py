@@ -11,6 +11,7 @@ from kvtide.vllm._options import (
     INTERVAL_KEY,
     OPTIONS_KEY,
     Options,
+    has_host_tier,
     is_selected,
 )
 
@@ -103,7 +104,7 @@ def _add_connector(config: "VllmConfig") -> None:
         from kvtide.vllm._host.config import apply
 
         apply(config)
-        if is_selected(chosen := config.additional_config) and Options.of(chosen).host is not None:
+        if has_host_tier(chosen := config.additional_config):
             require(features.HOST, chosen)
             _install.hook_embedding_inputs()
 

@@ -9,7 +9,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvtide._sizes import format_size
 from kvtide.vllm._compat import releases
-from kvtide.vllm._options import Options, is_selected
+from kvtide.vllm._options import Options, has_host_tier
 
 CONNECTOR = "HostTierConnector"
 _OURS: dict[str, Any] = {
@@ -25,7 +25,7 @@ def apply(config: VllmConfig) -> None:
     vLLM completes a config again whenever it copies one, so this may see its own work.
     """
     chosen, transfer = config.additional_config, config.kv_transfer_config
-    is_wanted = is_selected(chosen) and Options.of(chosen).host is not None
+    is_wanted = has_host_tier(chosen)
     if is_wanted and (size := config.cache_config.kv_offloading_size) is not None:
         raise ValueError(
             f'kvtide\'s "host" of {format_size(Options.of(chosen).host_bytes)} and '
