@@ -16,7 +16,8 @@ from vllm.v1.core.sched import scheduler
 import kvtide.vllm
 from kvtide.vllm import _compat
 from kvtide.vllm._cache.manager import CacheManager
-from kvtide.vllm._compat import features, source
+from kvtide.vllm._compat import checks, features, source
+from kvtide.vllm._compat.__main__ import main
 from kvtide.vllm._compat.checks import Snapshot
 from support.bare_scheduler import attention_group, build_scheduler, state_group
 
@@ -224,20 +225,41 @@ def report(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_the_report_on_a_wheel_names_each_change_under_its_feature(tmp_path):
-    with zipfile.ZipFile(wheel := tmp_path / "a wheel.whl", "w") as archive:
+def edited_wheel(folder, name, edit):
+    with zipfile.ZipFile(wheel := folder / "a wheel.whl", "w") as archive:
         archive.writestr("vllm-0.99.0.dist-info/METADATA", "Name: vllm\nVersion: 0.99.0\n")
         for file in INSTALLED.rglob("*.py"):
             text = file.read_bytes()
-            if file.name == "qwen_gdn_linear_attn.py":
-                text = with_a_statement_added(text, "_forward_core")
+            if file.name == name:
+                text = edit(text)
             archive.writestr(f"vllm/{file.relative_to(INSTALLED)}", text)
+    return wheel
+
+
+def test_the_report_on_a_wheel_names_each_change_under_its_feature(tmp_path):
+    wheel = edited_wheel(
+        tmp_path, "qwen_gdn_linear_attn.py", lambda it: with_a_statement_added(it, "_forward_core")
+    )
     result = report(wheel)
     assert result.returncode == 1
     assert result.stdout.count("DIFFERS") == 1
     lines = result.stdout.splitlines()
     assert lines[-2] == "DIFFERS  its Gated DeltaNet kernels"
     assert lines[-1].endswith("._forward_core has changed")
+
+
+@pytest.mark.parametrize(("call", "status"), [(b"bind_connector_metadata", 0), (b"bind", 1)])
+def test_a_release_is_recorded_only_if_every_feature_runs_on_it(
+    call, status, tmp_path, monkeypatch, capsys
+):
+    wheel = edited_wheel(
+        tmp_path, "kv_connector.py", lambda it: it.replace(b"bind_connector_metadata", call)
+    )
+    monkeypatch.setattr(checks, "SNAPSHOTS", tmp_path)
+    monkeypatch.setattr(sys, "argv", ["compat", "--record", str(wheel)])
+    assert main() == status
+    assert (tmp_path / "0.99.json").exists() == (status == 0)
+    assert ("no longer uses bind_connector_metadata" in capsys.readouterr().out) == (status == 1)
 
 
 def test_the_report_refuses_a_file_that_is_no_wheel_of_vllm(tmp_path):

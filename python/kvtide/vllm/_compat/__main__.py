@@ -27,14 +27,9 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         version, vllm = _open_wheel(arguments.wheel) if arguments.wheel else _open_installed()
-        if not arguments.record:
-            return _report(version, vllm)
-        if (release := release_of(version)) is None:
-            raise ValueError(f"{version!r} is not the version of a release")
-        Snapshot.take(vllm, FEATURES).save(release)
+        return (_record if arguments.record else _report)(version, vllm)
     except (OSError, ValueError, SyntaxError, zipfile.BadZipFile) as error:
         parser.error(f"cannot read {str(arguments.wheel or 'vLLM')!r}: {error}")
-    return 0
 
 
 def _open_wheel(wheel: Path) -> tuple[str, Source]:
@@ -52,19 +47,37 @@ def _open_installed() -> tuple[str, Source]:
     return metadata.version("vllm"), Source(Path(spec.origin).parent)
 
 
+def _record(version: str, vllm: Source) -> int:
+    if (release := release_of(version)) is None:
+        raise ValueError(f"{version!r} is not the version of a release")
+    snapshot = Snapshot.take(vllm, FEATURES)
+    # A release can fail even against its own snapshot, by lacking what a feature imports or uses.
+    print(f"vLLM {version!r}, compared with what each feature needs:\n")
+    if _print_differences(vllm, snapshot):
+        print("\nNothing was recorded, since kvtide would refuse these features on this release.")
+        return 1
+    snapshot.save(release)
+    return 0
+
+
 def _report(version: str, vllm: Source) -> int:
     release = release_of(version)
     if release not in RELEASES:
         release = nearest_release(vllm)
     print(f"vLLM {version!r}, compared with the supported release {release}:\n")
-    expected, has_differed = Snapshot.load(release), False
+    return int(_print_differences(vllm, Snapshot.load(release)))
+
+
+def _print_differences(vllm: Source, expected: Snapshot) -> bool:
+    """Prints a line for each feature, and returns whether any differs."""
+    has_differed = False
     for feature in FEATURES:
         found = list(checks.in_source(vllm, feature, expected))
         print(f"{'DIFFERS' if found else 'same':<9}{feature.title}")
         for mismatch in found:
             print(f"{'':<11}{mismatch.text}")
         has_differed |= bool(found)
-    return int(has_differed)
+    return has_differed
 
 
 if __name__ == "__main__":
