@@ -8,16 +8,16 @@
 //! room = scale * mapped blocks - 1 - blocks in use
 //! ```
 //!
-//! In a small pool a piece is one block, and the simulation is exact. In a large one a piece ends
-//! only every few blocks, and wherever a later request is likely to leave it: at the end of a hit,
-//! of a prompt and of an answer. For example, with a spacing of 512 tokens, a prompt of 1,200 that
-//! hit 300 has pieces that end at 288, 512, 1,024, 1,184 and 1,200. A request that branches off
-//! elsewhere is credited only with the pieces before that.
+//! In a small pool a piece is one block. In a large one it is up to 16, which are evicted together.
+//! A request that leaves a piece splits it there, so hits are counted to the block in any pool.
+//! Like stock vLLM, the simulation keeps both copies of a block that is computed twice.
 //!
 //! States and windows add a piece for each of stock vLLM's checkpoints, and a hit ends at one.
 
+use std::cell::Cell;
+
 use super::ghost_index::fingerprint;
-use super::lru_queue::{LruQueue, PieceId, START};
+use super::lru_queue::{LruQueue, MAX_TAGS, PieceId, START, Tags};
 use super::recorder::Found;
 use crate::blocks::Usage;
 use crate::chain::{BlockHash, Chain};
@@ -28,16 +28,15 @@ use crate::requests::{PerTable, Table, TableId};
 /// The sizes of the simulated pools, as multiples of the device's.
 pub const LRU_SCALES: [usize; 4] = [1, 2, 4, 8];
 
-/// A pool has about this many pieces, unless they would then be longer than `MAX_SPACING` tokens.
+/// A pool has about this many pieces, unless they would then be longer than `MAX_TAGS` allows.
 const NUM_PIECES: usize = 8192;
-const MAX_SPACING: usize = 512;
 
 pub struct LruEstimates([SimulatedPool; LRU_SCALES.len()]);
 
 struct SimulatedPool {
     scale: usize,
-    /// The most tokens in a piece. Every prefix has a piece that ends at each multiple of it.
-    spacing: usize,
+    /// The most tokens in a piece.
+    piece_size: usize,
     queue: LruQueue,
     running: PerTable<Running>,
     hit_tokens: u64,
@@ -53,11 +52,10 @@ struct Running {
 impl LruEstimates {
     pub fn new(layout: &Layout) -> Self {
         Self(LRU_SCALES.map(|scale| {
-            let wanted =
-                (layout.tokens_in(scale * layout.num_blocks) / NUM_PIECES).min(MAX_SPACING);
+            let wanted = layout.tokens_in(scale * layout.num_blocks) / NUM_PIECES;
             SimulatedPool {
                 scale,
-                spacing: layout.alignment << (wanted / layout.alignment).max(1).ilog2(),
+                piece_size: layout.alignment * (wanted / layout.alignment).clamp(1, MAX_TAGS),
                 queue: LruQueue::new(),
                 running: PerTable::default(),
                 hit_tokens: 0,
@@ -80,10 +78,16 @@ impl LruEstimates {
     ) {
         let hashed = chain.num_hashes() * layout.settings.hash_block_size;
         let end = layout.align_down(found.length.min(hashed));
-        // A hash that cannot be read is refused when it is published. Until then any key will do.
+        // Each hash is read once for all pools. No key is 0.
+        let keys = vec![Cell::new(0); end / layout.alignment + 1];
         let key_at = |position| {
-            let hash = chain.hash_at(layout.depth_of(position) - 1);
-            piece_key(&hash.unwrap_or_default(), position)
+            let key: &Cell<u64> = &keys[position / layout.alignment];
+            if key.get() == 0 {
+                // A hash that cannot be read is refused when it is published. Any key will do.
+                let hash = chain.hash_at(layout.depth_of(position) - 1);
+                key.set(piece_key(&hash.unwrap_or_default(), position));
+            }
+            key.get()
         };
         for pool in &mut self.0 {
             pool.fit(layout, usage);
@@ -109,8 +113,7 @@ impl LruEstimates {
         let state = answer_state(layout, num_confirmed, &table.prompt)
             .filter(|&it| it <= end && layout.depth_of(end - it) < hashes.len());
         for pool in &mut self.0 {
-            let last = held(pool);
-            let last = pool.extend(layout, last, &key_at, end, &[state.unwrap_or(0)]);
+            let last = pool.add_answer(layout, held(pool), &key_at, layout.align_down(end));
             pool.queue.note_computed(last, end);
             let running = pool.running.entry(id);
             running.last_piece = last;
@@ -154,7 +157,7 @@ impl SimulatedPool {
         end: usize,
         found: Found,
     ) {
-        let matched = self.last_match(layout, key_at, end);
+        let matched = self.follow(layout, START, key_at, end);
         // A running request's pieces are there only as far as the real cache has them.
         let computed = self.queue.upwards(matched).find(|it| it.is_computed);
         let published = self.queue.piece(matched).end.min(found.cached);
@@ -163,65 +166,84 @@ impl SimulatedPool {
             true => self.use_checkpoints(layout, table, key_at, shared, (end, found.reusable)),
             false => shared,
         };
-        if hit < shared {
-            // For want of a checkpoint it computes new blocks, and the old ones keep their room.
+        if hit < self.queue.piece(matched).end {
+            // It computes its last block again, and all after a checkpoint. The old ones stay.
+            self.follow(layout, START, key_at, hit);
             self.queue.leave_copies(matched, hit);
         }
         self.queue.hold(matched);
         if found.is_counted {
-            self.hit_tokens += hit as u64;
+            // What the simulation had no memory for must not pass for a gain over LRU.
+            let least = if self.queue.is_saturated() {
+                found.hit
+            } else {
+                0
+            };
+            self.hit_tokens += hit.max(least) as u64;
         }
-        // A chat template may rewrite a prompt's last tokens.
-        let stops = [found.cached, end.saturating_sub(layout.alignment)];
-        self.running.entry(table).last_piece = self.extend(layout, matched, key_at, end, &stops);
+        self.running.entry(table).last_piece = self.extend(layout, matched, key_at, end);
     }
 
-    /// The last piece that a prefix of `end` tokens contains.
-    fn last_match(&self, layout: &Layout, key_at: &impl Fn(usize) -> u64, end: usize) -> PieceId {
-        let find = |position| self.queue.find(key_at(position));
-        // A piece outlives those after it, so the multiples of the spacing can be bisected.
-        let (mut low, mut high, mut piece) = (0, end / self.spacing, START);
-        while low < high {
-            let middle = (low + high).div_ceil(2);
-            match find(middle * self.spacing) {
-                Some(found) => (low, piece) = (middle, found),
-                None => high = middle - 1,
+    /// Moves a request's hold from the last piece of its prompt to that of its answer.
+    fn add_answer(
+        &mut self,
+        layout: &Layout,
+        prompt: PieceId,
+        key_at: &impl Fn(usize) -> u64,
+        end: usize,
+    ) -> PieceId {
+        // An earlier request may have given the same answer.
+        let known = self.follow(layout, prompt, key_at, end);
+        self.queue.leave_copies(known, self.queue.piece(prompt).end);
+        self.queue.hold(known);
+        self.queue.release(prompt);
+        self.extend(layout, known, key_at, end)
+    }
+
+    /// Follows a prefix of `end` tokens on from `last`, and returns the last piece that it has.
+    /// A piece that it has only a part of is split.
+    fn follow(
+        &mut self,
+        layout: &Layout,
+        mut last: PieceId,
+        key_at: &impl Fn(usize) -> u64,
+        end: usize,
+    ) -> PieceId {
+        let step = layout.alignment;
+        while let start = self.queue.piece(last).end
+            && start < end
+            && let Some(next) = self.queue.child(last, key_at(start + step))
+        {
+            let piece = self.queue.piece(next);
+            let has_tag = |&it: &usize| piece.tags[(it - start) / step - 1] == tag(key_at(it));
+            match positions(start, piece.end.min(end), step).rfind(has_tag) {
+                Some(shared) if shared == piece.end => last = next,
+                Some(shared) => {
+                    let num_blocks = blocks_between(layout, start, shared);
+                    return (self.queue).split(next, (shared - start) / step, shared, num_blocks);
+                }
+                None => break,
             }
         }
-        let start = low * self.spacing;
-        let between = positions(start, end.min(start + self.spacing - 1), layout.alignment);
-        between.rev().find_map(find).unwrap_or(piece)
+        last
     }
 
-    /// Adds the pieces after `last` up to `end`, which also end at `stops`. The hold on `last` moves
-    /// to the result.
+    /// Adds new pieces after `last` up to `end`. The hold on `last` moves to the result.
     fn extend(
         &mut self,
         layout: &Layout,
         mut last: PieceId,
         key_at: &impl Fn(usize) -> u64,
         end: usize,
-        stops: &[usize],
     ) -> PieceId {
-        let mut start = self.queue.piece(last).end;
-        while start < end {
-            let regular = floor_to(start, self.spacing) + self.spacing;
-            let later = stops.iter().copied().filter(|&it| it > start);
-            let next = later.fold(regular.min(end), usize::min);
-            let key = key_at(next);
-            last = match self.queue.find(key) {
-                // An earlier request gave the same answer.
-                Some(known) => {
-                    self.queue.hold(known);
-                    self.queue.release(last);
-                    known
-                }
-                None => {
-                    let num_blocks = prefix_blocks(layout, next) - prefix_blocks(layout, start);
-                    self.queue.append(last, key, next, num_blocks)
-                }
-            };
-            start = next;
+        let step = layout.alignment;
+        for start in (self.queue.piece(last).end..end).step_by(self.piece_size) {
+            let (next, mut tags) = (end.min(start + self.piece_size), Tags::default());
+            for (slot, position) in tags.iter_mut().zip(positions(start, next, step)) {
+                *slot = tag(key_at(position));
+            }
+            let num_blocks = blocks_between(layout, start, next);
+            last = (self.queue).append(last, (key_at(start + step), tags), next, num_blocks);
         }
         last
     }
@@ -270,9 +292,13 @@ fn positions(start: usize, end: usize, step: usize) -> impl DoubleEndedIterator<
     (1..=(end - start) / step).map(move |count| start + count * step)
 }
 
-/// The key of the piece that ends at `position`. It is odd, as fingerprints are.
+/// The key of the prefix that ends at `position`. It is odd, as fingerprints are.
 fn piece_key(hash: &BlockHash, position: usize) -> u64 {
     fingerprint(hash).wrapping_add(2 * position as u64)
+}
+
+fn tag(key: u64) -> u16 {
+    (key >> 1) as u16
 }
 
 /// It is even, and so the key of no other piece.
@@ -288,14 +314,14 @@ fn answer_state(layout: &Layout, num_confirmed: usize, prompt: &Prompt) -> Optio
     (layout.answer_boundary(num_confirmed, prompt)).filter(|_| has_checkpoints(layout))
 }
 
-/// The blocks of a prefix, in the groups that publish all of theirs.
-fn prefix_blocks(layout: &Layout, num_tokens: usize) -> usize {
+/// The blocks that a prefix gains from `start` to `end`, in the groups that publish all of theirs.
+fn blocks_between(layout: &Layout, start: usize, end: usize) -> usize {
     let publishes_all = |it: &Group| {
         let is_chunked = matches!(it.kind, LayerKind::ChunkedLocal { .. });
         it.is_dense() || is_chunked || layout.settings.retention == StateRetention::All
     };
     let groups = layout.cached_groups().filter(|(_, it)| publishes_all(it));
-    groups.map(|(_, it)| it.blocks_for(num_tokens)).sum()
+    (groups.map(|(_, it)| it.blocks_for(end) - it.blocks_for(start))).sum()
 }
 
 /// The states of a checkpoint, and its windows as far as `num_tokens` fill them.

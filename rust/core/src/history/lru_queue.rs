@@ -1,7 +1,8 @@
 //! The contents of a simulated LRU pool: pieces of prefixes, each with its size in blocks.
 //!
-//! The pieces form a tree. A request holds its last piece, and each held piece holds the one before
-//! it. A piece that is let go joins the queue before its parent does, so the parent outlives it.
+//! The pieces form a radix tree. A request holds its last piece, and each held piece holds the one
+//! before it. A piece that is let go joins the queue before its parent does, so the parent outlives
+//! it.
 
 use std::iter::successors;
 
@@ -15,16 +16,23 @@ pub const START: PieceId = 0;
 /// Past this many pieces the oldest are forgotten, which bounds the memory for tiny prompts.
 const MAX_PIECES: usize = 1 << 18;
 
+/// Sixteen bits of the hash at each position in a piece where a hit can end.
+pub type Tags = [u16; MAX_TAGS];
+pub const MAX_TAGS: usize = 16;
+
 #[derive(Default, Clone, Copy)]
 pub struct Piece {
-    /// The name of the prefix that ends with it.
+    /// The name of the prefix that ends at its first tag. A copy or a `rest` has none.
     key: u64,
-    /// The length of that prefix in tokens.
+    pub tags: Tags,
+    /// The length in tokens of the prefix that ends with it.
     pub end: usize,
     /// Whether some request has ended with it computed.
     pub is_computed: bool,
     num_blocks: u32,
     parent: PieceId,
+    /// The child that was split from it. That has no key, since only its tags are known.
+    rest: PieceId,
     refs: u32,
     older: PieceId,
     newer: PieceId,
@@ -56,6 +64,16 @@ impl LruQueue {
         &self.pieces[id as usize]
     }
 
+    /// The child of `parent` with this key, or else the one that may match though it has none.
+    pub fn child(&self, parent: PieceId, key: u64) -> Option<PieceId> {
+        (self.find(key)).or(Some(self.piece(parent).rest).filter(|&it| it != START))
+    }
+
+    /// Whether the limit on pieces, and not the pool's size, decides what is forgotten.
+    pub fn is_saturated(&self) -> bool {
+        self.len() >= MAX_PIECES
+    }
+
     /// A piece and those before it, from the last.
     pub fn upwards(&self, id: PieceId) -> impl Iterator<Item = &Piece> {
         let ids = successors(Some(id), |&it| Some(self.piece(it).parent));
@@ -63,9 +81,16 @@ impl LruQueue {
     }
 
     /// Adds a piece with a new key. The caller's hold on `parent` moves to it.
-    pub fn append(&mut self, parent: PieceId, key: u64, end: usize, num_blocks: usize) -> PieceId {
+    pub fn append(
+        &mut self,
+        parent: PieceId,
+        (key, tags): (u64, Tags),
+        end: usize,
+        num_blocks: usize,
+    ) -> PieceId {
         let id = self.insert(Piece {
             key,
+            tags,
             end,
             num_blocks: num_blocks as u32,
             parent,
@@ -74,6 +99,37 @@ impl LruQueue {
         });
         self.by_key.insert(key, id);
         id
+    }
+
+    /// Makes a piece of the first `num_tags` tags of another, which keeps its id and its holders.
+    pub fn split(
+        &mut self,
+        id: PieceId,
+        num_tags: usize,
+        end: usize,
+        num_blocks: usize,
+    ) -> PieceId {
+        let whole = *self.piece(id);
+        let front = self.insert(Piece {
+            end,
+            num_blocks: num_blocks as u32,
+            rest: id,
+            refs: whole.refs.min(1),
+            ..whole
+        });
+        match &mut self.pieces[whole.parent as usize].rest {
+            rest if *rest == id => *rest = front,
+            _ => drop(self.by_key.insert(whole.key, front)),
+        }
+        let rest = &mut self.pieces[id as usize];
+        (rest.key, rest.parent) = (0, front);
+        rest.num_blocks -= num_blocks as u32;
+        rest.tags.rotate_left(num_tags);
+        if whole.refs == 0 {
+            self.num_queued_blocks -= num_blocks;
+            self.link_before(front, whole.newer);
+        }
+        front
     }
 
     /// Queues a copy beside each queued piece up to `id` that lies after `num_tokens`. A copy has
@@ -130,7 +186,7 @@ impl LruQueue {
                 self.hold(id);
                 id
             }
-            None => self.append(START, key, 0, 0),
+            None => self.append(START, (key, Tags::default()), 0, 0),
         };
         let piece = &mut self.pieces[id as usize];
         (piece.num_blocks, piece.is_computed) = (num_blocks as u32, true);
@@ -140,11 +196,15 @@ impl LruQueue {
     /// Evicts the oldest pieces until those that are not held fit in `num_blocks`.
     pub fn shrink_to(&mut self, num_blocks: usize) {
         while let oldest @ 1.. = self.piece(START).newer
-            && (self.num_queued_blocks > num_blocks || self.by_key.len() > MAX_PIECES)
+            && (self.num_queued_blocks > num_blocks || self.len() > MAX_PIECES)
         {
             self.unlink(oldest);
             self.forget(oldest);
         }
+    }
+
+    fn len(&self) -> usize {
+        self.pieces.len() - self.vacant.len()
     }
 
     fn insert(&mut self, piece: Piece) -> PieceId {
@@ -174,7 +234,11 @@ impl LruQueue {
     }
 
     fn forget(&mut self, id: PieceId) {
-        self.by_key.remove(&self.pieces[id as usize].key);
+        let piece = *self.piece(id);
+        match &mut self.pieces[piece.parent as usize].rest {
+            rest if *rest == id => *rest = START,
+            _ => drop(self.by_key.remove(&piece.key)),
+        }
         self.vacant.push(id);
     }
 }
