@@ -65,6 +65,10 @@ for call in [
     lambda: pool.allocate("b", NUM_BLOCKS),
 ]:
     until_it_succeeds(call, state)
+# A short request needs little, however long the others are.
+pool.enqueue("short", 1, [])
+with sparing(8 << 20):
+    pool.free("short")
 row = list(until_it_succeeds(lambda: pool.block_table("b"), state))
 remap = until_it_succeeds(lambda: pool.publish("b", hashes), state)
 for call in [

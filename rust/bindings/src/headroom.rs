@@ -77,19 +77,17 @@ impl Headroom {
         })
     }
 
-    /// Requires the memory for a call that changes the pool. It may touch any request's table, and
-    /// `num_touched` blocks besides.
+    /// Requires the memory for a call that changes the pool, and touches this many blocks.
     pub fn require(&self, num_touched: usize) -> PyResult<()> {
         let growth = self.peak_used * self.bytes_per_used
             + self.peak_requests * BYTES_PER_REQUEST
             + self.history_bytes;
-        let num_touched = num_touched.saturating_add(self.longest_table);
         require_with_ballast(growth, num_touched.saturating_mul(BYTES_PER_TOUCHED))
     }
 
-    /// Requires the memory for a call that only reads one request's table.
-    pub fn require_to_read(&self) -> PyResult<()> {
-        require_blocks(self.longest_table)
+    /// The same for a call that is about no one request, and so may also touch any table.
+    pub fn require_for_all(&self, num_touched: usize) -> PyResult<()> {
+        self.require(num_touched.saturating_add(self.longest_table))
     }
 
     /// Hears that a request has been given a table of this length, or has announced one.
@@ -105,5 +103,12 @@ impl Headroom {
 
     pub fn note_departure(&mut self) {
         self.num_requests -= 1;
+    }
+}
+
+impl Drop for Headroom {
+    /// Another pool takes the ballast again at its next call.
+    fn drop(&mut self) {
+        ballast::release();
     }
 }

@@ -22,7 +22,7 @@ pub struct BlockPool {
     cache: Cache,
     waiting: HashMap<String, Waiting>,
     /// The hashes of the latest lookup, which is how an adaptive pool learns a prompt that was not
-    /// enqueued. A wrong guess can only misinform the policy.
+    /// enqueued. A wrong guess misinforms the policy and the miss counts, and changes no block.
     looked_up: Vec<BlockHash>,
     /// The start of the clock for TTLs. It is set by the first, so other pools never read the time.
     epoch: Option<Instant>,
@@ -110,8 +110,7 @@ impl BlockPool {
     /// preempted, call this before `free`.
     fn enqueue(&mut self, request_id: &str, num_tokens: Count, hashes: Hashes<'_>) -> PyResult<()> {
         let (num_tokens, num_hashes) = (num_tokens.0, hashes.num_hashes());
-        self.headroom
-            .require(num_hashes.saturating_add(request_id.len()))?;
+        self.require_memory(request_id, num_hashes)?;
         if num_hashes > num_tokens / self.block_size() {
             return Err(InvalidArgumentError::new_err(format!(
                 "{num_tokens} tokens do not fill {num_hashes} blocks of {}",
@@ -179,7 +178,7 @@ impl BlockPool {
         let length = num_tokens.0.div_ceil(self.block_size());
         let num_new = length.min(self.num_free_blocks());
         let num_touched = num_new + reused.num_hashes().min(self.num_blocks());
-        self.headroom.require(num_touched + request_id.len())?;
+        self.require_memory(request_id, num_touched + self.looked_up.len())?;
         if let Some(epoch) = self.epoch {
             self.cache.expire_ttl_pins(nanoseconds_since(epoch));
         }
@@ -195,7 +194,7 @@ impl BlockPool {
 
     /// The request's blocks, in token order.
     fn block_table<'py>(&self, py: Python<'py>, request_id: &str) -> PyResult<Bound<'py, PyTuple>> {
-        self.headroom.require_to_read()?;
+        require_blocks(self.cache.table_length(request_id))?;
         PyTuple::new(py, self.cache.blocks(request_id).or_raise()?[0])
     }
 
@@ -209,7 +208,7 @@ impl BlockPool {
         hashes: Hashes<'_>,
     ) -> PyResult<Option<Remap>> {
         let mut this = pool.try_borrow_mut()?;
-        let cache = this.cache_to_change(request_id.len())?;
+        let cache = this.cache_to_change(request_id)?;
         let now = cache.begin_step();
         cache.publish(request_id, usize::MAX, &hashes).or_raise()?;
         let has_duplicates = cache.dedup().has_new_duplicates(request_id).or_raise()?;
@@ -218,7 +217,10 @@ impl BlockPool {
 
     /// Unpublish what the request published past its first `num_written` tokens.
     fn withdraw(&mut self, request_id: &str, num_written: Count) -> PyResult<()> {
-        (self.cache_to_change(0)?.withdraw(request_id, num_written.0)).or_raise()
+        (self
+            .cache_to_change(request_id)?
+            .withdraw(request_id, num_written.0))
+        .or_raise()
     }
 
     /// End a request, or its wait. What it published stays cached until the blocks are needed.
@@ -235,7 +237,7 @@ impl BlockPool {
         release: bool,
         prefix_tokens: Option<Count>,
     ) -> PyResult<()> {
-        self.headroom.require(0)?;
+        self.require_memory(request_id, 0)?;
         let hint = Hint {
             priority: priority.clamp(-i64::from(i16::MAX), i16::MAX.into()) as i16,
             ttl_deadline: ttl_s.map(|it| self.deadline(it)).transpose()?.flatten(),
@@ -259,17 +261,19 @@ impl BlockPool {
     fn evict(pool: &Bound<'_, Self>, block_ids: BlockIds) -> PyResult<()> {
         // The pool is borrowed only now, since a generator of ids may itself have called the pool.
         let mut this = pool.try_borrow_mut()?;
-        (this.cache_to_change(block_ids.0.len())?.evict(&block_ids.0)).or_raise()
+        this.headroom.require_for_all(block_ids.0.len())?;
+        this.cache.evict(&block_ids.0).or_raise()
     }
 
     /// Forget every cached prefix. No request may hold a block.
     fn reset(&mut self) -> PyResult<()> {
-        self.cache_to_change(0)?.reset().or_raise()
+        self.headroom.require_for_all(0)?;
+        self.cache.reset().or_raise()
     }
 
     /// Raise `IntegrityError` unless all the pool's records agree. Takes linear time.
     fn check_integrity(&self) -> PyResult<()> {
-        self.headroom.require(self.num_blocks() / 4)?;
+        self.headroom.require_for_all(self.num_blocks() / 4)?;
         self.cache.check_integrity().or_raise()
     }
 
@@ -285,10 +289,17 @@ impl BlockPool {
 }
 
 impl BlockPool {
-    /// The cache, if there is memory for a call on one request and `num_touched` blocks besides.
-    pub fn cache_to_change(&mut self, num_touched: usize) -> PyResult<&mut Cache> {
-        self.headroom.require(num_touched)?;
+    /// The cache, if there is memory for a call on this request.
+    pub fn cache_to_change(&mut self, request_id: &str) -> PyResult<&mut Cache> {
+        self.require_memory(request_id, 0)?;
         Ok(&mut self.cache)
+    }
+
+    /// Requires the memory for a call that touches a request's own blocks, and `num_more`.
+    fn require_memory(&self, request_id: &str, num_more: usize) -> PyResult<()> {
+        let num_announced = self.waiting.get(request_id).map_or(0, |it| it.hashes.len());
+        let num_own = self.cache.table_length(request_id).max(num_announced);
+        (self.headroom).require(num_more.saturating_add(num_own + request_id.len()))
     }
 
     /// A request's first allocation, which tells the policy all that is known of its prompt.

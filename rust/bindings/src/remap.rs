@@ -44,7 +44,7 @@ impl Remap {
         let (pool, request) = (self.pool.bind(page_table.py()), &self.request_id);
         // The pool stays borrowed, so that the row's own methods cannot change the plan.
         let mut pool = pool.try_borrow_mut()?;
-        let cache = pool.cache_to_change(0)?;
+        let cache = pool.cache_to_change(request)?;
         if !cache.contains(request) {
             // Its duplicates are freed. No remap was made in this step, so a commit finds none.
             self.applied = Some(self.published);
@@ -72,7 +72,7 @@ impl Remap {
             )
         })?;
         let mut pool = self.pool.bind(py).try_borrow_mut()?;
-        (pool.cache_to_change(0)?.dedup()).commit(&self.request_id, applied);
+        (pool.cache_to_change(&self.request_id)?.dedup()).commit(&self.request_id, applied);
         Ok(())
     }
 

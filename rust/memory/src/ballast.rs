@@ -30,11 +30,16 @@ pub fn require(num_kept: usize, num_spare: usize) -> Result<(), TryReserveError>
     outcome
 }
 
-fn make_room_for(num_bytes: usize) {
-    if num_bytes >= LARGE
-        && let Ok(mut ballast) = BALLAST.try_lock()
-    {
+/// Gives the ballast back, unless a `require` is under way.
+pub fn release() {
+    if let Ok(mut ballast) = BALLAST.try_lock() {
         *ballast = Vec::new();
+    }
+}
+
+fn make_room_for(num_bytes: usize) {
+    if num_bytes >= LARGE {
+        release();
     }
 }
 

@@ -150,6 +150,12 @@ impl Cache {
         Ok(rows.iter().map(|row| &row.blocks[..]).collect())
     }
 
+    /// The length of a request's longest row of blocks, or 0 if it has no table.
+    pub fn table_length(&self, request: &str) -> usize {
+        let rows = self.tables.find(request).map(|id| &self.tables[id].rows);
+        (rows.into_iter().flatten().map(|row| row.blocks.len()).max()).unwrap_or(0)
+    }
+
     #[inline(never)]
     fn resume(&mut self, id: TableId, asked: &AllocRequest<'_>) -> Result<TableId> {
         ensure!(
