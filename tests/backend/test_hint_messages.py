@@ -27,6 +27,8 @@ def read(xargs=None, action=None, payload=None):
     [
         ({"xargs": {"kvtide_ttl": 60}}, f"'kvtide_ttl' (did you mean kvtide_ttl_s?). {KEYS}"),
         ({"xargs": {"kvtide.ttl_s": 60}}, "'kvtide.ttl_s' (did you mean kvtide_ttl_s?)"),
+        ({"xargs": {"KVTIDE-TTL_S": 60}}, "'KVTIDE-TTL_S' (did you mean kvtide_ttl_s?)"),
+        ({"xargs": {"kvtid_ttl_s": 60}}, "'kvtid_ttl_s' (did you mean kvtide_ttl_s?)"),
         ({"xargs": {"KVTIDE_\x1b[2J" + "x" * 999: 1}}, rf"'KVTIDE_\x1b[2J{'x' * 29}'. {KEYS}"),
         ({"action": "kvtide.retain", "payload": {"ttl": 9}}, "'ttl' (did you mean ttl_s?)"),
         ({"action": "kvtide.pin", "payload": {}}, "Choose from: kvtide.retain, kvtide.release"),

@@ -6,6 +6,7 @@ ignored. Of what the client wrote, the log repeats only a key, escaped and cut s
 
 import difflib
 import math
+import re
 import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -22,6 +23,8 @@ MAX_TTL_S = 3600
 _DEFAULT_TTL_S = 300
 _MAX_PRIORITY = (1 << 15) - 1
 _XARGS_PREFIX = "kvtide_"
+# A key with a wrong case or separator, or a slip in the name, is still meant for kvtide.
+_LOOKS_OURS = re.compile(r"kv[-_. ]?tid", re.IGNORECASE)
 _FIELDS = ("ttl_s", "release", "prefix_tokens")
 _ACTIONS = ("kvtide.retain", "kvtide.release")
 _MAX_SHOWN_CHARACTERS = 40
@@ -86,15 +89,14 @@ def _require_known(what: str, given: Iterable[object], known: tuple[str, ...]) -
     for name in given:
         if name not in known:
             shown = str(name)[:_MAX_SHOWN_CHARACTERS]
-            close = difflib.get_close_matches(shown, known, n=1, cutoff=0.7)
+            close = difflib.get_close_matches(shown.lower(), known, n=1, cutoff=0.7)
             guess = f" (did you mean {close[0]}?)" if close else ""
             raise _MalformedError(f"{what} {shown!a}{guess}. Choose from: {', '.join(known)}")
 
 
 def _from_xargs(xargs: object) -> dict[str, object]:
     given = xargs.items() if isinstance(xargs, Mapping) else ()
-    # A wrong case or separator is still meant for kvtide.
-    ours = {key: it for key, it in given if str(key)[:6].lower() == "kvtide"}
+    ours = {key: it for key, it in given if _LOOKS_OURS.match(str(key))}
     _require_known("vllm_xargs has the key", ours, tuple(_XARGS_PREFIX + it for it in _FIELDS))
     return {key.removeprefix(_XARGS_PREFIX): value for key, value in ours.items()}
 
