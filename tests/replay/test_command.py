@@ -172,8 +172,8 @@ def test_a_model_turns_tokens_into_bytes_and_back(replay, trace, model):
 
 
 def test_a_size_with_a_bare_letter_is_printed_with_its_unit(replay, trace, model):
-    report = replay(trace("a"), "--model", model(DENSE), "--sizes", "48M,48MiB")
-    assert "In --sizes, 48M is 48,000,000 tokens. For bytes" in report
+    report = replay(trace("a"), "--model", model(DENSE), "--sizes", "48M,48MiB,1G")
+    assert "In --sizes, 48M is 48,000,000 tokens, 1G is 1,073,741,824 bytes." in report
 
 
 def test_the_report_says_when_answers_are_missing(replay, trace):

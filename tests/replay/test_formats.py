@@ -71,6 +71,23 @@ CHATS = {
         {"custom_id": "a", "url": "/v1/chat/completions", "body": {"model": "m", "messages": it}}
         for it in (FIRST, SECOND)
     ],
+    "with the last chunk of a stream": [
+        {"messages": it, "response": {"choices": [{"delta": {}}]}} for it in (FIRST, SECOND)
+    ],
+    "with a text response": [{"messages": FIRST, "response": ANSWER}, {"messages": SECOND}],
+    "with failures": [
+        {"messages": FIRST, "response": {"status_code": 429}},
+        {"messages": FIRST, "response": {"error": {"message": "overloaded"}}},
+        {"messages": FIRST, "response": {"status_code": 200, "body": REPLY}, "error": None},
+        {"messages": SECOND},
+    ],
+    "with a count of tokens": [{"messages": it, "tokens": 512} for it in (FIRST, SECOND)],
+    "a developer's message": [
+        {"messages": [it[0] | {"role": "developer"}, *it[1:]]} for it in (FIRST, SECOND)
+    ],
+    "a system prompt beside": [{"system": HANDBOOK, "messages": it[1:]} for it in (FIRST, SECOND)],
+    "sharegpt with a system prompt beside": [sharegpt(*SECOND[1:]) | {"system": HANDBOOK}],
+    "a conversation of messages": [{"conversation": SECOND}],
     "sharegpt": [sharegpt(SECOND[2], *SECOND), sharegpt()],
 }
 
@@ -86,6 +103,41 @@ def test_a_chats_second_turn_hits_the_first_and_its_answer(name, read, tokenizer
     assert lengths(trace) == [(first, answer + 1), (second, 0)]
     # The answer's last space joins no later token, so all of it is repeated.
     assert hits(trace) == [0, first + answer]
+
+
+def test_messages_that_end_with_an_answer_are_a_conversation_unless_they_are_a_request(read):
+    whole = [*SECOND, SECOND[2]]
+    rows = [{"messages": whole}, {"messages": FIRST}]
+    assert read(*rows).rows == read(sharegpt(*whole), sharegpt(*FIRST)).rows
+    request = read({"model": "m", "messages": whole})
+    assert len(request.rows) == 1
+    assert "ends with the assistant's message: 1." in " ".join(request.assumptions)
+
+
+def test_a_tools_result_in_sharegpt_asks_for_an_answer(read):
+    speakers = ["human", "function_call", "observation", "gpt"]
+    trace = read({"conversations": [{"from": it, "value": ANSWER} for it in speakers]})
+    assert [num_output > 0 for _, num_output in lengths(trace)] == [True, True]
+
+
+def test_reasoning_is_hit_if_the_template_keeps_it(read, tokenizer, monkeypatch):
+    message = {"role": "assistant", "content": ANSWER, "reasoning_content": HANDBOOK}
+    first = {"messages": FIRST, "response": {"choices": [{"message": message}]}}
+    rows = [first, {"messages": [*FIRST, message, FIRST[1]]}]
+    (length, num_output), _ = lengths(trace := read(*rows, token_block_size=1))
+    assert num_output == len(tokenizer.encode(HANDBOOK + ANSWER)) + 1
+    assert hits(trace) == [0, length]
+    template = (
+        "{% for it in messages %}<|im_start|>{{ it.role }}\n{{ it.reasoning }}{{ it.content }}"
+        "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    monkeypatch.setattr(tokenizer, "chat_template", template)
+    assert hits(read(*rows, token_block_size=1)) == [0, length + num_output - 1]
+
+
+def test_the_report_says_when_the_template_drops_tools(read):
+    trace = read({"messages": FIRST, "tools": [{"name": "f"}]})
+    assert "no place for tools" in trace.assumptions[1]
 
 
 def test_an_answer_after_reasoning_takes_room_and_is_not_hit(read):
@@ -134,6 +186,11 @@ def test_tenants_share_no_prefix(key, row, read):
     assert hits(read(*tenants, row | {"extra_body": {key: "a"}})) == [0, 0, 0, 512, 0, 512, 512]
 
 
+def test_conversations_of_two_tenants_share_no_prefix(read):
+    rows = [sharegpt(*FIRST) | {"cache_salt": it} for it in ({"id": 1}, {"id": 2}, {"id": 1})]
+    assert [it > 0 for it in hits(read(*rows))] == [False, False, True]
+
+
 def test_an_answer_and_a_concurrent_request_each_take_room(read):
     def rows(answer):
         prompts = [[1] * 33, [2] * 17, [3] * 17, [1] * 33]
@@ -175,6 +232,18 @@ def test_a_sessions_rows_may_hold_whole_prompts(read):
     assert (lengths(trace)[1], hits(trace)) == ((1700, 9), [0, 1024])
 
 
+def test_prompts_that_keep_growing_are_whole_though_each_starts_anew(read):
+    rows = [*session("a", [1, 2, 3], (1700, [4, 5, 6, 7]), (2048, [8, 9, 10, 11]))]
+    assert (read(*rows).num_tokens, hits(read(*rows))) == (4848, [0, 0, 0])
+    assert [length for length, _ in lengths(read(*rows, sessions="deltas"))] == [1100, 3300, 5357]
+
+
+def test_the_user_can_say_that_rows_hold_whole_prompts(read):
+    assert hits(read(*session("a", [1, 2, 3], (600, [7, 8])), sessions="whole")) == [0, 0]
+    with pytest.raises(ValueError, match="deltas needs rows with session_id and hash_ids"):
+        read({"session_id": "a", "prompt": [1]}, sessions="deltas")
+
+
 def conversation(**fields):
     def request(time, ids):
         return {"t": time, "in": 64 * len(ids) + 9, "out": 5, "hash_ids": ids, "api_time": 2.5}
@@ -204,6 +273,14 @@ def test_a_folder_is_one_trace(read, tmp_path):
     (folder / "3.json").write_text('{"prompt": [1]}')
     with pytest.raises(ValueError, match=r"3\.json', line 1: .* line 1 of '.*1\.json' has a conv"):
         load_trace(folder)
+
+
+def test_a_folders_files_are_read_by_number_and_the_others_are_named(tmp_path):
+    for name, length in {"log-10.jsonl": 10, "log-2.jsonl": 2, "log.jsonl.1": 1}.items():
+        (tmp_path / name).write_text(json.dumps({"prompt": [1] * length}))
+    assert lengths(trace := load_trace(tmp_path)) == [(2, 0), (10, 0)]
+    assert "left out: ['log.jsonl.1']" in trace.assumptions[-1]
+    assert lengths(load_trace(tmp_path, max_rows=1)) == [(2, 0)]
 
 
 @pytest.mark.parametrize(

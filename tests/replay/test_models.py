@@ -122,6 +122,18 @@ def test_a_declared_cache_type_counts_unless_another_is_given(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("config", "sentence"),
+    [
+        (MLA | {"model_type": "glm_moe_dsa", "index_head_dim": 128}, "is no Blackwell"),
+        (GQA | {"sliding_window": 128}, "Every layer has a sliding window"),
+    ],
+)
+def test_what_a_config_leaves_open_is_said(config, sentence):
+    sizing = Sizing(parse(config), "auto", None)
+    assert sentence in " ".join(sizing.assumptions(sizing.geometry(512)))
+
+
+@pytest.mark.parametrize(
     ("config", "message"),
     [
         ([], "expected a JSON object"),
@@ -141,6 +153,8 @@ def test_a_declared_cache_type_counts_unless_another_is_given(tmp_path):
         (GQA | {"num_kv_shared_layers": 33}, "num_kv_shared_layers must be .* to 32"),
         (GQA | {"attn_type_list": [0, 1]}, "lightning attention"),
         (GQA | {"per_layer_config": {"0": {"head_dim": 8}}}, "it has a per_layer_config"),
+        (GQA | {"layer_types": ["linear_attention", "attention"]}, "its recurrent layers"),
+        (MLA | {"fp8_kv_cache": True}, "it has fp8_kv_cache"),
         (MLA | {"compress_ratios": [4]}, "it has compress_ratios"),
     ],
 )
@@ -164,5 +178,5 @@ def test_without_the_hubs_library_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ValueError, match="pip install huggingface_hub"):
         load_model("org/model")
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(ValueError, match=r"the model's 'org/config\.json': No such file"):
         load_model("org/config.json")

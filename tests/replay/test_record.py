@@ -141,6 +141,27 @@ def test_a_request_that_never_ran_has_no_row(tmp_path):
     assert [it[:2] for it in load_trace(tmp_path / "trace").requests] == [(23, 0)]
 
 
+def test_the_retry_of_an_aborted_prompt_hits_only_what_was_computed(tmp_path, replay):
+    scheduler = recording_scheduler(tmp_path / "trace", max_num_batched_tokens=256)
+    for name in ("aborted", "retried"):
+        scheduler.add_request(new_request(name, [1] * 500, 1, stock_hasher(16)))
+        step, answer = scheduler.schedule(), [] if name == "aborted" else [0]
+        scheduler.update_from_output(step, ModelRunnerOutput([name], sampled_token_ids=[answer]))
+        scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+    scheduler.shutdown()
+    result = replay(tmp_path / "trace", "--sizes", "10k")
+    assert result["recorded"]["hit_rate"] == result["pools"][0]["lru"]["hit_rate"] == 256 / 1000
+
+
+def test_a_recording_is_replayed_with_its_engines_host_tier_too(tmp_path, replay):
+    (path := tmp_path / "trace").write_text(
+        VERSION_1.replace('"eviction"', '"num_host_blocks":90,"eviction"')
+    )
+    result = replay(path, "--sizes", "160KiB")
+    assert result["recorded"]["host_tokens"] == 90 * 16
+    assert [it["host_blocks"] for it in result["pools"]] == [0, 90]
+
+
 def test_no_hit_is_replayed_across_a_reset(tmp_path, replay):
     scheduler = recording_scheduler(tmp_path / "trace")
     for name in "abcd":
@@ -185,9 +206,10 @@ def test_a_recording_ends_at_its_limit(tmp_path, monkeypatch, log, limit, value)
 def test_a_disk_that_hangs_ends_the_recording_and_never_blocks(tmp_path, monkeypatch, log):
     reader, writer = os.pipe()
     with os.fdopen(reader, "rb") as pipe:
-        monkeypatch.setattr(_record, "_create", lambda path: (path, os.fdopen(writer, "wb")))
+        monkeypatch.setattr(_record, "_create", lambda name: (name, os.fdopen(writer, "wb")))
         monkeypatch.setattr(_record, "_MAX_BACKLOG", 4000)
         record(recorder := Recorder("trace", LAYOUT, 0, 64), 5000)
+        assert "the disk does not keep up" in log.text
         monkeypatch.setattr(_record, "_SECONDS_TO_CLOSE", 0)
         recorder.close()
         assert 1000 <= pipe.read().count(b"\n") < 2000
@@ -218,10 +240,16 @@ def test_a_full_disk_ends_the_recording_which_still_replays(tmp_path, replay):
 
 
 def test_a_bad_setting_is_refused_at_start_up(tmp_path):
-    with pytest.raises(ValueError, match=r"cannot record to .*No such file"):
-        Recorder(str(tmp_path / "missing" / "trace"), LAYOUT, 0, 64)
-    with pytest.raises(ValueError, match="must name a file"):
-        Recorder(str(tmp_path), LAYOUT, 0, 64)
+    for name, message in [
+        (f"{tmp_path}/missing/trace", "cannot record to .*No such file"),
+        ("~no-such-user/trace", "cannot record to .*home directory"),
+        (f"{tmp_path}/{'x' * 300}", "cannot record to .*too long"),
+        (f"{tmp_path}/trace.jsonl.gz", "writes plain text"),
+        (f"{tmp_path}/new/", "must name a file"),
+        (str(tmp_path), "must name a file"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Recorder(name, LAYOUT, 0, 64)
     with pytest.raises(ValueError, match="needs prefix caching"):
         recording_scheduler(tmp_path / "trace", enable_prefix_caching=False)
     assert not list(tmp_path.iterdir())
@@ -235,6 +263,7 @@ def test_a_file_of_the_first_version_replays_wherever_its_last_row_is_cut(tmp_pa
         "blocks": 40,
         "eviction": "adaptive",
         "hit_rate": 32 / 60,
+        "host_tokens": 0,
     }
     assert [(it["blocks"], it["adaptive"]["hit_tokens"]) for it in result["pools"]] == [(40, 32)]
     for end in range(VERSION_1.rindex("{") + 1, len(VERSION_1) - 1):

@@ -5,11 +5,12 @@ import json
 
 import pytest
 
-from kvtide.replay import _reader, _rows, _tokens
+from kvtide.replay import _reader, _rows
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._prompts import hash_prompts
 from kvtide.replay._trace import load_trace
 
+TOKEN_KEYS = ("prompt_token_ids", "token_ids", "input_ids", "tokens", "prompt")
 ROWS = [
     {"timestamp": 0, "input_length": 600, "output_length": 9, "hash_ids": [1, 2]},
     {"timestamp": 9, "input_length": 512, "output_length": 0, "hash_ids": [1]},
@@ -77,7 +78,30 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_a_trace_reads_alike_however_it_was_saved(read, name):
-    assert read(SAVED[name]) == read(CLEAN)
+    assert read(SAVED[name]).rows == read(CLEAN).rows
+
+
+@pytest.mark.parametrize("row", [ROWS[0], {"prompt": [1] * 40}], ids=len)
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"hit_length": 0},
+        {"choices": ["A", "B"]},
+        {"response": "Hello"},
+        {"session_id": {"user": 1}},
+        {"messages": 3},
+        {"tokens": 40},
+    ],
+    ids=str,
+)
+def test_a_key_that_means_something_else_in_another_format_changes_nothing(read, row, other):
+    assert read(lines([row | other] * 2), tokenizer="unused").rows == read(lines([row] * 2)).rows
+
+
+def test_max_rows_stops_the_reading(read):
+    trace = read(lines(ROWS[:2]) + "broken", max_rows=2)
+    assert trace.rows == read(CLEAN).rows[:2]
+    assert "Only the first 2 rows" in trace.assumptions[-1]
 
 
 def test_rows_of_one_moment_keep_their_order(read):
@@ -94,7 +118,7 @@ def test_rows_may_straddle_what_is_read_at_a_time(read, monkeypatch, text):
 
 
 @pytest.mark.parametrize(
-    "row", [lambda it: it, *[lambda it, key=key: {key: it} for key in _tokens.TOKEN_KEYS]]
+    "row", [lambda it: it, *[lambda it, key=key: {key: it} for key in TOKEN_KEYS]]
 )
 def test_token_ids_share_whole_blocks(read, row):
     prompts = [[*range(10)], [*range(7), 99, 8, 9], [str(it) for it in range(10)]]
@@ -145,7 +169,7 @@ def test_a_trace_may_list_only_whole_blocks(read):
         ('{"input_length": 600, "output_length": 9}', 'line 1: it has lengths only.*"record"'),
         ("Requests\nTIME;ContextTokens;GeneratedTokens\n0;410;52\n", 'lengths only.*"record"'),
         ("input_length,hash_ids\n600,1 2\n", "it is not JSON or JSON Lines"),
-        (with_second(cache_salt=[1]), "line 2: cache_salt must hold"),
+        ('{"custom_id": "a", "response": {"status_code": 200}}', "line 1: .* a batch's output"),
         ('{"tokens": []}', "line 1: the length of tokens"),
         ("[1, -2]", "line 1: an id in prompt_token_ids .* got -2"),
         ('{"a":' * 100_000, "line 1: this row is nested too deeply"),

@@ -22,9 +22,11 @@ from kvtide.replay._pools import (
     parse_pools,
     pools_around,
     units_understood,
+    usual_hosts,
     usual_pools,
 )
 from kvtide.replay._prompts import hash_prompts
+from kvtide.replay._reader import SESSIONS
 from kvtide.replay._report import RecordedEngine, print_report
 from kvtide.replay._requests import (
     MAX_PROMPT_TOKENS,
@@ -66,7 +68,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         metavar="SIZES",
         action="append",
         help="sizes of a host tier to try with each pool, like 0,1M,4M or with --model 150GiB "
-        "(default: 0, which is none)",
+        "(default: 0, which is none, and a recording's own)",
     )
     add("--model", help="a config.json, its folder, or a name on the Hugging Face Hub")
     add("--tokenizer", help="for a trace with text: a folder or a name (default: the model's)")
@@ -82,6 +84,14 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         help="how many requests may run at once (default: 1, or 16 for whole conversations; "
         "a recording has its own)",
     )
+    add(
+        "--sessions",
+        choices=SESSIONS,
+        default="auto",
+        help="whether a session's later rows hold whole prompts, or only what each turn adds "
+        "(default: auto, which tells from their ids and lengths)",
+    )
+    add("--max-rows", metavar="N", help="read only the first N rows of the trace")
     add(
         "--tokens-per-id",
         metavar="N",
@@ -104,7 +114,7 @@ def replay(**options: Any) -> int:
         return 0
     except MemoryError:
         pass  # The traceback holds the trace, so the message waits until both are gone.
-    raise ValueError("out of memory. Replay a part of the trace, or choose a larger --block-size")
+    raise ValueError("out of memory. Replay a part of the trace, with --max-rows")
 
 
 def _replay(
@@ -115,6 +125,8 @@ def _replay(
     tokenizer: str | None,
     kv_cache_dtype: str,
     concurrency: str | None,
+    sessions: str,
+    max_rows: str | None,
     tokens_per_id: str | int,
     block_size: str | None,
     as_json: bool,
@@ -123,6 +135,7 @@ def _replay(
     unit = whole_number("--tokens-per-id", tokens_per_id, 1, MAX_PROMPT_TOKENS)
     chosen = _count("--block-size", block_size, MAX_PROMPT_TOKENS)
     num_at_once = _count("--concurrency", concurrency, MAX_REQUESTS)
+    num_rows = _count("--max-rows", max_rows, sys.maxsize)
     if plot is not None:
         require_chart(plot)
     sizing = Sizing(None if model is None else load_model(model), kv_cache_dtype, chosen)
@@ -132,15 +145,23 @@ def _replay(
     else:
         hash_size = sizing.geometry(TOKEN_BLOCK_SIZE).hash_size
         with _progress("Reading", total=None) as advance:
-            reading = unit, hash_size, tokenizer or model, num_at_once
-            requests = load_trace(Path(trace), *reading, advance)
+            requests = load_trace(
+                Path(trace),
+                advance,
+                tokens_per_id=unit,
+                token_block_size=hash_size,
+                tokenizer=tokenizer or model,
+                concurrency=num_at_once,
+                sessions=sessions,
+                max_rows=num_rows,
+            )
     if requests.recorded and (model or block_size):
         raise ValueError("a recording has its engine's layout. Drop --model and --block-size")
     recorded = requests.recorded
     geometry = recorded.geometry if recorded else sizing.geometry(requests.tokens_per_id)
-    asked = {"--sizes": ",".join(sizes or ()), "--host": ",".join(host or ["0"])}
+    asked = {"--sizes": ",".join(sizes or ()), "--host": ",".join(host or ())}
     pools = parse_pools(asked["--sizes"], geometry) if sizes else None
-    hosts = parse_hosts(asked["--host"], geometry)
+    hosts = parse_hosts(asked["--host"], geometry) if host else usual_hosts(geometry)
     prompts = hash_prompts(requests, geometry)
     pools = pools or (pools_around if recorded else usual_pools)(prompts, geometry)
     if len(pairs := [(pool, host) for host in hosts for pool in pools]) > MAX_POOLS:
@@ -178,7 +199,8 @@ def _recorded_engine(trace: Trace) -> RecordedEngine | None:
     geometry, hit_tokens = trace.recorded
     num_blocks, eviction = geometry.template.num_blocks, geometry.template.eviction
     hit_rate = hit_tokens / trace.num_tokens
-    return RecordedEngine(geometry.tokens_in(num_blocks), num_blocks, eviction, hit_rate)
+    tokens, on_host = map(geometry.tokens_in, (num_blocks, geometry.template.num_host_blocks))
+    return RecordedEngine(tokens, num_blocks, eviction, hit_rate, on_host)
 
 
 def _of_answers(trace: Trace) -> list[str]:
@@ -186,8 +208,8 @@ def _of_answers(trace: Trace) -> list[str]:
     if trace.recorded or not unknown:
         return []
     return [
-        f"{unknown:,} of the answers are not in the trace. They take the room that it gives them, "
-        "and are never hit. A server hits more where its clients send answers back."
+        f"{unknown:,} of the answers are not in the trace, and so are never hit. They take room "
+        "only where it has their lengths. A server hits more where its clients send answers back."
     ]
 
 

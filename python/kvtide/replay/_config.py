@@ -15,9 +15,11 @@ _DEFAULTS: dict[str, dict[str, object]] = {
     "cohere2": {"sliding_window": 4096, "sliding_window_pattern": 4},
     "gemma2": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2},
     "gemma3_text": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 6},
-    "gemma3n_text": _GEMMA | {"num_key_value_heads": 2, "num_kv_shared_layers": 15},
+    "gemma3n_text": _GEMMA
+    | {"num_key_value_heads": 2, "num_kv_shared_layers": 15, "sliding_window_pattern": 5},
     "gemma4_text": _GEMMA
     | {"global_head_dim": 512, "sliding_window": 512, "sliding_window_pattern": 6},
+    "gpt_oss": {"sliding_window_pattern": 2},
     "nemotron_h": {"mamba_ssm_cache_dtype": "float32"},
     "olmo3": {"sliding_window": 4096, "sliding_window_pattern": 4},
     "qwen3_next": {"full_attention_interval": 4},

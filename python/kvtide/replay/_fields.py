@@ -1,5 +1,6 @@
 """Values in a user's JSON, however they are spelt."""
 
+import json
 import reprlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -30,6 +31,13 @@ def identifier(name: str, value: object) -> str:
     if type(value) in (int, str) and (text := str(value).strip()):
         return text
     raise ValueError(f"{name} must hold whole numbers or strings, got {show(value)}")
+
+
+def name_of(value: object) -> str:
+    """One spelling for a model, a salt or a session. A log may describe one with an object."""
+    with suppress(ValueError):
+        return identifier("a name", value)
+    return json.dumps(value, sort_keys=True)
 
 
 def spellings(ids: object) -> list[bytes]:

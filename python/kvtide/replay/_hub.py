@@ -36,8 +36,11 @@ def parse_model(data: bytes, name: str, quantization: object = None) -> Model:
 
 
 def _read(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(MAX_CONFIG_BYTES + 1)
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read the model's {str(path)!r}: {error.strerror}") from None
 
 
 def _decode(data: bytes, name: str) -> object:

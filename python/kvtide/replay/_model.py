@@ -22,7 +22,7 @@ _LAYER_TYPES = {
 # These keys mark layers whose size is unknown here. They are refused, as a guess would not show.
 _UNKNOWN_CACHES = re.compile(
     r"attn_layer_period|block_configs|compress_ratios?|cross_attention_layers|hybrid_layer_pattern"
-    r"|index_kpool|is_encoder_decoder|linear_attn_config|swa_head_dim"
+    r"|dsa_config|fp8_kv_cache|index_kpool|is_encoder_decoder|linear_attn_config|swa_head_dim"
 )
 _RECURRENT = re.compile(r"(mamba|ssm|linear|conv)_.*|layer_group_size|state_size")
 _INDEXER = re.compile(r"index(er)?_.*|sparse_attention_config")
@@ -58,6 +58,8 @@ class Model:
     """The tokens that the model's kernels take at a time on CUDA. It divides the block size."""
     declared_bits: int | None = None
     """The bits for a cached value, if vLLM takes them from the checkpoint's quantization."""
+    has_fp8_on_blackwell: bool = False
+    """Whether vLLM's default is an fp8 cache on GPUs of compute capability 10."""
 
     @classmethod
     def from_config(cls, given: object, quantization: object = None) -> Self:
@@ -84,6 +86,7 @@ class Model:
             state_bytes=_state_bytes(config) if STATE in layers else 0,
             block_multiple=64 if config.has("linear_num_value_heads") else indexer.block_multiple,
             declared_bits=_declared_bits(config, config.quantization or quantization),
+            has_fp8_on_blackwell=config.get("model_type") == "glm_moe_dsa",
         )
 
     def token_bytes(self, kind: str, bytes_per_value: int) -> int:
@@ -184,6 +187,8 @@ def _state_bytes(config: Config) -> int:
         width = config.size("linear_num_value_heads") * config.size("linear_value_head_dim")
         num_groups = config.size("linear_num_key_heads")
         kernel = config.size("linear_conv_kernel_dim")
+    elif not config.has("mamba_d_state", "ssm_state_size"):
+        raise ValueError("replay cannot size its recurrent layers: not Gated DeltaNet or Mamba-2")
     else:
         key_size = config.size("mamba_d_state", "ssm_state_size")
         num_heads = config.size("mamba_n_heads", "mamba_num_heads")

@@ -8,10 +8,14 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from kvtide._sizes import cdiv
-from kvtide.replay._fields import duration, identifier, spellings, whole_number
+from kvtide.replay._fields import duration, name_of, spellings, whole_number
 from kvtide.replay._reader import Fields, Place, Reader, Settings, Timestamps, output_length
 from kvtide.replay._requests import MAX_PROMPT_TOKENS, Request, Row, Trace, digest, root_of
 from kvtide.replay._timing import in_order
+
+# Whole prompts grow at most turns, even where a clock in them changes their first id. Of rows that
+# hold only what a turn adds, about half are longer than the row before.
+_MOSTLY = 0.75
 
 
 class MooncakeReader(Reader):
@@ -25,13 +29,17 @@ class MooncakeReader(Reader):
         self._first_ids: list[list[bytes]] = []
         self._has_delays = False
 
+    @classmethod
+    def recognizes(cls, fields: Fields) -> bool:
+        return fields.get("hash_ids") is not None
+
     def read(self, fields: Fields, place: Place) -> None:
         ids = spellings(fields["hash_ids"])
         length = whole_number("input_length", fields.get("input_length"), 1, MAX_PROMPT_TOKENS)
         num_output = output_length(fields, "output_length")
         session = []
         if fields.get("session_id") not in (None, ""):
-            session = self._sessions.setdefault(identifier("session_id", fields["session_id"]), [])
+            session = self._sessions.setdefault(name_of(fields["session_id"]), [])
         if session and fields.get("timestamp") is None:
             self._has_delays |= fields.get("delay") is not None
             self._times.add_after(session[-1], duration("delay", fields.get("delay") or 0))
@@ -51,23 +59,26 @@ class MooncakeReader(Reader):
             if len(it) > 1
         ]
         if sessions and self._hold_only_new_tokens(sessions):
-            assumptions.append("A session's later rows hold only what each turn adds.")
+            assumptions.append("A session's later rows hold only what each turn adds (--sessions).")
             for session in sessions:
                 self._join_turns(session)
         elif sessions:
-            assumptions.append("Each row of a session holds its whole prompt.")
+            assumptions.append("Each row of a session holds its whole prompt (--sessions).")
         rows, timing = in_order(self._times.sort(self.rows), unit, self.settings.concurrency)
-        return Trace(rows, unit, [*assumptions, timing])
+        return Trace(rows, unit, [*assumptions, *self._times.assumptions(), timing])
 
     def _hold_only_new_tokens(self, sessions: list[list[int]]) -> bool:
-        """Whether later rows mostly start with another id than their last turn did."""
+        """Whether later rows neither start like the row before, nor keep growing."""
+        if self.settings.sessions != "auto":
+            return self.settings.sessions == "deltas"
         pairs = [pair for session in sessions for pair in pairwise(session)]
         lengths, unit = [row.request.num_tokens for row in self.rows], self.settings.tokens_per_id
         # A partly filled id changes as a prompt grows, so it is no evidence.
         starts = [self._first_ids[a] == self._first_ids[b] for a, b in pairs if lengths[a] >= unit]
-        if starts:
-            return starts.count(False) > starts.count(True)
-        return self._has_delays or any(lengths[b] <= lengths[a] for a, b in pairs)
+        if starts and starts.count(True) >= starts.count(False):
+            return False
+        num_longer = sum(lengths[b] > lengths[a] for a, b in pairs)
+        return self._has_delays or num_longer <= _MOSTLY * len(pairs)
 
     def _join_turns(self, session: list[int]) -> None:
         """Gives each turn its whole prompt. What follows the first prompt is the session's own."""

@@ -49,9 +49,13 @@ def _checked_split(text: str) -> list[str]:
 
 def units_understood(flag: str, text: str) -> list[str]:
     """What the sizes with a bare letter were taken for. Elsewhere in kvtide, `48M` is bytes."""
-    sizes = ((size, parse_tokens(size)) for size in _split(text) if size[-1] in "kKmM")
-    read = [f"{size} is {num_tokens:,} tokens" for size, num_tokens in sizes]
+    read = [f"{size} is {_understood(size)}" for size in _split(text) if size[-1] in "kKmMgGtT"]
     return [f"In {flag}, {', '.join(read)}. For bytes, write MiB or GiB."] if read else []
+
+
+def _understood(size: str) -> str:
+    num_tokens = parse_tokens(size)
+    return f"{_parse_bytes(size):,} bytes" if num_tokens is None else f"{num_tokens:,} tokens"
 
 
 def _split(text: str) -> list[str]:
@@ -84,25 +88,29 @@ def pools_around(prompts: Sequence[TracePrompt], geometry: Geometry) -> list[Poo
     longest = geometry.blocks_held(max(prompt.final_length for prompt in prompts))
     scaled = {int(own * scale) for scale in _SCALES}
     return [
-        PoolSize(it, geometry.tokens_in(it), geometry.block_bytes and geometry.block_bytes * it)
+        _of_blocks(it, geometry)
         for it in sorted(scaled)
         if (longest < it or it == own) and it <= MAX_POOL_BLOCKS
     ]
 
 
+def usual_hosts(geometry: Geometry) -> list[PoolSize]:
+    """The default host tiers: none, and that of the engine that made a recording."""
+    return [_of_blocks(it, geometry) for it in sorted({0, geometry.template.num_host_blocks})]
+
+
 def _parse(text: str, geometry: Geometry) -> PoolSize:
     if (num_tokens := parse_tokens(text)) is not None:
-        size, understood = _of_tokens(num_tokens, geometry), f"{num_tokens:,} tokens"
+        size = _of_tokens(num_tokens, geometry)
     else:
         num_bytes = _parse_bytes(text)
-        understood = f"{num_bytes:,} bytes"
         if geometry.block_bytes is None:
             raise ValueError(f"{text!r} is in bytes, which needs --model. Or give tokens, like 1M")
         size = _of_bytes(num_bytes, geometry.block_bytes, geometry)
     if not MIN_POOL_BLOCKS <= size.blocks <= MAX_POOL_BLOCKS:
         raise ValueError(
             f"{text!r} is {size.blocks:,} blocks of {geometry.block_size} tokens, as it means "
-            f"{understood}, and a pool has from {MIN_POOL_BLOCKS} to {MAX_POOL_BLOCKS:,}"
+            f"{_understood(text)}, and a pool has from {MIN_POOL_BLOCKS} to {MAX_POOL_BLOCKS:,}"
         )
     return size
 
@@ -112,6 +120,11 @@ def _parse_bytes(text: str) -> int:
         return parse_bytes(text)
     except ValueError:
         raise ValueError(f"{text!r} is not a pool size: write one like 500k, 1M or 24GiB") from None
+
+
+def _of_blocks(num_blocks: int, geometry: Geometry) -> PoolSize:
+    num_bytes = geometry.block_bytes and geometry.block_bytes * num_blocks
+    return PoolSize(num_blocks, geometry.tokens_in(num_blocks), num_bytes)
 
 
 def _of_tokens(num_tokens: int, geometry: Geometry) -> PoolSize:

@@ -47,6 +47,9 @@ def hash_prompts(trace: Trace, geometry: Geometry) -> list[TracePrompt]:
         length, num_decoded = request.num_tokens, max(request.num_output_tokens - 1, 0)
         if cuts_tails and num_known == length:
             length = num_known = min(length, length // unit * unit + 1)
+        elif not request.num_output_tokens and num_known + unit <= length:
+            # A recording has no ids for the part of an aborted prompt that was never computed.
+            length = num_known + 1
         num_known = min(num_known, length + num_decoded)
         if size % unit == 0:
             hashes = request.prefixes[size // unit - 1 : num_known // unit : size // unit]

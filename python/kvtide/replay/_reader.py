@@ -19,6 +19,8 @@ from kvtide.replay._requests import (
 
 Fields = Mapping[str, Any]
 
+SESSIONS = ("auto", "whole", "deltas")
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -27,6 +29,9 @@ class Settings:
     """The tokens that get one id, where a trace has token ids or text."""
     tokenizer: str | None = None
     concurrency: int | None = None
+    sessions: str = "auto"
+    """What a session's later rows hold: one of `SESSIONS`."""
+    max_rows: int | None = None
 
 
 class Place(NamedTuple):
@@ -52,6 +57,15 @@ class Reader(ABC):
         self.rows: list[Row] = []
         self._num_ids = 0
 
+    @classmethod
+    @abstractmethod
+    def recognizes(cls, fields: Fields) -> bool:
+        """Whether a trace that starts with this row is in this format."""
+
+    def accepts(self, fields: Fields) -> bool:
+        """Whether this can be a later row of such a trace."""
+        return self.recognizes(fields)
+
     @abstractmethod
     def read(self, fields: Fields, place: Place) -> None:
         """Takes in one JSON object, or raises a `ValueError` that says what is wrong with it."""
@@ -68,7 +82,7 @@ class Reader(ABC):
         if len(self.rows) > MAX_REQUESTS or self._num_ids > MAX_BLOCKS:
             raise ValueError(
                 f"the limits are {MAX_REQUESTS:,} requests and {MAX_BLOCKS:,} ids or blocks. "
-                "Replay the part before this line"
+                "Replay the part before this row, with --max-rows"
             )
 
 
@@ -88,8 +102,14 @@ class Timestamps:
 
     def add_after(self, earlier: int, delay: float) -> None:
         """Adds a row that follows an earlier one. With no timestamps, the file's order holds."""
-        has_time = self._first is not None and self._first[1]
-        self.times.append(self.times[earlier] + delay if has_time else 0)
+        self.times.append(self.times[earlier] + delay if self._has_times else 0)
+
+    @property
+    def _has_times(self) -> bool:
+        return self._first is not None and self._first[1]
+
+    def assumptions(self) -> list[str]:
+        return [] if self._has_times else ["Rows have no `timestamp`, and so keep their order."]
 
     def sort(self, rows: list[Row]) -> list[Row]:
         return [rows[it] for it in sorted(range(len(rows)), key=self.times.__getitem__)]

@@ -7,7 +7,8 @@
 ```
 
 Rows are in the order of their ends, and times are in milliseconds since 1970. There is an id for
-each of the engine's block hashes, the answer's too.
+each of the engine's block hashes, the answer's too. An aborted prompt has only those that it
+had computed.
 """
 
 import json
@@ -18,7 +19,7 @@ from dataclasses import fields as fields_of
 from kvtide._core.layout import Group, LayerKind, Layout
 from kvtide._errors import KvtideError
 from kvtide._native import Manager
-from kvtide.replay._fields import duration, first_line, spellings, whole_number
+from kvtide.replay._fields import duration, first_key, first_line, spellings, whole_number
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._reader import Fields, Place, Reader, Settings, output_length
 from kvtide.replay._requests import MAX_PROMPT_TOKENS, Recorded, Request, Row, Span, Trace
@@ -54,6 +55,14 @@ class RecordingReader(Reader):
         super().__init__(settings)
         self._geometry: Geometry | None = None
         self._hit_tokens = 0
+
+    @classmethod
+    def recognizes(cls, fields: Fields) -> bool:
+        is_row = all(fields.get(key) is not None for key in (*_TIME_KEYS, "hit_length"))
+        return is_row or fields.get(HEADER_KEY) is not None
+
+    def accepts(self, fields: Fields) -> bool:
+        return first_key(fields, HEADER_KEY, "hit_length") is not None
 
     def read(self, fields: Fields, place: Place) -> None:
         if fields.get(HEADER_KEY) is not None:

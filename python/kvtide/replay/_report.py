@@ -20,6 +20,7 @@ class RecordedEngine:
     blocks: int
     eviction: str
     hit_rate: float
+    host_tokens: int
 
 
 def print_report(
@@ -33,9 +34,11 @@ def print_report(
         blocks += f" and {format_size(result.block_bytes)}. Groups of layers: {groups}"
     print(blocks)
     if recorded is not None:
+        host = f", a host tier of {format_tokens(recorded.host_tokens)}"
         print(
             f"The engine itself hit {recorded.hit_rate:.1%}, with a pool of "
-            f"{format_tokens(recorded.tokens)} tokens and {recorded.eviction} eviction."
+            f"{format_tokens(recorded.tokens)} tokens{host if recorded.host_tokens else ''} "
+            f"and {recorded.eviction} eviction."
         )
     _print_hit_rates(result)
     _print_misses(result)

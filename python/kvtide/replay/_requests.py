@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import NamedTuple
 
-from kvtide.replay._fields import identifier
+from kvtide.replay._fields import name_of
 from kvtide.replay._geometry import Geometry
 
 TOKENS_PER_ID = 512
@@ -70,7 +70,7 @@ def digest(data: bytes) -> bytes:
 def root_of(fields: Mapping[str, object]) -> bytes:
     """The digest before a request's first id. Requests share nothing across models or salts."""
     names = {
-        key: identifier(key, fields[key])
+        key: name_of(fields[key])
         for key in ("model", "cache_salt")
         if fields.get(key) not in (None, "")
     }

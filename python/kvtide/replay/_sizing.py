@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvtide.replay._geometry import Geometry
-from kvtide.replay._model import FULL, STATE, Model
+from kvtide.replay._model import FULL, STATE, WINDOW, Model
 from kvtide.replay._requests import TOKEN_BLOCK_SIZE
 
 BITS = {"auto": None, "bfloat16": 16, "float16": 16, "fp8": 8}
@@ -57,6 +57,13 @@ class Sizing:
             f"A cached value has {self._bits} bits, {source}.",
             "Memory is that of all devices together, with no copied heads and no draft model.",
         ]
+        if model.has_fp8_on_blackwell and self.kv_cache_dtype == "auto" and self._bits == 16:
+            found.append("The GPU is no Blackwell, where this model's default is fp8.")
+        if model.layers.keys() == {WINDOW}:
+            found.append(
+                "Every layer has a sliding window. If some have full attention, list the layers "
+                "under layer_types in the config."
+            )
         if model.index_bytes:
             found.append(f"The indexers add {model.index_bytes:,} bytes to each token.")
         if model.fp8_extra_bytes and self._bits == 8:

@@ -25,6 +25,10 @@ class TesterReader(Reader):
         self._block_size = 0
         self._has_local_ids = False
 
+    @classmethod
+    def recognizes(cls, fields: Fields) -> bool:
+        return fields.get("requests") is not None
+
     def read(self, fields: Fields, place: Place) -> None:
         size = whole_number("block_size", fields.get("block_size"), 1, MAX_PROMPT_TOKENS)
         if self._block_size not in (0, size):

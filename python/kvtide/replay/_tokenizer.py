@@ -2,20 +2,36 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from kvtide.replay._fields import first_line, objects, one_of, show
+from kvtide.replay._fields import first_line, show
+from kvtide.replay._messages import Message, without_developer_role
 
-Message = dict[str, Any]
-
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_TEXT_PARTS = ("text", "input_text", "output_text")
 _TEMPLATE_ARGUMENTS = ("tools", "documents", "reasoning_effort")
+
+
+class Answer(NamedTuple):
+    tokens: Sequence[int] = ()
+    """Its leading tokens, as far as they are known."""
+    length: int = 0
+    is_exact: bool = False
+    """Whether the tokens are the model's own, and not those of its text."""
+
+    @classmethod
+    def written(cls, tokens: Sequence[int]) -> "Answer":
+        """An answer that is known from its text. One more token, which no text shows, ended it."""
+        return cls(array("I", tokens), len(tokens) + 1)
+
+    def of_length(self, length: int) -> "Answer":
+        """The same answer with the length that the trace states, unless that is 0."""
+        if self.is_exact or not length:
+            return self._replace(length=max(self.length, length))
+        return Answer(self.tokens[:length], length)
 
 
 class Tokenizer:
@@ -23,7 +39,7 @@ class Tokenizer:
 
     def __init__(self, name: str | None) -> None:
         self.name = name
-        self.is_used = False
+        self.is_used = self._has_dropped_tools = False
 
     @cached_property
     def _loaded(self) -> Any:
@@ -33,7 +49,9 @@ class Tokenizer:
                 "with a folder or a name on the Hugging Face Hub"
             )
         if find_spec("transformers") is None or find_spec("jinja2") is None:
-            raise ValueError("text needs a tokenizer: run `pip install transformers jinja2`")
+            raise ValueError(
+                "text needs the extra kvtide[text]: run `pip install transformers jinja2`"
+            )
         # transformers would otherwise warn that it has no torch to run a model with.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
         from transformers import AutoTokenizer
@@ -74,14 +92,31 @@ class Tokenizer:
 
     def answer(
         self, messages: Sequence[Message], reply: Message, request: Mapping[str, Any]
-    ) -> list[int]:
-        """The tokens that the model wrote for `reply`, less the one that stopped it."""
-        if not reply.get("tool_calls"):
-            return self.encode(reply["content"])
-        # Only the template knows how this model writes a call.
+    ) -> Answer:
+        """What the model wrote for `reply`."""
+        reasoning, calls = reply.get("reasoning", ""), reply.get("tool_calls", [])
+        if not (reasoning or calls):
+            return Answer.written(self.encode(reply["content"]))
+        # Only the template knows how this model writes its reasoning and its calls.
         before = self._render(messages, request, opens_answer=True)
         after = self._render([*messages, reply], request, opens_answer=False)
-        return self.encode(after[len(before) :].rstrip())[:-1] if after.startswith(before) else []
+        if after.startswith(before) and reasoning.strip() in (text := after[len(before) :]):
+            return Answer.written(self.encode(text.rstrip())[:-1])
+        # The template shows another text than the model wrote, so no later prompt has that.
+        parts = [reasoning, reply["content"], *(json.dumps(it.get("function")) for it in calls)]
+        return Answer((), len(self.encode("".join(parts))) + 1)
+
+    def assumptions(self) -> Iterator[str]:
+        if self.is_used:
+            yield f"Text is tokenized as by {self.name!r}."
+        if self._has_dropped_tools:
+            yield "Its chat template has no place for tools, so they take no tokens."
+
+    def _mentions(self, *words: str) -> bool:
+        """Whether the chat template has one of these. A model can have several templates."""
+        given = self._loaded.chat_template
+        templates = given.values() if isinstance(given, dict) else [given]
+        return any(word in template for word in words for template in templates)
 
     def _render(
         self,
@@ -96,6 +131,11 @@ class Tokenizer:
         if not isinstance(extra, dict):
             raise ValueError(f"chat_template_kwargs must be an object, got {show(extra)}")
         arguments = {key: request[key] for key in _TEMPLATE_ARGUMENTS if request.get(key)}
+        if effort := arguments.get("reasoning_effort"):
+            arguments["enable_thinking"] = effort != "none"
+        self._has_dropped_tools |= "tools" in arguments and not self._mentions("tools")
+        if not self._mentions('"developer"', "'developer'"):
+            messages = without_developer_role(messages)
         # A file must not bring a template of its own, nor change what the call returns.
         fixed = {"chat_template": None, "tokenize": False, "return_dict": False}
         ending = {"add_generation_prompt": opens_answer, "continue_final_message": continues}
@@ -105,40 +145,3 @@ class Tokenizer:
             )
         except Exception as error:  # A template can raise anything.
             raise ValueError(f"the chat template refuses it ({first_line(error)})") from None
-
-
-def parse_messages(value: object) -> list[Message]:
-    """OpenAI's messages in the form that chat templates take."""
-    if not (messages := objects("messages", value)):
-        raise ValueError("messages is empty")
-    return [parse_message(it) for it in messages]
-
-
-def parse_message(given: Mapping[str, Any]) -> Message:
-    message = {key: value for key, value in given.items() if value not in (None, [])}
-    message["role"] = one_of("a message's role", given.get("role"), _ROLES)
-    message["content"] = _text(given.get("content"))
-    if "tool_calls" in message:
-        message["tool_calls"] = [_call(it) for it in objects("tool_calls", message["tool_calls"])]
-    return message
-
-
-def _text(content: object) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    parts = objects("content", content)
-    for part in parts:
-        if part.get("type") not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise ValueError(
-                f"replay cannot count the tokens of a part of the type {show(part.get('type'))}. "
-                'The option "record" has a server write a trace of any traffic'
-            )
-    return "\n".join(part["text"] for part in parts)
-
-
-def _call(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The API has a call's arguments as JSON text, and templates take them parsed."""
-    with suppress(KeyError, TypeError, ValueError, RecursionError):
-        function = call["function"]
-        return {**call, "function": {**function, "arguments": json.loads(function["arguments"])}}
-    return call

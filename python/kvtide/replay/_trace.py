@@ -6,30 +6,27 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from io import BufferedReader
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from kvtide.replay._fields import first_key, identifier, show
+from kvtide.replay._conversations import ConversationReader
+from kvtide.replay._fields import name_of, show
+from kvtide.replay._log import LogReader
 from kvtide.replay._mooncake import MooncakeReader
 from kvtide.replay._reader import Fields, Place, Reader, Settings
-from kvtide.replay._recording import HEADER_KEY, RecordingReader
-from kvtide.replay._requests import TOKEN_BLOCK_SIZE, TOKENS_PER_ID, Request, Trace, digest
+from kvtide.replay._recording import RecordingReader
+from kvtide.replay._requests import TOKENS_PER_ID, Request, Trace, digest
 from kvtide.replay._rows import MAX_CHARACTERS, CutShortError, NotJsonError, RowError, read_rows
 from kvtide.replay._tester import TesterReader
-from kvtide.replay._tokens import TOKEN_KEYS, RequestReader, ShareGptReader
 
 __all__ = ["TOKENS_PER_ID", "Loader", "Request", "digest", "load_trace"]
 
-# A row belongs to the first of these readers for which it has a key.
-_READERS: dict[type[Reader], tuple[str, ...]] = {
-    RecordingReader: (HEADER_KEY, "hit_length"),
-    MooncakeReader: ("hash_ids",),
-    RequestReader: (*TOKEN_KEYS, "messages"),
-    ShareGptReader: ("conversations",),
-    TesterReader: ("requests",),
-}
+# A trace is in the first of these formats that recognizes its first row.
+_READERS = (RecordingReader, MooncakeReader, ConversationReader, LogReader, TesterReader)
 # Logs and batch files wrap a request and its response in these. Each may hold the next.
 _WRAPPERS = ("request", "body", "extra_body", "response", "body", "usage")
-_TRACE_NAME = re.compile(r"[^.].*\.(json|jsonl|ndjson)(\.gz)?", re.IGNORECASE | re.DOTALL)
+_TRACE_NAME = re.compile(r".*\.(json|jsonl|ndjson)(\.gz)?", re.IGNORECASE | re.DOTALL)
 _LENGTH_NAME = re.compile(r"(context|input|prompt|request)[ _]?(tokens|len)", re.IGNORECASE)
 _CONTENT_NAME = re.compile(r"hash_ids|token_ids|input_ids|messages|\bprompt\b", re.IGNORECASE)
 _EXPECTED = (
@@ -40,42 +37,43 @@ _LENGTHS_ONLY = (
     "it has lengths only, which do not say what prompts share, so no hit rate follows from it. "
     """A server writes a trace with --kv-cache-backend-config '{"record": "trace.jsonl"}'"""
 )
+_BATCH_OUTPUT = "this row is a batch's output, which has no prompt. Replay the input file alone"
 
 
 def load_trace(
-    path: Path,
-    tokens_per_id: int = TOKENS_PER_ID,
-    token_block_size: int = TOKEN_BLOCK_SIZE,
-    tokenizer: str | None = None,
-    concurrency: int | None = None,
-    advance: Callable[[int], None] = lambda _: None,
+    path: Path, advance: Callable[[int], None] = lambda _: None, **settings: Any
 ) -> Trace:
     """Reads a file, or the JSON files of a folder in the order of their names."""
-    loader = Loader(Settings(tokens_per_id, token_block_size, tokenizer, concurrency), advance)
+    loader = Loader(Settings(**settings), advance)
     try:
-        for file in _files(path):
+        files, others = _in_folder(path) if path.is_dir() else ([path], [])
+        _check_sizes(files)
+        for file in files:
             with file.open("rb") as opened:
                 loader.read(opened, str(file))
     except OSError as error:
         raise ValueError(f"cannot read {error.filename or str(path)!r}: {error.strerror}") from None
-    return loader.finish(str(path))
+    trace = loader.finish(str(path))
+    left_out = [f"The folder's other entries are left out: {show(others)}."] if others else []
+    return replace(trace, assumptions=[*trace.assumptions, *left_out])
 
 
-def _files(path: Path) -> list[Path]:
-    files = [path]
-    if path.is_dir():
-        files = sorted(it for it in path.iterdir() if _TRACE_NAME.fullmatch(it.name))
-        if not files:
-            raise ValueError(
-                f"the folder {str(path)!r} has no .json or .jsonl files, gzipped or not"
-            )
+def _in_folder(folder: Path) -> tuple[list[Path], list[str]]:
+    """A folder's traces, with `log-2` before `log-10`, and the names of its other entries."""
+    names = [it.name for it in folder.iterdir() if not it.name.startswith(".")]
+    names.sort(key=lambda name: (re.sub("[0-9]+", lambda it: it[0].zfill(20), name), name))
+    if not (files := [folder / name for name in names if _TRACE_NAME.fullmatch(name)]):
+        raise ValueError(f"the folder {str(folder)!r} has no .json or .jsonl files, gzipped or not")
+    return files, [name for name in names if not _TRACE_NAME.fullmatch(name)]
+
+
+def _check_sizes(files: list[Path]) -> None:
     for file in files:
         if (size := file.stat().st_size) > MAX_CHARACTERS:
             raise ValueError(
                 f"cannot read {str(file)!r}: it has {size:,} bytes, and the limit is "
                 f"{MAX_CHARACTERS:,}"
             )
-    return files
 
 
 class Loader:
@@ -84,12 +82,14 @@ class Loader:
     def __init__(self, settings: Settings, advance: Callable[[int], None]) -> None:
         self._settings, self._advance = settings, advance
         self._first: tuple[Reader, Place] | None = None
-        self._num_files = self._num_cut_short = 0
+        self._num_files = self._num_rows = self._num_cut_short = 0
         self._models: set[str] = set()
 
     def read(self, file: BufferedReader, name: str) -> None:
-        self._num_files += 1
-        for place, value in self._values(file, name):
+        most = self._settings.max_rows
+        self._num_files += self._num_rows != most
+        for place, value in islice(self._values(file, name), most and most - self._num_rows):
+            self._num_rows += 1
             try:
                 self._read_row(_fields(value), place)
             except ValueError as error:
@@ -111,30 +111,40 @@ class Loader:
             raise ValueError(f"cannot read {name!r}: {error}") from None
 
     def _read_row(self, fields: Fields, place: Place) -> None:
-        kind = next((it for it, keys in _READERS.items() if first_key(fields, *keys)), None)
-        if kind is None:
-            given = [key for key, value in fields.items() if value is not None]
-            if _has_lengths_only(" ".join(given)) and self._first is None:
-                raise ValueError(_LENGTHS_ONLY)
-            raise ValueError(f"{_EXPECTED}, got the keys {show(given)}")
-        reader, first = self._first = self._first or (kind(self._settings), place)
-        if not isinstance(reader, kind):
+        reader, first = self._first = self._first or (self._format(fields)(self._settings), place)
+        if not reader.accepts(fields):
+            found = self._format(fields).contents
             raise ValueError(
-                f"this row has {kind.contents}, and {first.seen_from(place)} has {reader.contents}"
+                f"this row has {found}, and {first.seen_from(place)} has {reader.contents}"
             )
         num_before = len(reader.rows)
         reader.read(fields, place)
         self._advance(len(reader.rows) - num_before)
-        if fields.get("model") and kind in (MooncakeReader, RequestReader):
-            self._models.add(identifier("model", fields["model"]))
+        if fields.get("model") and not isinstance(reader, TesterReader):
+            self._models.add(name_of(fields["model"]))
+
+    def _format(self, fields: Fields) -> type[Reader]:
+        for kind in _READERS:
+            if kind.recognizes(fields):
+                return kind
+        given = [key for key, value in fields.items() if value is not None]
+        if "custom_id" in given and "url" not in given:
+            raise ValueError(_BATCH_OUTPUT)
+        if _has_lengths_only(" ".join(given)) and self._first is None:
+            raise ValueError(_LENGTHS_ONLY)
+        raise ValueError(f"{_EXPECTED}, got the keys {show(given)}")
 
     def finish(self, name: str) -> Trace:
         if self._first is None or not self._first[0].rows:
-            raise ValueError(f"cannot read {name!r}: it holds no requests")
+            raise ValueError(f"cannot read {name!r}: it holds no requests that ran")
+        if self._settings.sessions == "deltas" and not isinstance(self._first[0], MooncakeReader):
+            raise ValueError("--sessions deltas needs rows with session_id and hash_ids")
         trace = self._first[0].finish()
         return replace(trace, assumptions=[*trace.assumptions, *self._assumptions()])
 
     def _assumptions(self) -> Iterator[str]:
+        if self._num_rows == self._settings.max_rows:
+            yield f"Only the first {self._num_rows:,} rows are read (--max-rows)."
         if self._num_files > 1:
             yield f"All {self._num_files:,} files are the traffic of one engine."
         if len(self._models) > 1:
@@ -154,6 +164,8 @@ def _fields(value: object) -> Fields:
         if isinstance(inner := fields.pop(key, None), str):
             with suppress(ValueError, RecursionError):
                 inner = json.loads(inner)
+        if key == "response" and isinstance(inner, str):
+            inner = {"choices": [{"text": inner}]}
         if isinstance(inner, dict):
             fields = inner | {name: it for name, it in fields.items() if it is not None}
     return fields

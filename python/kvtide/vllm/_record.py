@@ -30,6 +30,7 @@ _MAX_BACKLOG = 1 << 21
 # The writer lets go of the GIL after this many ids, so the scheduler never waits long for it.
 _IDS_AT_A_TIME = 128
 _SECONDS_TO_CLOSE = 5
+_STOPPED = "kvtide has stopped recording to %r: %s"
 
 
 class _Ended(NamedTuple):
@@ -56,11 +57,11 @@ class Recorder:
         self._num_requests = self._num_blocks = 0
         # Each of these counts is changed by one thread only.
         self._num_queued = self._num_written = 0
-        self._queue: SimpleQueue[_Ended | _Reset | str] = SimpleQueue()
+        self._queue: SimpleQueue[_Ended | _Reset | None] = SimpleQueue()
         self._epoch = time.time() - time.monotonic()
         self._writer: Thread | None = None
         self._is_on = False
-        if (created := _create(Path(path).expanduser())) is None:
+        if (created := _create(path)) is None:
             return
         self.path, file = created
         self._is_on = True
@@ -108,32 +109,34 @@ class Recorder:
     def close(self) -> None:
         """Writes what is left. It gives up on a disk that hangs."""
         if self._writer is not None:
-            self._stop("the engine is shutting down")
+            self._is_on = False
+            self._queue.put(None)
             self._writer.join(_SECONDS_TO_CLOSE)
 
     def _now(self) -> float:
         return 1000 * (self._epoch + time.monotonic())
 
     def _stop(self, reason: str) -> None:
+        """The writer may hang, so this thread logs the reason."""
         self._is_on = False
-        self._queue.put(reason)
+        self._queue.put(None)
+        logger.warning(_STOPPED, str(self.path), reason)
 
     def _write(self, file: IO[bytes], header: bytes) -> None:
-        keyed, name = _with_new_key(), str(self.path)
+        keyed = _with_new_key()
         try:
             with file:
                 file.write(header)
                 file.flush()
-                while not isinstance(item := self._queue.get(), str):
+                while (item := self._queue.get()) is not None:
                     if isinstance(item, _Reset):
                         keyed = _with_new_key()
                         continue
                     file.write(format_row(*item[:-1], list(_ids(keyed, item.hashes))))
                     file.flush()
                     self._num_written += 1 + len(item.hashes)
-            logger.info("kvtide has ended its recording in %r: %s", name, item)
         except OSError as error:
-            logger.warning("kvtide has stopped recording to %r: %s", name, error.strerror)
+            logger.warning(_STOPPED, str(self.path), error.strerror)
         finally:
             self._is_on = False
 
@@ -150,17 +153,24 @@ def _ids(keyed: blake2b, hashes: Sequence[bytes]) -> Iterator[str]:
             time.sleep(0)
 
 
-def _create(path: Path) -> tuple[Path, IO[bytes]] | None:
+def _create(name: str) -> tuple[Path, IO[bytes]] | None:
     """A new file that only its owner can read. If the name is taken, it gets a number.
 
     So neither a restart nor another data-parallel rank overwrites a recording.
     """
-    if path.exists() and not path.is_file():
-        raise ValueError(f'kvtide\'s "record" must name a file, and {str(path)!r} is not one.')
+    try:
+        path = Path(name).expanduser()
+        is_something_else = path.exists() and not path.is_file()
+    except (OSError, RuntimeError) as error:
+        raise ValueError(f"kvtide cannot record to {name!r}: {error}") from None
+    if is_something_else or name.endswith("/"):
+        raise ValueError(f'kvtide\'s "record" must name a file, and {name!r} is not one.')
+    if path.suffix == ".gz":
+        raise ValueError(f'kvtide\'s "record" writes plain text. Drop the ".gz" of {name!r}.')
     for number in count():
         named = path.with_stem(f"{path.stem}.{number}") if number else path
         try:
-            return named, open(named, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
+            return named, open(named, "xb", opener=lambda it, flags: os.open(it, flags, 0o600))
         except FileExistsError:
             continue
         except OSError as error:

@@ -147,7 +147,11 @@ class Scheduler(scheduler.Scheduler):
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         if self.recorder is not None:
-            self.recorder.on_end(request.request_id, request.num_tokens, request.block_hashes)
+            hashes = request.block_hashes
+            if not request.num_output_tokens:
+                # An abort may have cut its prefill short.
+                hashes = hashes[: request.num_computed_tokens // self.hash_block_size]
+            self.recorder.on_end(request.request_id, request.num_tokens, hashes)
         return super()._free_request(request, *args, **kwargs)
 
     def shutdown(self) -> None:
