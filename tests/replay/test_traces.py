@@ -90,6 +90,7 @@ def test_a_trace_reads_alike_however_it_was_saved(read, name):
         {"response": "Hello"},
         {"session_id": {"user": 1}},
         {"messages": 3},
+        {"conversations": [{"from": "human", "value": "Hello"}]},
         {"tokens": 40},
     ],
     ids=str,

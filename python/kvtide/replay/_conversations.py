@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 
 from kvtide.replay._fields import first_key, objects, one_of, show
-from kvtide.replay._log import API_KEYS
+from kvtide.replay._log import API_KEYS, ID_KEYS
 from kvtide.replay._messages import Message, parse_message, system_prompt
 from kvtide.replay._reader import Fields, Place, Settings
 from kvtide.replay._requests import Row, Trace, root_of
@@ -35,10 +35,13 @@ class ConversationReader(TokenReader):
     @classmethod
     def recognizes(cls, fields: Fields) -> bool:
         """Under `messages`, a conversation differs from a request by ending with an answer."""
+        if any(isinstance(fields.get(key), list) for key in (*ID_KEYS, "prompt")):
+            return False
         if not isinstance(messages := fields.get("messages"), list):
             return any(isinstance(fields.get(key), list) for key in _KEYS)
         last = messages[-1] if messages and isinstance(messages[-1], dict) else {}
-        return last.get("role") == "assistant" and not first_key(fields, *_SIGNS_OF_A_REQUEST)
+        is_answer = str(last.get("role")).strip().lower() == "assistant"
+        return is_answer and not first_key(fields, *_SIGNS_OF_A_REQUEST)
 
     def accepts(self, fields: Fields) -> bool:
         return first_key(fields, *_KEYS) is not None

@@ -16,8 +16,9 @@ from kvtide.replay._tokens import Prompt, TokenReader
 
 # A row with one of these is a call of an API. A Completions prompt gets no chat template.
 API_KEYS = ("model", "url", "max_tokens")
+ID_KEYS = ("prompt_token_ids", "token_ids", "input_ids", "tokens")
 
-_PROMPT_KEYS = ("prompt_token_ids", "token_ids", "input_ids", "tokens", "messages", "prompt")
+_PROMPT_KEYS = (*ID_KEYS, "messages", "prompt")
 _OUTPUT_KEYS = ("output_token_ids", "output_ids")
 # Most logs have a number under these, and some have the ids.
 _LENGTH_KEYS = ("output_length", "output_tokens", "completion_tokens")
