@@ -22,7 +22,7 @@ pub struct BlockPool {
     cache: Cache,
     waiting: HashMap<String, Waiting>,
     /// The hashes of the latest lookup, which is how an adaptive pool learns a prompt that was not
-    /// enqueued. A wrong guess misinforms the policy and the miss counts, and changes no block.
+    /// enqueued. A wrong guess can misinform only the policy and the miss counts.
     looked_up: Vec<BlockHash>,
     /// The start of the clock for TTLs. It is set by the first, so other pools never read the time.
     epoch: Option<Instant>,
