@@ -20,6 +20,7 @@ with atheris.instrument_imports(include=["kvtide"]):
 
 WORDS = ["timestamp", "input_length", "output_length", "hash_ids", "prompt", "2025-01-01T00:00Z"]
 WORDS += ["session_id", "delay", "cache_salt", "model", "output_token_ids", "requests", "body"]
+WORDS += ["response", "choices", "status", "error", "output_tokens", "messages", "custom_id"]
 
 
 def row(source, unit, has_tokens):
@@ -72,6 +73,7 @@ def geometry(source, unit):
 def check(source):
     unit = source.PickValueInList([1, 4, 512, 4000])
     shape, num_blocks = geometry(source, unit), source.ConsumeIntInRange(2, 100)
+    num_host_blocks = source.PickValueInList([0, 0, 2, 50])
     concurrency = source.PickValueInList([None, None, 1, 2, 8])
     file = io.BufferedReader(io.BytesIO(saved(source, unit, shape, concurrency is None)))
     loader = Loader(Settings(unit, shape.hash_size, concurrency=concurrency), lambda _: None)
@@ -83,8 +85,9 @@ def check(source):
     except ValueError as error:
         require_explained(error)
         return
+    sizes = PoolSize(num_blocks, 0, None), PoolSize(num_host_blocks, 0, None)
     try:
-        result = sweep(prompts, shape, [PoolSize(num_blocks, 0, None)], lambda _: None)
+        result = sweep(prompts, shape, [sizes], lambda _: None)
     except ValueError as error:
         # An edited header can describe an engine that could not serve its requests.
         if not trace.recorded:
