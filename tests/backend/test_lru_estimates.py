@@ -67,12 +67,12 @@ def test_blocks_that_stock_computes_twice_take_room_twice():
     assert hits[1] < hits[2] < hits[4]
 
 
-def replayed(prompts, num_blocks, policy):
+def replayed(prompts, num_blocks, policy, tail=1):
     """An engine that has served these prompts, each a list of names of blocks, and its hits."""
     engine = Engine(Geometry.dense(BLOCK), num_blocks, policy)
     engine._core.enable_lru_estimates()
     chains = (Prefixes().of(repr(name).encode() for name in it) for it in prompts)
-    traced = [TracePrompt(BLOCK * len(it) + 1, it) for it in chains]
+    traced = [TracePrompt(BLOCK * len(it) + tail, it) for it in chains]
     return engine._core, sum(engine.serve(traced, lambda _: None))
 
 
@@ -88,6 +88,12 @@ def test_in_a_large_pool_a_prompt_may_branch_off_at_any_block():
     hits = {scale: replayed(prompts, scale * 20_000, "lru")[1] for scale in estimates}
     assert estimates == pytest.approx(hits, rel=0.002)
     assert hits[1] < hits[2] < hits[4]
+
+
+def test_in_a_large_pool_a_repeat_leaves_a_copy_of_its_last_block_only():
+    prompts = [[name] * 16 for name in random.Random(0).choices(range(4000), k=12_000)]
+    estimate = replayed(prompts, 40_000, "adaptive", tail=0)[0].lru_hit_tokens[1]
+    assert estimate == pytest.approx(replayed(prompts, 40_000, "lru", tail=0)[1], rel=0.002)
 
 
 def test_what_the_simulation_has_no_memory_for_does_not_pass_for_a_gain():

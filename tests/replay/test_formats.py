@@ -135,6 +135,16 @@ def test_reasoning_is_hit_if_the_template_keeps_it(read, tokenizer, monkeypatch)
     assert hits(read(*rows, token_block_size=1)) == [0, length + num_output - 1]
 
 
+def test_an_effort_turns_thinking_on_unless_the_request_says_otherwise(
+    read, tokenizer, monkeypatch
+):
+    monkeypatch.setattr(tokenizer, "chat_template", "a{% if enable_thinking %} b{% endif %}")
+    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    efforts = [{"reasoning_effort": it} for it in (None, "none", "low")]
+    trace = read(*({"messages": FIRST} | it for it in [*efforts, efforts[-1] | off]))
+    assert [length for length, _ in lengths(trace)] == [1, 1, 2, 1]
+
+
 def test_the_report_says_when_the_template_drops_tools(read):
     trace = read({"messages": FIRST, "tools": [{"name": "f"}]})
     assert "no place for tools" in trace.assumptions[1]

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 
 import pytest
+from transformers import AutoConfig
 
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._hub import load_model, parse_model
@@ -99,6 +100,12 @@ def test_a_model_that_is_not_plain_has_the_blocks_that_vllm_gives_it(name):
     geometry = Sizing(parse({"text_config": config}), "auto", 64).geometry(512)
     assert geometry.block_bytes == block_bytes
     assert Counter(group.block_size for group in geometry.groups) == block_sizes
+
+
+@pytest.mark.parametrize("model_type", ["gemma3n_text", "gpt_oss"])
+def test_without_layer_types_the_layers_are_those_that_transformers_fills_in(model_type):
+    config = AutoConfig.for_model(model_type).to_dict()
+    assert parse(config | {"layer_types": None}).layers == parse(config).layers
 
 
 def test_a_declared_cache_type_counts_unless_another_is_given(tmp_path):
