@@ -20,7 +20,7 @@ ID_KEYS = ("prompt_token_ids", "token_ids", "input_ids", "tokens")
 
 _PROMPT_KEYS = (*ID_KEYS, "messages", "prompt")
 _OUTPUT_KEYS = ("output_token_ids", "output_ids")
-# Most logs have a number under these, and some have the ids.
+# The keys of an answer's length. Some logs keep the answer's ids under them instead.
 _LENGTH_KEYS = ("output_length", "output_tokens", "completion_tokens")
 
 
@@ -32,7 +32,7 @@ class LogReader(TokenReader):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._times = Timestamps()
-        # Each sentence, with the number of rows that it is about. That goes in place of its `{}`.
+        # Sentences for the report, each with a count of rows that fills its `{}`, if it has one.
         self._assumptions = Counter[str]()
         # A log often has no responses, but a chat's next request repeats the last answer.
         self._unanswered: list[tuple[int, bytes, Prompt]] = []

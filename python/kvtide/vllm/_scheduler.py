@@ -149,7 +149,7 @@ class Scheduler(scheduler.Scheduler):
         if self.recorder is not None:
             hashes = request.block_hashes
             if not request.num_output_tokens:
-                # An abort may have cut its prefill short.
+                # A request that was aborted in its prefill has cached only a part of its prompt.
                 hashes = hashes[: request.num_computed_tokens // self.hash_block_size]
             self.recorder.on_end(request.request_id, request.num_tokens, hashes)
         return super()._free_request(request, *args, **kwargs)

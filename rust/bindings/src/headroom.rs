@@ -85,7 +85,7 @@ impl Headroom {
         require_with_ballast(growth, num_touched.saturating_mul(BYTES_PER_TOUCHED))
     }
 
-    /// The same for a call that is about no one request, and so may also touch any table.
+    /// Requires the memory for a call like `reset`, which may also touch any request's table.
     pub fn require_for_all(&self, num_touched: usize) -> PyResult<()> {
         self.require(num_touched.saturating_add(self.longest_table))
     }
@@ -107,7 +107,7 @@ impl Headroom {
 }
 
 impl Drop for Headroom {
-    /// Another pool takes the ballast again at its next call.
+    /// Gives the ballast back. All pools share it, and any other takes it again at its next call.
     fn drop(&mut self) {
         ballast::release();
     }

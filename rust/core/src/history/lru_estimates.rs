@@ -78,7 +78,7 @@ impl LruEstimates {
     ) {
         let hashed = chain.num_hashes() * layout.settings.hash_block_size;
         let end = layout.align_down(found.length.min(hashed));
-        // Each hash is read once for all pools. No key is 0.
+        // `keys` lets all pools share one read of each hash. A key is odd, so 0 means unread.
         let keys = vec![Cell::new(0); end / layout.alignment + 1];
         let key_at = |position| {
             let key: &Cell<u64> = &keys[position / layout.alignment];
@@ -167,13 +167,14 @@ impl SimulatedPool {
             false => shared,
         };
         if hit < self.queue.piece(matched).end {
-            // It computes its last block again, and all after a checkpoint. The old ones stay.
+            // The request recomputes the blocks after its hit, and the old ones keep their room.
+            // Following it to the hit splits a piece there, so that only those blocks are copied.
             self.follow(layout, START, key_at, hit);
             self.queue.leave_copies(matched, hit);
         }
         self.queue.hold(matched);
         if found.is_counted {
-            // What the simulation had no memory for must not pass for a gain over LRU.
+            // A saturated queue forgets what LRU would keep, which must not look like a gain.
             let least = if self.queue.is_saturated() {
                 found.hit
             } else {
@@ -200,8 +201,8 @@ impl SimulatedPool {
         self.extend(layout, known, key_at, end)
     }
 
-    /// Follows a prefix of `end` tokens on from `last`, and returns the last piece that it has.
-    /// A piece that it has only a part of is split.
+    /// Walks down from `last` along a prefix of `end` tokens, and returns the last piece that
+    /// matches. A piece that matches only in part is split first.
     fn follow(
         &mut self,
         layout: &Layout,

@@ -31,7 +31,7 @@ pub struct Piece {
     pub is_computed: bool,
     num_blocks: u32,
     parent: PieceId,
-    /// The child that was split from it. That has no key, since only its tags are known.
+    /// The child that a split left behind this piece. A key cannot be made from its tags.
     rest: PieceId,
     refs: u32,
     older: PieceId,
@@ -64,7 +64,7 @@ impl LruQueue {
         &self.pieces[id as usize]
     }
 
-    /// The child of `parent` with this key, or else the one that may match though it has none.
+    /// The child of `parent` with this key, or else its `rest`, whose tags the caller must compare.
     pub fn child(&self, parent: PieceId, key: u64) -> Option<PieceId> {
         (self.find(key)).or(Some(self.piece(parent).rest).filter(|&it| it != START))
     }
