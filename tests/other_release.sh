@@ -6,7 +6,7 @@
 set -eu
 
 # The supported release that requirements.lock does not pin, and what it needs beyond that file.
-packages="vllm==0.36.0 meteorjson>=3.13,<4"
+packages="vllm==0.35.0 orjson==3.13.0"
 
 bin=$(dirname "$0")/../.venv/bin
 folder=${XDG_CACHE_HOME:-$HOME/.cache}/kvtide/$(echo "$packages" | tr -c 'a-z0-9.\n' -)
