@@ -252,7 +252,7 @@ def test_a_shared_prefix_is_computed_once(model, is_async, chunk_cap, num_own):
     for index in range(6):
         engine.add(str(index), text(9, 1000) + text(index, num_own), 1)
     assert num_computed_by_draining(engine) <= 1000 + 6 * (num_own + 64)
-    assert engine.manager.core.admission_stats[2] > 0 or not chunk_cap
+    assert engine.manager.admission.num_saved_tokens > 0 or not chunk_cap
 
 
 @on_each_model

@@ -45,8 +45,8 @@ def envelope(action, payload, version="1.0"):
 @pytest.fixture
 def skip_seconds(monkeypatch):
     def skip(seconds):
-        clock = time.monotonic_ns
-        monkeypatch.setattr(time, "monotonic_ns", lambda: clock() + seconds * 10**9)
+        clock = time.monotonic
+        monkeypatch.setattr(time, "monotonic", lambda: clock() + seconds)
 
     return skip
 

@@ -96,8 +96,9 @@ class Reporter:
             "mapped_bytes": self._pool_bytes,
             "in_use_bytes": core.num_in_use * self._block_bytes,
             "cached_bytes": core.num_evictable * self._block_bytes,
-            "held_requests": core.admission_stats[0],
         }
+        if manager.admission is not None:
+            gauges["held_requests"] = manager.admission.num_held
         if (controller := manager.controller) is not None:
             gauges["mapped_bytes"] = controller.mapped_bytes
             gauges["budget_bytes"] = controller.bounds.budget or 0
@@ -111,14 +112,14 @@ class Reporter:
 
     def _totals(self) -> dict[str, int]:
         manager, core = self._manager, self._manager.core
-        _, held_seconds, num_saved = core.admission_stats
         totals = {
             "prompt_tokens": manager.num_prompt_tokens,
             "merged_blocks": manager.num_merged_blocks,
             "evicted_blocks": manager.num_evicted,
-            "held_seconds": round(held_seconds * 1e9),
-            "prefill_saved_tokens": num_saved,
         }
+        if manager.admission is not None:
+            totals["held_seconds"] = round(manager.admission.held_seconds * 1e9)
+            totals["prefill_saved_tokens"] = manager.admission.num_saved_tokens
         totals |= {f"missed_tokens:{cause}": it for cause, it in manager.missed_tokens.items()}
         totals |= {f"lru_hit_tokens:{scale}": it for scale, it in core.lru_hit_tokens.items()}
         totals |= {f"hints:{outcome}": it for outcome, it in manager.num_hints.items()}

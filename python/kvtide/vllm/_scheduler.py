@@ -16,10 +16,12 @@ from vllm.v1.request import Request, RequestStatus
 
 from kvtide import __version__
 from kvtide._core.layout import Rswa
-from kvtide.vllm import _admission, _compat, _install
+from kvtide.vllm import _compat, _install
+from kvtide.vllm._admission import queue as _admission
 from kvtide.vllm._cache import remaps
 from kvtide.vllm._cache.fence import Fence
 from kvtide.vllm._cache.manager import CacheManager
+from kvtide.vllm._clock import StepClock
 from kvtide.vllm._compat import features, releases
 from kvtide.vllm._options import Options
 from kvtide.vllm._progress import require_progress, safe_step_budget
@@ -60,6 +62,9 @@ class Scheduler(scheduler.Scheduler):
             self.kv_cache_manager.disable_remaps(f"{name} keeps block ids that would go stale")
         if self.kv_cache_manager.host is not None:
             self.kv_cache_manager.host.bind(self)
+        self._step_clock: StepClock | None = None
+        if vllm_config.parallel_config.distributed_executor_backend == "external_launcher":
+            self._step_clock = self.kv_cache_manager.clock = StepClock()
         self.admission = _admission.Admission(self) if _admission.is_wanted(vllm_config) else None
         self._fence = Fence.around(self.connector, self.kv_cache_manager.core)
         self.recorder = self._open_recorder()
@@ -125,7 +130,9 @@ class Scheduler(scheduler.Scheduler):
         output = super().schedule(throttle_prefills)
         if not output.total_num_scheduled_tokens and self.waiting and admission is not None:
             # vLLM can skip the steps after an empty one, but a hold ends with time alone.
-            self._idle_step = None if manager.core.num_held else self._idle_step
+            self._idle_step = None if admission.core.num_held else self._idle_step
+        if self._step_clock is not None:
+            self._step_clock.advance(output.total_num_scheduled_tokens)
         if manager.refused_request is not None:
             self._choose_session_to_preempt()
         if (step_id := manager.core.step_to_ack) is not None:
@@ -188,10 +195,8 @@ class Scheduler(scheduler.Scheduler):
         return has_reset
 
     def set_pause_state(self, pause_state: PauseState) -> None:
-        if pause_state != PauseState.UNPAUSED:
-            self.kv_cache_manager.note_pause()
-            if self.admission is not None:
-                self.kv_cache_manager.core.end_holds()
+        if pause_state != PauseState.UNPAUSED and self.admission is not None:
+            self.admission.core.end_holds()
         super().set_pause_state(pause_state)
 
     def _mamba_block_aligned_split(

@@ -2,6 +2,7 @@
 //!
 //! `python/kvtide/_native.pyi` has the signatures.
 
+mod admission;
 mod arguments;
 mod errors;
 mod hashing;
@@ -19,6 +20,8 @@ mod split;
 
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::admission::Admission;
     #[pymodule_export]
     use crate::hashing::hash_blocks;
     #[pymodule_export]

@@ -2,9 +2,7 @@
 
 use std::collections::HashSet;
 
-use kvtide_core::{
-    Admission, AllocRequest, Arrival, BlockId, Cache, Ending, GroupId, Movable, StepId,
-};
+use kvtide_core::{AllocRequest, BlockId, Cache, Ending, GroupId, Movable, StepId};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
@@ -185,78 +183,6 @@ impl Manager {
 
     fn dequeue(&mut self, request_id: &str) {
         self.0.dequeue(request_id);
-    }
-
-    // Admission
-
-    fn enable_admission(&mut self, max_wait: f64) {
-        self.0.enable_admission(max_wait);
-    }
-
-    /// Begins a step for admission, and returns the number of held requests.
-    fn begin_admission_step(&mut self, now: f64) -> PyResult<usize> {
-        self.admission()?.begin_step(now);
-        Ok(self.num_held())
-    }
-
-    #[allow(clippy::too_many_arguments, reason = "the fields of an Arrival")]
-    fn add_waiter(
-        &mut self,
-        request_id: &str,
-        hashes: Hashes<'_>,
-        length: Count,
-        priority: i64,
-        order: Option<i64>,
-        has_run: bool,
-        time: f64,
-    ) -> PyResult<()> {
-        let arrival = Arrival {
-            length: length.0,
-            priority,
-            order,
-            has_run,
-            time,
-        };
-        self.admission()?
-            .add(request_id, arrival, &hashes)
-            .or_raise()
-    }
-
-    fn choose_waiter(&mut self, may_hold: bool) -> PyResult<Option<String>> {
-        Ok(self.admission()?.choose(may_hold))
-    }
-
-    fn take_waiter(&mut self, request_id: &str) -> PyResult<()> {
-        self.admission().map(|mut it| it.take(request_id))
-    }
-
-    fn end_holds(&mut self) -> PyResult<()> {
-        self.admission().map(|mut it| it.end_holds())
-    }
-
-    fn queued_junction(&mut self, request_id: &str, hit: Count) -> PyResult<usize> {
-        Ok(self.admission()?.junction(request_id, hit.0))
-    }
-
-    fn blocks_to_admit(&mut self, request_id: &str) -> PyResult<usize> {
-        Ok(self.admission()?.blocks_to_admit(request_id))
-    }
-
-    #[getter]
-    fn num_waiting(&mut self) -> PyResult<usize> {
-        Ok(self.admission()?.num_waiting())
-    }
-
-    #[getter]
-    fn num_held(&mut self) -> usize {
-        self.admission_stats().0
-    }
-
-    /// The held requests, the seconds held and the tokens saved. With no admission, all are 0.
-    #[getter]
-    fn admission_stats(&mut self) -> (usize, f64, u64) {
-        let stats = self.0.admission().map(|it| it.stats()).unwrap_or_default();
-        (stats.num_held, stats.held_seconds, stats.saved_tokens)
     }
 
     // A request that runs
@@ -529,12 +455,5 @@ impl Manager {
 
     fn complete(&mut self, number: u64, has_succeeded: bool) -> PyResult<()> {
         self.0.elastic().complete(number, has_succeeded).or_raise()
-    }
-}
-
-impl Manager {
-    fn admission(&mut self) -> PyResult<Admission<'_>> {
-        (self.0.admission())
-            .ok_or_else(|| InvalidArgumentError::new_err("admission is not enabled"))
     }
 }

@@ -43,7 +43,7 @@ mod ring;
 mod store;
 mod worker_ops;
 
-pub use admission::{Admission, AdmissionStats, Arrival, Seconds};
+pub use admission::{Admission, AdmissionSettings, AdmissionStats, Arrival, Seconds};
 pub use blocks::{Command, Usage};
 pub use cache::{
     AllocRequest, BlockHashes, Cache, Connector, DeferredFree, Ending, NewBlocks, WorkerOps,

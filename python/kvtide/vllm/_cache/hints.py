@@ -7,7 +7,6 @@ ignored. Of what the client wrote, the log repeats only a key, escaped and cut s
 import difflib
 import math
 import re
-import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -39,9 +38,9 @@ class ClientHint(NamedTuple):
     releases: bool = False
     prefix_tokens: int | None = None
 
-    def for_core(self, priority: int) -> Hint:
+    def for_core(self, priority: int, now: float) -> Hint:
         """The hint as the core takes it, with its TTL counted from now."""
-        deadline = None if self.ttl_s is None else time.monotonic_ns() + int(self.ttl_s * 1e9)
+        deadline = None if self.ttl_s is None else int((now + self.ttl_s) * 1e9)
         return Hint(priority, deadline, self.releases, self.prefix_tokens)
 
 

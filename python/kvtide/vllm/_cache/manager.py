@@ -1,8 +1,7 @@
 """vLLM's `KVCacheManager` interface, answered by the Rust core. The cache's state is all there."""
 
-import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -21,12 +20,13 @@ from kvtide._core.layout import CrossAttention, Fixed, SlidingWindow, State
 from kvtide._core.messages import BlockIds, Hint, Prompt, SavedState
 from kvtide._elastic.controller import Controller
 from kvtide._errors import BlocksInUseError
-from kvtide._native import DeferredFree, LookupCursor, Manager
+from kvtide._native import Admission, DeferredFree, LookupCursor, Manager
 from kvtide.vllm._cache import remaps
 from kvtide.vllm._cache.hints import ClientHint, hint_of, priority_of, read_hint
 from kvtide.vllm._cache.layout import describe
 from kvtide.vllm._cache.pool import PoolView
 from kvtide.vllm._cache.views import Blocks, CoordinatorView, NoBlocks
+from kvtide.vllm._clock import wall_clock
 from kvtide.vllm._host.config import block_bytes, users_connectors
 from kvtide.vllm._options import Options
 
@@ -68,6 +68,9 @@ class CacheManager:
         self.core = Manager(layout)
         self.controller: Controller | None = None
         """The controller of an elastic pool."""
+        self.admission: Admission | None = None
+        self.clock: Callable[[], float] = wall_clock
+        """The time for admission and TTL hints."""
         self.host: Tier | None = None
         if layout.num_host_blocks:
             from kvtide.vllm._host import tier
@@ -107,7 +110,10 @@ class CacheManager:
         self._has_paused = False
         self._heeds_requests = self.core.heeds_requests
         self._queues_by_priority = config.scheduler_config.policy == "priority"
-        self._has_had_ttls = self._looks_for_queued_junctions = False
+        self._has_had_ttls = False
+        self._needs_junctions = any(
+            isinstance(group.kind, State | SlidingWindow) for group in layout.groups
+        )
         self._groups_that_defer_hits = [
             index for index, group in enumerate(layout.groups) if not group.same_step_hits
         ]
@@ -126,8 +132,8 @@ class CacheManager:
         limit = request.get_max_cache_hit_length(max_cache_hit_length)
         hit = self.core.lookup(request.block_hashes, limit, request.num_tokens)
         junction = hit.junction
-        if self._looks_for_queued_junctions:
-            junction = self.core.queued_junction(request.request_id, hit.num_tokens) or junction
+        if self._needs_junctions and self.admission is not None:
+            junction = self.admission.junction(request.request_id, hit.num_tokens) or junction
         return Blocks(self.block_pool, hit.blocks), hit.num_tokens, junction
 
     def defers_hit(self, new_computed_blocks: Blocks) -> bool:
@@ -305,7 +311,9 @@ class CacheManager:
         if not self._queues_by_priority:
             # Any client can send a priority, and this operator has not asked for them.
             priority = max(priority, -1)
-        hint = given.for_core(priority) if given and request.is_finished() else Hint(priority)
+        if not (given and request.is_finished()):
+            return Hint(priority)
+        hint = given.for_core(priority, self.clock())
         self._has_had_ttls |= hint.ttl_deadline is not None
         return hint
 
@@ -314,7 +322,7 @@ class CacheManager:
     def new_step_starts(self) -> None:
         self.core.begin_step()
         if self._has_had_ttls:
-            self.core.expire_ttl_pins(time.monotonic_ns())
+            self.core.expire_ttl_pins(int(self.clock() * 1e9))
 
     def send_remaps_with(self, output: SchedulerOutput, step_id: int) -> None:
         """Attaches the remaps that are due, for the requests that the step continues.
@@ -432,13 +440,6 @@ class CacheManager:
     def blocks_for(self, num_tokens: int) -> list[int]:
         """For each group, the number of blocks that this many tokens can fill."""
         return [cdiv(num_tokens, group.block_size) for group in self.layout.groups]
-
-    def enable_admission(self, max_wait_s: float) -> None:
-        self.core.enable_admission(max_wait_s)
-        kinds = (group.kind for group in self.layout.groups)
-        self._looks_for_queued_junctions = any(
-            isinstance(it, State | SlidingWindow) for it in kinds
-        )
 
     @property
     def needs_remaps(self) -> bool:

@@ -365,7 +365,7 @@ DEDUP = Feature(
 
 ADMISSION = Feature(
     '"admission"',
-    modules="_admission.py",
+    modules="_admission/*.py",
     names=(
         *_of(
             _SCHEDULER,

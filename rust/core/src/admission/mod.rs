@@ -30,7 +30,7 @@ mod queue;
 mod state;
 
 pub use queue::Arrival;
-pub use state::{Admission, AdmissionState, AdmissionStats};
+pub use state::{Admission, AdmissionSettings, AdmissionState, AdmissionStats};
 
 /// A time or a duration in seconds, on a clock that the engine chooses.
 pub type Seconds = f64;

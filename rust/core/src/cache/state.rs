@@ -2,7 +2,7 @@
 
 use hashbrown::HashSet;
 
-use crate::admission::{Admission, AdmissionState, Seconds};
+use crate::admission::{Admission, AdmissionSettings, AdmissionState};
 use crate::blocks::Usage;
 use crate::clock::{StepClock, StepId};
 use crate::config::Layout;
@@ -221,10 +221,9 @@ impl Cache {
         self.dedup.on_ack(step, &mut self.store);
     }
 
-    /// Lets the cache order the scheduler's queue. No request is put off for longer than
-    /// `max_wait`.
-    pub fn enable_admission(&mut self, max_wait: Seconds) {
-        self.admission = Some(AdmissionState::new(max_wait));
+    /// Lets the cache order the scheduler's queue.
+    pub fn enable_admission(&mut self, settings: AdmissionSettings) {
+        self.admission = Some(AdmissionState::new(settings));
     }
 
     /// The operations on the scheduler's queue, if admission is enabled.

@@ -12,7 +12,7 @@ from vllm.logger import init_logger
 from vllm.v1.request import Request
 
 from kvtide._elastic.controller import Supply
-from kvtide._native import Manager
+from kvtide._native import Admission as CoreAdmission
 from kvtide.vllm import _compat
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._compat.features import ADMISSION
@@ -45,25 +45,22 @@ class Admission:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self._manager: CacheManager = scheduler.kv_cache_manager
-        self._core: Manager = self._manager.core
+        max_wait_s = Options.of(scheduler.vllm_config.additional_config).max_wait_s
+        self.core = self._manager.admission = CoreAdmission(self._manager.core, max_wait_s)
         self._by_priority = scheduler.scheduler_config.policy == "priority"
         self._chosen: Request
         self._uses_stock_order = False
         # The latest request for which a running one gave up its slot.
         self._slot_was_freed_for: str | None = None
-        self.clock: Callable[[], float] = lambda: time.monotonic()
-        """The time in seconds. It looks the function up anew, since simulations replace it."""
+        self.clock: Callable[[], float] = self._manager.clock
         # The last time that a request was held, until the log has said that holding ended.
         self._last_held: float | None = None
-        self._manager.enable_admission(
-            Options.of(scheduler.vllm_config.additional_config).max_wait_s
-        )
 
     def add(self, request: Request, has_run: bool) -> None:
         # A streamed session's prompt can change while it waits.
         reads_cache = self._manager.prefix_cache_lookup_enabled(request) and not request.resumable
         priority = max(-_MAX_PRIORITY, min(request.priority, _MAX_PRIORITY))
-        self._core.add_waiter(
+        self.core.add(
             request.request_id,
             request.block_hashes if reads_cache else [],
             request.num_tokens,
@@ -75,7 +72,7 @@ class Admission:
 
     def begin_step(self) -> None:
         self._uses_stock_order = False
-        if self._core.begin_admission_step(now := self.clock()) or self._last_held is not None:
+        if self.core.begin_step(now := self.clock()) or self._last_held is not None:
             self._log_holding(now)
 
     def queue_to_try(self) -> Any:
@@ -83,17 +80,17 @@ class Admission:
         waiting = self._scheduler.waiting
         # A request can reach vLLM's queue unseen, as after a failed load. vLLM's order then holds
         # for the whole step, since the core does not hear which requests vLLM skips in it.
-        self._uses_stock_order |= len(waiting) != self._core.num_waiting
+        self._uses_stock_order |= len(waiting) != self.core.num_waiting
         if self._uses_stock_order:
             return waiting
-        if (name := self._core.choose_waiter(self._may_hold())) is None:
+        if (name := self.core.choose(self._may_hold())) is None:
             return ()
         self._chosen = self._scheduler.requests[name]
         return self
 
     def next_in_line(self) -> Request | None:
         """The request that would be tried next, of those that this step has not passed over."""
-        name = None if self._uses_stock_order else self._core.choose_waiter(self._may_hold())
+        name = None if self._uses_stock_order else self.core.choose(self._may_hold())
         request: Request | None = self._scheduler.requests.get(name)
         return request
 
@@ -107,7 +104,7 @@ class Admission:
             waiting.prepend_requests(list(iter(waiting.pop_request, chosen)))
         else:
             waiting.remove_request(chosen)
-        self._core.take_waiter(chosen.request_id)
+        self.core.take(chosen.request_id)
         return chosen
 
     def victim_for_urgent_request(self, refused: Request | None) -> Request | None:
@@ -141,12 +138,12 @@ class Admission:
             return set().union(*rows) - {0}
 
         gained = blocks_of(victims) - blocks_of(set(self._scheduler.running) - set(victims))
-        needed = self._core.blocks_to_admit(request.request_id)
-        return needed <= self._core.num_free + len(gained)
+        needed = self.core.blocks_to_admit(request.request_id)
+        return needed <= self._manager.core.num_free + len(gained)
 
     def _log_holding(self, now: float) -> None:
         """Logs one line when holding starts, and one when it has ended."""
-        if self._core.num_held:
+        if self.core.num_held:
             if self._last_held is None:
                 logger.info(
                     "kvtide is holding requests back, since they would evict contexts that are "
@@ -160,7 +157,7 @@ class Admission:
     def post_step(self, stock: Callable[[bool], None], model_executed: bool) -> None:
         """A hook on the engine, which would otherwise step again within a millisecond."""
         stock(model_executed)
-        if not model_executed and self._core.num_held and not self._scheduler.running:
+        if not model_executed and self.core.num_held and not self._scheduler.running:
             time.sleep(_NAP_SECONDS)
 
     def _may_hold(self) -> bool:

@@ -1,0 +1,1 @@
+"""Admission under vLLM: the core chooses which waiting request starts next."""
