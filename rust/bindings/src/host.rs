@@ -71,6 +71,15 @@ impl HostTier {
         self.with_host(py, |mut it| it.finish(number)).or_raise()
     }
 
+    fn fail(&self, py: Python<'_>, number: u64) -> PyResult<()> {
+        self.with_host(py, |mut host| host.fail(number)).or_raise()
+    }
+
+    fn withhold(&self, hashes: Hashes<'_>, start: Count, drops_copies: bool) -> PyResult<()> {
+        let withhold = |mut host: Host<'_>| host.withhold(&hashes, start.0, drops_copies);
+        self.with_host(hashes.py(), withhold).or_raise()
+    }
+
     fn set_stalled(&self, py: Python<'_>, is_stalled: bool) {
         self.with_host(py, |mut it| it.set_stalled(is_stalled));
     }

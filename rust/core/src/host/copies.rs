@@ -15,6 +15,11 @@ pub enum HostCopy {
     Storing(BlockId),
     /// The device block holds the reference to it.
     Stored(BlockId),
+    /// The block is not to be stored, until a request hits it again. Its store has failed, or its
+    /// client does not want one.
+    Withheld,
+    /// The block must never be stored. It leaves the device when a stored block would.
+    Barred,
 }
 
 /// The lists of device blocks, each from the block that has been in it longest.
@@ -24,7 +29,7 @@ pub enum List {
     Unstored,
     /// Evictable, with a store under way.
     Storing,
-    /// Evictable, with a copy. These leave the device next.
+    /// Evictable, with a copy or not to have one. These leave the device next.
     Stored,
     /// In use, with a copy. The host drops these copies before it evicts anything.
     InUse,
@@ -41,9 +46,11 @@ impl Entry {
         match (self.copy, self.is_evictable) {
             (HostCopy::None, true) => Some(List::Unstored),
             (HostCopy::Storing(_), true) => Some(List::Storing),
-            (HostCopy::Stored(_), true) => Some(List::Stored),
+            (HostCopy::Stored(_) | HostCopy::Withheld | HostCopy::Barred, true) => {
+                Some(List::Stored)
+            }
             (HostCopy::Stored(_), false) => Some(List::InUse),
-            (HostCopy::None | HostCopy::Storing(_), false) => None,
+            (_, false) => None,
         }
     }
 }
@@ -80,7 +87,7 @@ impl HostCopies {
         self.entries[block as usize].copy
     }
 
-    /// Whether a device block is evictable, and the host has a copy.
+    /// Whether a device block is evictable, and needs no store before it leaves.
     pub fn is_stored(&self, block: BlockId) -> bool {
         self.entries[block as usize].list() == Some(List::Stored)
     }
@@ -92,7 +99,10 @@ impl HostCopies {
     }
 
     pub fn set_evictable(&mut self, block: BlockId, is_evictable: bool) {
-        let copy = self.copy_of(block);
+        let copy = match self.copy_of(block) {
+            HostCopy::Withheld if !is_evictable => HostCopy::None,
+            copy => copy,
+        };
         self.set(block, Entry { copy, is_evictable });
     }
 
@@ -130,7 +140,7 @@ impl HostCopies {
     pub fn stored_blocks(&self) -> impl Iterator<Item = BlockId> {
         self.entries.iter().filter_map(|it| match it.copy {
             HostCopy::Stored(block) => Some(block),
-            HostCopy::None | HostCopy::Storing(_) => None,
+            HostCopy::None | HostCopy::Storing(_) | HostCopy::Withheld | HostCopy::Barred => None,
         })
     }
 

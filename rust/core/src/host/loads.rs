@@ -153,6 +153,23 @@ impl Loads {
         true
     }
 
+    /// Gives up the transfer with this number, and returns whether it was a load. The host loses
+    /// the blocks, so the request's next turn finds a shorter hit.
+    pub(super) fn fail(&mut self, number: u64, store: &mut Store) -> bool {
+        let Some(copies) = self.copying.remove(&number) else {
+            return false;
+        };
+        for copy in copies.iter().rev() {
+            store.fail_load(copy.source);
+            store.decref(copy.destination);
+        }
+        let mut loads = self.loads.iter_mut();
+        if let Some(load) = loads.find(|load| load.stage == Stage::Copying(number)) {
+            load.let_go(store);
+        }
+        true
+    }
+
     /// The host blocks that are being copied to the device.
     pub fn sources(&self) -> impl Iterator<Item = BlockId> {
         self.copying.values().flatten().map(|it| it.source)

@@ -6,13 +6,14 @@ use super::copies::List;
 use super::loads::Loads;
 use crate::blocks::Usage;
 use crate::cache::StepInProgress;
+use crate::chain::Chain;
 use crate::config::Layout;
 use crate::error::{Error, Result};
-use crate::ids::BlockId;
+use crate::ids::{BlockId, Key, ROOT};
 use crate::store::Store;
 use crate::worker_ops::BlockCopy;
 
-/// Blocks for the workers to copy between the tiers. [`Host::finish`] answers it.
+/// Blocks for the workers to copy between the tiers. [`Host::finish`] or [`Host::fail`] answers it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Transfer {
     /// The transfer's number. Later transfers have higher numbers.
@@ -140,8 +141,50 @@ impl Host<'_> {
         if let Some(copies) = self.state.stores.remove(&number) {
             (copies.into_iter()).for_each(|it| self.store.finish_store(it));
         } else if !self.state.loads.finish(number, self.store) {
-            let message = format!("no transfer numbered {number} is under way");
-            return Err(Error::InvalidArgument(message));
+            return Err(no_such_transfer(number));
+        }
+        Ok(())
+    }
+
+    /// Records that every worker has ended a transfer, and that one of them could not make it.
+    /// Nothing that it has written is used, and it is not tried again. That costs only hits.
+    pub fn fail(&mut self, number: u64) -> Result<()> {
+        if let Some(copies) = self.state.stores.remove(&number) {
+            (copies.into_iter()).for_each(|copy| self.store.fail_store(copy));
+        } else if !self.state.loads.fail(number, self.store) {
+            return Err(no_such_transfer(number));
+        }
+        Ok(())
+    }
+
+    /// Keeps the cached blocks that end past the token `start` of a chain from being stored. With
+    /// `drops_copies`, the host also loses those that it already has.
+    pub fn withhold(
+        &mut self,
+        chain: &(impl Chain + ?Sized),
+        start: usize,
+        drops_copies: bool,
+    ) -> Result<()> {
+        let mut path = Vec::new();
+        while path.len() < chain.num_hashes() {
+            let parent = path.last().copied().unwrap_or(ROOT);
+            match self.store.tree().child(parent, &chain.hash_at(path.len())?) {
+                Some(node) => path.push(node),
+                None => break,
+            }
+        }
+        // The tail goes first, since a node that loses its last block can take its parents along.
+        let nodes = path.into_iter().enumerate();
+        for (index, node) in nodes.skip(self.layout.depth_of(start)).rev() {
+            let hash = chain.hash_at(index)?;
+            for (group, _) in self.layout.cached_groups() {
+                if drops_copies && self.store.tree().is_live_with(node, &hash) {
+                    self.store.drop_from_host(Key { node, group });
+                }
+                if self.store.tree().is_live_with(node, &hash) {
+                    self.store.withhold(Key { node, group });
+                }
+            }
         }
         Ok(())
     }
@@ -196,4 +239,8 @@ impl Host<'_> {
         let blocks = self.store.blocks();
         blocks.usage().evictable + blocks.num_cached_draining()
     }
+}
+
+fn no_such_transfer(number: u64) -> Error {
+    Error::InvalidArgument(format!("no transfer numbered {number} is under way"))
 }

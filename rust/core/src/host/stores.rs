@@ -9,6 +9,9 @@
 //! first from copies of blocks that requests are using, and then from the policy's victims. It is
 //! made before any store starts, or the victims would be the very blocks that are being stored.
 //!
+//! One store has at most `wanted` blocks, or `STORE_BLOCKS` if that is more. No block of a store is
+//! ready before all are, so a longer one would hold up the steps that wait for its first blocks.
+//!
 //! A store does not pin its source, or a stalled one would take the device's blocks from everyone.
 //! If the source is reused before the store ends, the result is thrown away.
 
@@ -18,12 +21,16 @@ use crate::ids::BlockId;
 
 /// The reserve is at most this part of the device. It is memory that the tiers spend twice.
 const RESERVE_DIVISOR: usize = 8;
+const STORE_BLOCKS: usize = 1024;
 
 impl Host<'_> {
     pub(super) fn start_stores(&mut self) -> Option<Transfer> {
         self.make_room();
-        let mut copies = Vec::new();
-        while let Some(block) = self.oldest_unstored().filter(|_| self.num_empty() > 0) {
+        let (mut copies, most) = (Vec::new(), self.num_wanted().max(STORE_BLOCKS));
+        while let Some(block) = self.oldest_unstored()
+            && self.num_empty() > 0
+            && copies.len() < most
+        {
             let keys = self.store.blocks().keys(block).expect("it is evictable");
             if self.store.tree().has_copies(keys.longest()) {
                 self.store.unpublish(block);

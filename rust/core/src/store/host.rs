@@ -86,6 +86,45 @@ impl Store {
         }
     }
 
+    /// Gives up a store. Its source is not stored again, or a broken link would be tried for ever.
+    pub fn fail_store(&mut self, copy: BlockCopy) {
+        if self.host_mut().copy_of(copy.source) == HostCopy::Storing(copy.destination) {
+            self.host_mut().set_copy(copy.source, HostCopy::Withheld);
+        }
+        self.decref(copy.destination);
+    }
+
+    /// Evicts a host block that could not be loaded, and drops the caller's reference to it.
+    pub fn fail_load(&mut self, source: BlockId) {
+        self.decref(source);
+        if self.blocks.is_evictable(source) {
+            self.lose(source, Loss::NotStored);
+        }
+    }
+
+    /// Keeps the device's block with this key from being stored, unless several requests use it.
+    pub fn withhold(&mut self, key: Key) {
+        if let Some(block) = self.tree.device_block(key)
+            && self.blocks.refs(block) <= 1
+            && self.host_mut().copy_of(block) == HostCopy::None
+        {
+            self.host_mut().set_copy(block, HostCopy::Withheld);
+        }
+    }
+
+    /// Ends what the host has under this key. The device keeps its own block.
+    pub fn drop_from_host(&mut self, key: Key) {
+        if let Some(block) = self.tree.device_block(key)
+            && let HostCopy::Storing(_) | HostCopy::Stored(_) = self.host_mut().copy_of(block)
+        {
+            let keys = self.blocks.keys(block).expect("it was found by a key");
+            self.drop_host_copy(block, keys);
+        }
+        if let Some(block) = self.tree.host_block(key) {
+            self.unpublish(block);
+        }
+    }
+
     /// Moves a loaded host block's keys to the device, unless it has lost them since. This takes
     /// over the caller's reference to the host block.
     pub fn finish_load(
