@@ -19,8 +19,8 @@ def seconds_to_take(num_bytes: int) -> float:
     neighbour = Account("cpu", "default", "neighbour", BUDGET)
     neighbour.set_quota(0, BUDGET, 0, 2**60)
     start = time.perf_counter()
-    neighbour.report(0, 0, num_bytes, True)
-    while not neighbour.charge(num_bytes):
+    usage = (0, 0, num_bytes, num_bytes, True, False, False)
+    while neighbour.poll(usage).max_charge < num_bytes or not neighbour.charge(num_bytes):
         time.sleep(0.001)
     seconds = time.perf_counter() - start
     neighbour.close()

@@ -70,8 +70,9 @@ fn check(Ledger { folder, engine, .. }: &Ledger, charge: u64, is_busy: bool) {
         let texts = [&record.name, &record.pool, &record.device];
         assert!(!texts.iter().any(|it| it.contains(char::is_control)));
     }
-    engine.report(Usage {
+    engine.poll(Usage {
         needed: charge,
+        wanted: 2 * charge,
         is_busy,
         ..Usage::default()
     });

@@ -97,7 +97,7 @@ def test_an_engine_that_waits_for_room_on_one_gpu_locks_no_other(launch):
         older[0].credit(4 * GIB)
 
     older = [Account(device, "default", "older", 4 * GIB) for device in ("gpu 0", "gpu 1")]
-    older[0].report(4 * GIB, 0, 4 * GIB, False)
+    older[0].poll((4 * GIB, 0, 4 * GIB, 0, False, False, False))
     assert older[0].charge(4 * GIB)
     newer = launch("newer", ["gpu 0", "gpu 1"]).start([0, 0])
     with ThreadPoolExecutor() as pool:

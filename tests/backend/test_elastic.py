@@ -129,10 +129,12 @@ def test_no_rank_maps_while_another_waits_for_a_neighbour_to_give():
     engine, device = elastic(64)
     stubborn = Neighbour(64, device=DEVICES[1])
     assert stubborn.want(64 - device.account.mapped)
-    stubborn.account.report(0, 0, 0, False)
+    idle = (0, 0, 0, 0, False, False, False)
+    stubborn.account.poll(idle)
     device.idle()
     before = device.seen.copy()
     for index in range(24):
+        stubborn.account.poll(idle)
         engine.serve(prefix(index))
     assert device.ranks[1].account.target() > device.account.mapped
     assert device.seen == before

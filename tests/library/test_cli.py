@@ -10,7 +10,7 @@ import pytest
 
 from kvtide._native import Account
 from kvtide.cli import main
-from support.ledger_processes import Neighbour
+from support.ledger_processes import Neighbour, usage
 
 GIB = 2**30
 
@@ -34,7 +34,7 @@ def engine(name="org/model", device="cpu", pool="default"):
     account = Account(device, pool, name, 16 * GIB)
     account.set_quota(GIB, 12 * GIB, 0, 80 * GIB)
     assert account.charge(4 * GIB)
-    account.report(GIB, 2 * GIB, GIB, False)
+    account.poll(usage(in_use=GIB, cached=2 * GIB, needed=GIB))
     return account
 
 
@@ -74,6 +74,18 @@ def test_names_stay_text(kvtide, monkeypatch, command):
     output = kvtide(command)
     assert all(text in output for text in [r"[red]a[/b]:smile:\u{1b}[2J", "[/x]", "[/y]"])
     assert "\x1b" not in output
+
+
+def test_status_cuts_and_wraps_nothing_on_a_narrow_screen(kvtide, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "dumb")
+    name = "模型 model " * 17 + "end"
+    _engine = engine(name)
+    headings, row = kvtide("status").splitlines()
+    assert row.startswith(f"{name}  cpu     default")
+    # A Chinese character takes two columns.
+    assert headings.index("DEVICE") == row.index("cpu") + 2 * 17
 
 
 def test_top_draws_bars_to_scale(kvtide, monkeypatch):
@@ -141,7 +153,7 @@ def test_limit_says_what_is_wrong(kvtide):
     assert account.target() == 2 * GIB
 
 
-IDLE = (0, 0, 0, 0, False, False, False)
+IDLE = usage()
 
 
 def of_each(kvtide, key):
@@ -201,9 +213,9 @@ def test_status_and_top_show_the_state_and_the_time_to_wake(kvtide, monkeypatch)
     monkeypatch.setenv("COLUMNS", "160")
     asleep, busy, _idle = engine("a"), engine("b"), engine("c")
     _starting = Account("cpu", "default", "d", None)
-    asleep.poll((0, 0, 0, 0, False, True, False))
+    asleep.poll(usage(is_asleep=True))
     asleep.report_wake(1250)
-    busy.report(0, 0, 0, True)
+    busy.poll(usage(is_busy=True))
     assert of_each(kvtide, "state") == ["asleep", "busy", "idle", "starting"]
     assert of_each(kvtide, "wake_seconds") == [1.25, None, None, None]
     assert kvtide("status").splitlines()[1].endswith("1.25 s")

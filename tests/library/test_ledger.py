@@ -9,7 +9,7 @@ import pytest
 
 from kvtide._native import Account, NudgeListener, list_engines
 from support import ledger_processes
-from support.ledger_processes import Neighbour
+from support.ledger_processes import Neighbour, usage
 
 PLENTY = 2**50
 
@@ -95,17 +95,17 @@ def test_the_engine_idle_longest_gives_first():
     a, b, c = join("a"), join("b"), join("c")
     for account in (b, a):
         assert account.charge(8)
-        account.report(8, 0, 8, True)
-        account.report(0, 8, 0, False)
+        account.poll(usage(in_use=8, needed=8, wanted=8, is_busy=True))
+        account.poll(usage(cached=8))
         time.sleep(0.005)
-    c.report(0, 0, 3, True)
+    c.poll(usage(needed=3, wanted=4, is_busy=True))
     assert (a.target(), b.target(), c.target()) == (8, 4, 4)
 
 
 def test_holds_take_turns():
     a, b, c = join("a"), join("b"), join("c")
     assert a.charge(8)
-    a.report(3, 5, 3, True)
+    a.poll(usage(in_use=3, cached=5, needed=3, wanted=9, is_busy=True))
     c.lock_device(reclaim=True)
     b.lock_device(reclaim=False)
     assert (c.owns_lock(), b.owns_lock()) == (True, False)
@@ -143,7 +143,7 @@ def test_a_stopped_neighbour_keeps_its_share_and_a_killed_one_loses_it():
 def test_damage_never_lets_the_budget_be_exceeded(folder, kind):
     damage, problem = DAMAGE[kind]
     a = join("a")
-    a.report(4, 0, 4, True)
+    a.poll(usage(in_use=4, needed=4, wanted=5, is_busy=True))
     with Neighbour("cpu", "pool", "b", 16) as b:
         assert a.charge(4)
         assert b.charge(4)
@@ -156,6 +156,29 @@ def test_damage_never_lets_the_budget_be_exceeded(folder, kind):
         b.resume()
         b.target()
         assert can_charge_exactly(join("c"), 9)
+
+
+def test_a_live_record_without_the_extension_is_counted(folder):
+    """The first release wrote such records, with a number in the field that is now unused."""
+    old = join("old")
+    old.set_quota(2, 16, 10, 100)
+    assert old.charge(6)
+    old.poll(usage(in_use=3, needed=3, wanted=9, is_busy=True))
+    (record,) = folder.iterdir()
+    body = bytearray(record.read_bytes()[:960] + bytes(56))
+    body[168] = 1
+    checksum = 0xCBF29CE484222325
+    for byte in body:
+        checksum = (checksum ^ byte) * 0x100000001B3 % 2**64
+    record.write_bytes(body + checksum.to_bytes(8, "little"))
+
+    (row,), warnings = list_engines()
+    assert (row["name"], row["mapped_bytes"], warnings) == ("old", 6, [])
+    new = join("new")
+    assert can_charge_exactly(new, 10)
+    assert new.poll(usage(needed=16, wanted=16, is_busy=True)).target == 13
+    other_pool = join("other", None, pool="other")
+    assert can_charge_exactly(other_pool, 100 - 10 - 16)
 
 
 def test_shared_accounting_file_disappears(folder):
@@ -238,9 +261,9 @@ def test_only_a_neighbour_that_has_to_act_is_nudged():
     a, b, c = join("a"), join("b"), join("c")
     listeners = [NudgeListener([it.id]) for it in (a, b)]
     assert a.charge(12)
-    c.poll((0, 0, 4, 4, True, False, False))
+    c.poll(usage(needed=4, wanted=4, is_busy=True))
     assert [it.wait(0) for it in listeners] == [False, False]
-    c.poll((0, 0, 5, 5, True, False, False))
+    c.poll(usage(needed=5, wanted=5, is_busy=True))
     assert [it.wait(0) for it in listeners] == [True, False]
 
 

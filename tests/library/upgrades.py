@@ -1,4 +1,4 @@
-"""This kvtide beside the first release, which is built from its commit. `make upgrade-check`."""
+"""This kvtide beside the previous release, which is built from its commit. `make upgrade-check`."""
 
 import json
 import os
@@ -11,11 +11,11 @@ import pytest
 from kvtide._native import Account, list_engines
 from kvtide.cli import main as kvtide
 from support import ledger_processes
-from support.ledger_processes import Neighbour
+from support.ledger_processes import Neighbour, usage
 
-RELEASE = "c7e9590"
+RELEASE = "b01fbbf"
 ROOT = Path(__file__).parents[2]
-IDLE = (0, 0, 0, 0, False, False, True)
+IDLE = usage(may_sleep=True)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def old(release, ledger, monkeypatch):
         patch.setenv("PYTHONPATH", str(release))
         engine = Neighbour("cpu", "default", "chat", 16)
     with engine:
-        engine.set_terms(4, 16, 10, 100)
+        engine.set_quota(4, 16, 10, 100)
         yield engine
 
 
@@ -49,7 +49,8 @@ def test_each_reads_the_others_record(old, release):
     new.set_quota(5, 16, 20, 100, lendable=15)
     new.poll(IDLE)
     new.report_wake(7)
-    assert (old.charge(6), new.charge(7), old.room(), new.max_charge()) == (True, True, 3, 3)
+    old.poll(IDLE)
+    assert (old.charge(6), new.charge(7), old.max_charge(), new.max_charge()) == (True, True, 3, 3)
     code = "import json, kvtide._native as it; print(json.dumps(it.list_engines()))"
     variables = os.environ | {"PYTHONPATH": str(release)}
     theirs, warnings = json.loads(
@@ -57,13 +58,45 @@ def test_each_reads_the_others_record(old, release):
     )
     ours = list_engines()[0]
     assert (len(theirs), warnings) == (2, [])
-    assert all(a.items() < b.items() for a, b in zip(theirs, ours, strict=True))
+    # Only the release's own module has this key, so this also shows that it is the one that ran.
+    assert [row.pop("is_first_release") for row in theirs] == [False, False]
+    assert theirs == ours
+
+
+@pytest.mark.parametrize(
+    ("old_wants", "new_wants", "targets"),
+    [(None, 9, (7, 9)), (11, None, (11, 5)), (16, 16, (8, 8)), (16, 0, (16, 0)), (0, 16, (4, 12))],
+)
+def test_both_compute_the_same_shares(old, old_wants, new_wants, targets):
+    """An engine that wants None is idle."""
+    new = Account("cpu", "default", "new", 16)
+    new.set_quota(0, 16, 20, 100)
+    assert old.charge(10)
+    assert new.charge(6)
+    for account, wants in ((old, old_wants), (new, new_wants)):
+        account.poll(usage(wanted=wants or 0, is_busy=wants is not None))
+    assert (old.target(), new.target()) == targets
+
+
+def test_each_sleeps_when_the_other_wakes(old):
+    old.set_quota(10, 16, 10, 100, 5)
+    new = Account("cpu", "default", "new", 16)
+    assert not new.set_quota(10, 16, 20, 100, lendable=15)
+    assert not new.try_wake(1)
+    assert old.poll(IDLE)["should_sleep_for_wake"]
+    old.lend(5)
+    assert new.try_wake(1)
+    new.leave_queue(True)
+    assert not old.try_wake(2)
+    assert new.poll(IDLE).should_sleep_for_wake
+    new.lend(15)
+    assert old.try_wake(2)
 
 
 def test_the_release_uses_a_sleepers_room_and_gives_it_back(old):
     new = Account("cpu", "default", "new", 16)
     new.set_quota(10, 16, 20, 100, lendable=15)
-    assert old.room() == 6
+    assert old.max_charge() == 6
     new.lend(15)
     assert old.charge(16)
     assert not new.try_wake(1)
@@ -74,12 +107,12 @@ def test_the_release_uses_a_sleepers_room_and_gives_it_back(old):
     assert new.try_wake(1)
 
 
-def test_the_new_engine_of_an_upgrade_takes_the_name_and_the_limit(old, capsys):
+def test_the_new_engine_of_an_upgrade_takes_the_name_and_the_limit(old):
     new = Account("cpu", "default", "chat", 16)
     assert kvtide(["limit", "chat", "8"]) == kvtide(["budget", "32"]) == 0
-    assert "chat on cpu runs an older kvtide" in capsys.readouterr().err
-    old.target()
-    assert (new.poll(IDLE).budget, new.name) == (16, "chat-2")
+    allowance = old.poll(IDLE)
+    assert (allowance["limit"], allowance["budget"]) == (8, 32)
+    assert (new.poll(IDLE).budget, new.name) == (32, "chat-2")
     old.kill()
     new.poll(IDLE)
     assert (new.poll(IDLE).budget, new.name, new.max_charge()) == (32, "chat", 8)

@@ -23,6 +23,11 @@ NUM_ENGINES, BUDGET = 8, 16
 SLEEPER_MIN, WEIGHTS, CAPACITY = 5, 40, 94
 
 
+def usage(in_use=0, cached=0, needed=0, wanted=0, is_busy=False, is_asleep=False, may_sleep=False):
+    """What `Account.poll` takes."""
+    return in_use, cached, needed, wanted, is_busy, is_asleep, may_sleep
+
+
 class Neighbour:
     """An `Account` in another process."""
 
@@ -67,7 +72,12 @@ def serve(arguments):
     print(json.dumps(account.name), flush=True)
     for line in sys.stdin:
         method, *arguments = json.loads(line)
-        print(json.dumps(getattr(account, method)(*arguments)), flush=True)
+        if method == "poll":
+            allowance = account.poll(tuple(*arguments))
+            answer = {key: getattr(allowance, key) for key in dir(allowance) if key[0] != "_"}
+        else:
+            answer = getattr(account, method)(*arguments)
+        print(json.dumps(answer), flush=True)
 
 
 def churn(held, index, parent):
@@ -88,21 +98,20 @@ def churn(held, index, parent):
 
 def take_turns(held, index, parent, num_wakes):
     """Sleeps and wakes as an engine does. Its byte of `held` includes its weights."""
-    account = Account("cpu", "pool", "engine", BUDGET)
+    account = account_type(index)("cpu", "pool", "engine", BUDGET)
     start_with(account.set_quota, SLEEPER_MIN, BUDGET, WEIGHTS, CAPACITY, WEIGHTS)
     account.lend(WEIGHTS)
     while os.getppid() == parent:
         ticket = time.time_ns() // 1000
         while not (account.can_wake() and account.try_wake(ticket)):
-            account.poll((0, 0, 0, 0, False, True, True))
+            account.poll(usage(is_asleep=True, may_sleep=True))
             time.sleep(0.001)
         account.leave_queue(True)
         held[index] = WEIGHTS
         check_sums(held)
         num_wakes[0] += 1
-        while not (
-            allowance := account.poll((0, 0, 0, 8, True, False, True))
-        ).should_sleep_for_wake:
+        busy = usage(wanted=8, is_busy=True, may_sleep=True)
+        while not (allowance := account.poll(busy)).should_sleep_for_wake:
             follow(account, allowance.target + allowance.spare, held, index)
         held[index] = 0
         account.credit(account.mapped)
@@ -119,21 +128,19 @@ def start_with(set_quota, *bounds):
 
 def keep_a_cache(held, index, parent):
     """Never sleeps, and maps all that it may."""
-    account = Account("cpu", "pool", "engine", BUDGET)
+    account = account_type(index)("cpu", "pool", "engine", BUDGET)
     start_with(account.set_quota, 0, BUDGET, 0, CAPACITY)
     while os.getppid() == parent:
-        follow(account, account.poll((0, 0, 0, BUDGET, True, False, False)).target, held, index)
+        follow(account, account.poll(usage(wanted=BUDGET, is_busy=True)).target, held, index)
 
 
-def keep_a_cache_as_the_first_release(held, index, parent):
-    """The same, through that release's own extension module."""
+def account_type(index):
+    """Every other engine runs the extension module that KVTIDE_TEST_RELEASE names, if it is set."""
+    if index % 2 or "KVTIDE_TEST_RELEASE" not in os.environ:
+        return Account
     spec = spec_from_file_location("released._native", os.environ["KVTIDE_TEST_RELEASE"])
     spec.loader.exec_module(released := module_from_spec(spec))
-    account = released.Account("cpu", "pool", "engine", BUDGET)
-    start_with(account.set_terms, 0, BUDGET, 0, CAPACITY)
-    account.report(0, 0, 0, True)
-    while os.getppid() == parent:
-        follow(account, account.target(), held, index)
+    return released.Account
 
 
 def follow(account, target, held, index):
@@ -164,8 +171,6 @@ def kill_at_random(num_kills, has_sleepers):
             try:
                 if not has_sleepers:
                     churn(held, index, parent)
-                elif index == 0 and "KVTIDE_TEST_RELEASE" in os.environ:
-                    keep_a_cache_as_the_first_release(held, index, parent)
                 elif index < 2:
                     keep_a_cache(held, index, parent)
                 else:

@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 from kvtide import _native
 
 # These figures are summed over an engine's workers on one device.
 _PARTS = [
-    f"{it}_bytes"
-    for it in ("mapped", "in_use", "cached", "needed", "overhead", "min", "max", "limit")
+    f"{part}_bytes"
+    for part in ("mapped", "in_use", "cached", "needed", "overhead", "min", "max", "limit")
 ]
 
 
@@ -55,26 +56,24 @@ class Placement:
     member_ids: list[str]
     identity: object
     """A value that is the same on all the engine's devices."""
-    is_first_release: bool
 
 
 def read_placements() -> tuple[list[Placement], list[str]]:
     """The live engines, and a warning for each record that cannot be read."""
     rows, warnings = _native.list_engines()
     workers = defaultdict[tuple[object, str, str], list[Engine]](list)
-    old = {row["seat"] for row in rows if row.pop("is_first_release")}
-    for row in sorted(rows, key=lambda it: (it["device"], it["pool"], it["name"], it["pid"])):
+    for row in sorted(rows, key=itemgetter("device", "pool", "name", "pid")):
         identity = row.pop("engine_id") or (row["pid"], row["pid_namespace"])
         workers[identity, row["device"], row["name"]].append(Engine(**row))
     return [
-        Placement(_together(group), [it.seat for it in group], identity, group[0].seat in old)
+        Placement(_together(group), [worker.seat for worker in group], identity)
         for (identity, _, _), group in workers.items()
     ], warnings
 
 
 def read_engines() -> tuple[list[Engine], list[str]]:
     placements, warnings = read_placements()
-    return [it.engine for it in placements], warnings
+    return [placement.engine for placement in placements], warnings
 
 
 def _together(workers: list[Engine]) -> Engine:

@@ -98,9 +98,9 @@ impl Account {
             capacity,
             ..Quota::default()
         };
-        let loan = lendable.map_or_else(Loan::default, |it| Loan {
+        let loan = lendable.map_or_else(Loan::default, |lendable| Loan {
             min,
-            overhead: it.min(overhead),
+            overhead: lendable.min(overhead),
         });
         py.detach(|| self.0.set_lendable_quota(quota, loan))
             .map_err(exception)
@@ -118,18 +118,6 @@ impl Account {
         py.detach(|| self.0.credit(n)).map_err(exception)
     }
 
-    fn report(&self, py: Python<'_>, in_use: u64, cached: u64, needed: u64, is_busy: bool) {
-        py.detach(|| {
-            self.0.report(Usage {
-                in_use,
-                cached,
-                needed,
-                is_busy,
-                ..Usage::default()
-            })
-        });
-    }
-
     fn poll(&self, py: Python<'_>, usage: ByteUsage) -> ByteAllowance {
         let ByteUsage(in_use, cached, needed, wanted, is_busy, is_asleep, may_sleep) = usage;
         let usage = Usage {
@@ -137,7 +125,7 @@ impl Account {
             cached,
             needed,
             is_busy,
-            wanted: Some(wanted),
+            wanted,
             is_asleep,
             may_sleep,
         };
@@ -263,11 +251,8 @@ fn row<'py>(py: Python<'py>, member: &ledger::Member) -> PyResult<Bound<'py, PyD
     row.set_item("seat", &member.id)?;
     row.set_item("is_busy", record.usage.is_busy)?;
     row.set_item("state", state(record))?;
-    row.set_item(
-        "wake_seconds",
-        record.sleep.wake_ms.map(|it| it as f64 / 1000.0),
-    )?;
-    row.set_item("is_first_release", record.is_first_release())?;
+    let wake_seconds = record.sleep.wake_ms.map(|ms| ms as f64 / 1000.0);
+    row.set_item("wake_seconds", wake_seconds)?;
     for (key, number) in [
         ("pid", record.pid),
         ("pid_namespace", record.pid_namespace),
@@ -311,7 +296,7 @@ pub fn set_limit(py: Python<'_>, member_id: &str, limit: Option<u64>) -> PyResul
         .map_err(exception)
 }
 
-/// Sets a pool's budget on each of some devices, or on none if its engines would not fit in one.
+/// Sets a pool's budget on several devices. If its minimums do not fit on one, no device changes.
 #[pyfunction]
 pub fn set_budgets(py: Python<'_>, pool: &str, budgets: Vec<(String, u64)>) -> PyResult<()> {
     let folder = default_folder();
@@ -319,7 +304,8 @@ pub fn set_budgets(py: Python<'_>, pool: &str, budgets: Vec<(String, u64)>) -> P
         for (device, budget) in &budgets {
             ledger::check_budget(&folder, device, pool, *budget)?;
         }
-        (budgets.iter()).try_for_each(|(device, it)| ledger::set_budget(&folder, device, pool, *it))
+        (budgets.iter())
+            .try_for_each(|(device, budget)| ledger::set_budget(&folder, device, pool, *budget))
     };
     py.detach(set).map_err(exception)
 }

@@ -1,6 +1,6 @@
 //! The file names and liveness locks of format version 1, by which all versions find each other.
 //!
-//! The tests in `src/ledger/record.rs` pin the bytes inside the files.
+//! The tests in `src/ledger/format.rs` pin the bytes inside the files.
 
 use std::fs::{self, File};
 use std::path::Path;

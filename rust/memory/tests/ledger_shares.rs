@@ -2,6 +2,7 @@
 
 use kvtide_memory::ledger::{Quota, Record, UNLIMITED, Usage, fair_shares};
 
+/// A busy member wants 10 more than it has or needs.
 fn record(min: u64, needed: u64, mapped: u64, is_busy: bool) -> Record {
     Record {
         budget: 160,
@@ -12,6 +13,7 @@ fn record(min: u64, needed: u64, mapped: u64, is_busy: bool) -> Record {
         },
         usage: Usage {
             needed,
+            wanted: mapped.max(needed) + 10,
             is_busy,
             ..Usage::default()
         },
@@ -41,7 +43,7 @@ fn needs_are_met_max_min_fairly() {
 }
 
 #[test]
-fn an_idle_engine_gives_a_sixteenth_of_the_budget_at_a_time() {
+fn an_idle_engine_gives_only_what_a_busy_one_wants() {
     assert_eq!(
         fair_shares(&[record(0, 0, 20, true), record(0, 0, 140, false)]),
         [30, 130]
@@ -93,7 +95,7 @@ fn two_busy_engines_settle_whatever_their_extents() {
         for poll in 0..400 {
             let (i, before) = (poll % 2, records[poll % 2].mapped);
             let allowed = fair_shares(&records)[i].min(160 - records[1 - i].mapped);
-            records[i].mapped = allowed / extents[i] * extents[i];
+            records[i] = record(10, 10, allowed / extents[i] * extents[i], true);
             assert!(
                 poll < 200 || records[i].mapped == before,
                 "{extents:?} still moves"
@@ -127,7 +129,6 @@ fn random_devices_keep_every_bound_waste_nothing_and_agree() {
                         max: random.u64(10..400),
                         overhead: 0,
                         capacity,
-                        min_growth: random.u64(..40),
                     },
                     idle_since: random.u64(..3),
                     ..record(0, random.u64(..100), random.u64(..200), random.bool())
@@ -171,7 +172,7 @@ fn random_devices_keep_every_bound_waste_nothing_and_agree() {
 fn workers_of_one_engine_take_nothing_from_each_other() {
     let worker = |is_busy| {
         let mut record = record(1, 1, 40, is_busy);
-        (record.engine_id, record.quota.min_growth) = ("one".into(), 100);
+        (record.engine_id, record.usage.wanted) = ("one".into(), 140);
         record
     };
     // One worker has reported that the engine is idle, and the other is about to.

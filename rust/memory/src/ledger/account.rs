@@ -19,11 +19,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use super::device_lock::{LEASE_MS, neighbours_lock};
+use super::device_lock::neighbours_lock;
 use super::error::Error;
 use super::fair_share::unshared;
 use super::handle::LedgerHandle;
-use super::record::{Loan, Quota, Record, UNLIMITED, Usage};
+use super::record::{LEASE_MS, Loan, Quota, Record, UNLIMITED, Usage};
 use super::sleep::SleepRequest;
 use super::state::{State, max_mapped, targets};
 use super::{bounds, names, sleep, sys};
@@ -52,10 +52,10 @@ pub struct Account(Arc<Mutex<State>>);
 /// What the ledger allows a member now. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Allowance {
-    /// The most that the member should have mapped at its neighbours' cost. It is what is mapped
-    /// already while a record is unreadable.
+    /// The member's fair share, for which its neighbours must make room. While a record is
+    /// unreadable, it is what the member has mapped already.
     pub target: u64,
-    /// The memory beyond that which is nobody's share, and which the member may map too.
+    /// The memory that is nobody's share, which the member may map on top of its target.
     pub spare: u64,
     /// The largest charge that would succeed.
     pub max_charge: u64,
@@ -87,13 +87,13 @@ impl Account {
             pool: names::checked("pool", pool)?,
             engine_id: engine_id.map(|id| format!("{id:x}")).unwrap_or_default(),
             pid: std::process::id().into(),
-            pid_namespace: std::fs::metadata("/proc/self/ns/pid").map_or(0, |it| it.ino()),
+            pid_namespace: std::fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino()),
             budget: UNLIMITED,
             limit: UNLIMITED,
             ..Record::default()
         };
         let handle = LedgerHandle::join(folder, &own).map_err(Error::folder(folder))?;
-        // The budget is published only once the operator's has been looked for, which replaces it.
+        // An operator's budget replaces this one, so it is not published until `settle` has looked.
         let budget = budget.unwrap_or(UNLIMITED);
         let state = State::settle(handle, Record { budget, ..own }, name)?;
         Ok(Self(Arc::new(Mutex::new(state))))
@@ -131,7 +131,7 @@ impl Account {
         };
         let fits = |records: &[Record]| max_mapped(records).is_some_and(|bound| raised <= bound);
         // A charge that is unlikely to fit is never published. If the process were stopped with it
-        // pending, it would block its neighbours' charges. The latest poll's records will do here.
+        // pending, it would block its neighbours' charges. This first check needs no fresh records.
         if !fits(&state.records()) {
             let records = state.latest_snapshot();
             if !fits(&records) {
@@ -160,18 +160,14 @@ impl Account {
         Ok(())
     }
 
-    /// Publishes the member's usage, from which the fair shares are computed.
-    pub fn report(&self, usage: Usage) {
-        let mut state = self.state();
-        state.set_usage(usage);
-        state.publish();
-    }
-
-    /// Reports the usage, and answers from one reading of the ledger. An engine that has called
-    /// this must go on calling it, at least once a second, or it counts as stalled.
+    /// Publishes the usage, and returns the allowance from one reading of the ledger. An engine
+    /// must then go on polling, at least once a second, or it counts as stalled.
     pub fn poll(&self, usage: Usage) -> Allowance {
         let mut state = self.state();
-        state.set_usage(usage);
+        if state.own.usage.is_busy && !usage.is_busy {
+            state.own.idle_since = sys::now();
+        }
+        state.own.usage = usage;
         state.note_poll();
         let allowance = allowance(&mut state);
         state.take_name_back();
@@ -212,7 +208,7 @@ impl Account {
         let shared = Arc::downgrade(&self.0);
         let run = move || {
             thread::sleep(interval);
-            while (shared.upgrade()).is_some_and(|it| tick(&mut Self(it).state())) {
+            while (shared.upgrade()).is_some_and(|state| tick(&mut Self(state).state())) {
                 thread::sleep(interval);
             }
         };
@@ -254,7 +250,7 @@ impl Account {
     }
 
     /// Queues for the device lock as [`Account::lock_device`] does, but the entry lapses unless
-    /// the call is repeated. So an engine that is stopped does not keep it through its workers.
+    /// the call is repeated. So the workers of a suspended engine do not keep the lock for it.
     pub fn lease_device(&self) {
         let mut state = self.state();
         state.should_renew = false;
@@ -279,7 +275,7 @@ impl Account {
 
     /// Returns the bytes that the neighbours have mapped beyond their needs, and nudges them.
     pub fn reclaimable(&self) -> u64 {
-        let beyond_needs = |it: &Record| it.mapped.saturating_sub(it.usage.needed);
+        let beyond_needs = |record: &Record| record.mapped.saturating_sub(record.usage.needed);
         let mut state = self.state();
         let records = state.latest_snapshot();
         state.nudge_neighbours(&records, &targets(&records));
@@ -288,7 +284,8 @@ impl Account {
 
     /// Returns the smallest capacity that a neighbour gave, if any did.
     pub fn device_capacity(&self) -> Option<u64> {
-        Some(bounds::capacity(&self.state().latest_snapshot()[1..])).filter(|&it| it != UNLIMITED)
+        let capacity = bounds::capacity(&self.state().latest_snapshot()[1..]);
+        (capacity != UNLIMITED).then_some(capacity)
     }
 
     /// Leaves the ledger, which credits everything. Later charges fail.
@@ -309,7 +306,7 @@ fn allowance(state: &mut State) -> Allowance {
         target: own.mapped.clamp(own.quota.min, own.effective_max()),
         spare: 0,
         max_charge: 0,
-        is_frozen: lock.is_some_and(|it| !it.reclaims),
+        is_frozen: lock.is_some_and(|lock| !lock.reclaims),
         sleep_request: None,
         limit: own.limit,
         budget: bounds::pool_budget(&records, &own.pool),
@@ -332,5 +329,5 @@ fn allowance(state: &mut State) -> Allowance {
 fn renew(state: &mut State) -> bool {
     let lock = state.own.device_lock.filter(|_| state.should_renew);
     state.is_renewing = lock.is_some();
-    lock.map(|it| state.renew_lock(it.reclaims)).is_some()
+    lock.map(|lock| state.renew_lock(lock.reclaims)).is_some()
 }

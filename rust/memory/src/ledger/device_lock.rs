@@ -12,12 +12,9 @@
 //! For example, `chat` and `code` both draw 1,001 at 1,000 ms, and `chat` owns the lock by its
 //! name. If its process is then stopped, its lease expires at 4,000 ms and `code` owns the lock.
 
-use super::record::{DeviceLock, Record, are_one_engine};
+use super::record::{DeviceLock, LEASE_MS, Record, are_one_engine};
 
-/// The time for which an entry counts after its last renewal.
-pub const LEASE_MS: u64 = 3000;
-
-/// Returns the owner's entry, if the owner is of another engine than the first record.
+/// Returns the owner's entry, unless the owner belongs to the first record's engine.
 pub fn neighbours_lock(records: &[Record], now: u64) -> Option<DeviceLock> {
     let index = lock_owner(records, now)?;
     records[index]

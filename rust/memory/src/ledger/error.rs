@@ -12,13 +12,12 @@ pub enum Error {
     /// The members' minimums add up to more than their pool or device has.
     #[error("{0}")]
     MinimumsDoNotFit(String),
-    /// A live engine's record is missing, garbled or of another version.
+    /// A live member's record is missing, garbled or of another version.
     #[error(
         "cannot tell how much memory another engine holds: its record {path:?} {problem}. \
          A running engine repairs its record at once, so resume or end any that is stopped, \
          and use one version of kvtide for all"
     )]
-    /// A live member's record is missing, garbled or of another version.
     UnreadableRecord {
         /// The path of the record.
         path: PathBuf,

@@ -11,8 +11,7 @@
 //! device's room. The rounds have these demands:
 //!
 //! 1. Requests: every member demands `needed`.
-//! 2. Cache: a busy member demands `wanted`. A member of the first release does not say that, and
-//!    demands `max(mapped, needed) + max(ceil(min(pool_budget, device_room) / 16), min_growth)`.
+//! 2. Cache: a busy member demands `wanted`.
 //! 3. Idle cache: an idle member demands `mapped`. Each engine has a round of its own, the most
 //!    recently busy first, so the one that has been idle longest loses first.
 //! 4. Empty blocks: a busy member demands `mapped`, which includes what it has mapped ahead.
@@ -22,12 +21,10 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::iter::zip;
 
 use super::bounds::{self, pool_budget, total};
 use super::record::{Record, are_one_engine};
-
-/// The divisor of a pool's memory that gives the growth of a busy member of the first release.
-const GROWTH_DIVISOR: u64 = 16;
 
 /// Returns the most that each member of one device should have mapped, in the order of `records`.
 ///
@@ -48,7 +45,7 @@ const GROWTH_DIVISOR: u64 = 16;
 ///     budget: 160,
 ///     limit: UNLIMITED,
 ///     quota: Quota { min: 10, ..Quota::default() },
-///     usage: Usage { needed, wanted: Some(wanted), is_busy, ..Usage::default() },
+///     usage: Usage { needed, wanted, is_busy, ..Usage::default() },
 ///     mapped,
 ///     ..Record::default()
 /// };
@@ -60,42 +57,21 @@ pub fn fair_shares(records: &[Record]) -> Vec<u64> {
     let same_engine = |a, b| are_one_engine(records, a, b);
     let is_busy = |a| (0..records.len()).any(|b| same_engine(a, b) && records[b].usage.is_busy);
     let mut allocation = Allocation::at_minimums(records);
-    allocation.raise(|_, record| record.usage.needed);
-    let device_room = allocation.device_room;
-    allocation.raise(|index, record| {
-        let growth = pool_budget(records, &record.pool)
-            .min(device_room)
-            .div_ceil(GROWTH_DIVISOR);
-        let current = record.mapped.max(record.usage.needed);
-        if is_busy(index) {
-            let presumed = current.saturating_add(growth.max(record.quota.min_growth));
-            record.usage.wanted.unwrap_or(presumed)
-        } else {
-            0
-        }
-    });
+    allocation.raise(|_| true, |record| record.usage.needed);
+    allocation.raise(is_busy, |record| record.usage.wanted);
     let mut idle: Vec<_> = (0..records.len()).filter(|&i| !is_busy(i)).collect();
     idle.sort_by_key(|&i| (Reverse(records[i].idle_since), &records[i].name));
-    for idle_member in idle {
-        allocation.raise(|index, record| {
-            if same_engine(index, idle_member) {
-                record.mapped
-            } else {
-                0
-            }
-        });
+    for member in idle {
+        allocation.raise(|index| same_engine(index, member), |record| record.mapped);
     }
-    allocation.raise(|_, record| record.mapped);
+    allocation.raise(|_| true, |record| record.mapped);
     allocation.shares
 }
 
 /// Returns the memory that is nobody's share, of that which the first member could map.
 pub fn unshared(records: &[Record], shares: &[u64]) -> u64 {
     let pool = &records[0].pool;
-    let in_pool = records
-        .iter()
-        .zip(shares)
-        .filter(|(it, _)| it.pool == *pool);
+    let in_pool = zip(records, shares).filter(|(record, _)| record.pool == *pool);
     let in_pool = total(in_pool.map(|(_, &share)| share));
     let on_device = total(shares.iter().copied());
     (pool_budget(records, pool).saturating_sub(in_pool))
@@ -107,7 +83,6 @@ struct Allocation<'a> {
     records: &'a [Record],
     /// Each pool's budget with its members' indices, and last the device's room with all indices.
     bounds: Vec<(u64, Vec<usize>)>,
-    device_room: u64,
     shares: Vec<u64>,
 }
 
@@ -117,26 +92,23 @@ impl<'a> Allocation<'a> {
         for (index, record) in records.iter().enumerate() {
             pools.entry(&record.pool).or_default().push(index);
         }
-        let device_room = bounds::device_room(records);
         let bounds = (pools.into_iter())
             .map(|(pool, members)| (pool_budget(records, pool), members))
-            .chain([(device_room, (0..records.len()).collect())])
+            .chain([(bounds::device_room(records), (0..records.len()).collect())])
             .collect();
         Self {
             records,
             bounds,
-            device_room,
-            shares: records.iter().map(|it| it.quota.min).collect(),
+            shares: records.iter().map(|record| record.quota.min).collect(),
         }
     }
 
-    /// Runs one round of water-filling, which raises the smallest shares first.
-    fn raise(&mut self, demand: impl Fn(usize, &Record) -> u64) {
+    /// Runs one round of water-filling for the members that take part, smallest shares first.
+    fn raise(&mut self, takes_part: impl Fn(usize) -> bool, demand: fn(&Record) -> u64) {
         let mut demands: Vec<_> = (self.records.iter().enumerate())
             .map(|(index, record)| {
-                demand(index, record)
-                    .min(record.effective_max())
-                    .max(self.shares[index])
+                let demand = if takes_part(index) { demand(record) } else { 0 };
+                demand.min(record.effective_max()).max(self.shares[index])
             })
             .collect();
         for (bound, members) in &self.bounds {

@@ -9,8 +9,8 @@
 //! kvtide\0\0 | version | numbers, texts, then zeros | extension   | FNV-1a checksum
 //! ```
 //!
-//! The first release of version 1 writes zeros for the extension, and does not read it. So zero
-//! means "not said" there, and no bound on memory may depend on the extension: a member that lends
+//! The extension is optional in version 1: zero means "not given" there, so a number that can be
+//! absent is stored plus one. No bound on memory may depend on the extension. A member that lends
 //! its room says so by lowering its `min` and `overhead`.
 
 use super::names::printable;
@@ -33,7 +33,6 @@ impl Record {
             max,
             overhead,
             capacity,
-            min_growth,
         } = self.quota;
         let Usage {
             in_use,
@@ -42,15 +41,15 @@ impl Record {
             is_busy,
             ..
         } = self.usage;
-        let lock = self.device_lock.map_or([0; 4], |it| {
-            [1, it.ticket, it.renewed_at, it.reclaims.into()]
+        let lock = self.device_lock.map_or([0; 4], |lock| {
+            [1, lock.ticket, lock.renewed_at, lock.reclaims.into()]
         });
         let numbers = [
             [self.pid, self.pid_namespace, self.budget, self.limit],
             [min, max, overhead, capacity],
             [in_use, cached, needed, is_busy.into()],
             lock,
-            [self.mapped, self.pending, self.idle_since, min_growth],
+            [self.mapped, self.pending, self.idle_since, 0],
         ];
         encode_frame(
             numbers.as_flattened(),
@@ -60,16 +59,18 @@ impl Record {
     }
 
     fn extension(&self) -> Extension {
-        let (Self { usage, sleep, .. }, said) = (self, encode_option);
+        let Self { usage, sleep, .. } = self;
         let flags = [usage.is_asleep, usage.may_sleep, sleep.is_lending];
         [
-            flags.iter().rfold(0, |bits, &it| bits << 1 | u64::from(it)),
-            said(self.polled_at),
-            said(usage.wanted),
+            flags
+                .iter()
+                .rfold(0, |bits, &flag| bits << 1 | u64::from(flag)),
+            encode_option(self.polled_at),
+            encode_option(Some(usage.wanted)),
             sleep.loan.min,
             sleep.loan.overhead,
-            said(sleep.ticket),
-            said(sleep.wake_ms),
+            encode_option(sleep.ticket),
+            encode_option(sleep.wake_ms),
         ]
     }
 
@@ -79,7 +80,7 @@ impl Record {
         let [min, max, overhead, capacity] = fields.numbers()?;
         let [in_use, cached, needed, is_busy] = fields.numbers()?;
         let [has_lock, ticket, renewed_at, reclaims] = fields.numbers()?;
-        let [mapped, pending, idle_since, min_growth] = fields.numbers()?;
+        let [mapped, pending, idle_since, _unused] = fields.numbers()?;
         let mut extension = Fields(&frame[EXTENSION_START..]);
         let [flags, polled_at, wanted] = extension.numbers()?;
         let [lent_min, lent_overhead, wake_ticket, wake_ms] = extension.numbers()?;
@@ -97,7 +98,6 @@ impl Record {
                 max,
                 overhead,
                 capacity,
-                min_growth,
             },
             limit,
             mapped,
@@ -107,7 +107,7 @@ impl Record {
                 cached,
                 needed,
                 is_busy: is_busy != 0,
-                wanted: decode_option(wanted),
+                wanted: decode_option(wanted).unwrap_or(0),
                 is_asleep,
                 may_sleep,
             },
@@ -141,7 +141,7 @@ pub fn decode_size(frame: &Frame) -> Result<u64, String> {
 }
 
 fn encode_option(number: Option<u64>) -> u64 {
-    number.map_or(0, |it| it.saturating_add(1))
+    number.map_or(0, |number| number.saturating_add(1))
 }
 
 fn decode_option(number: u64) -> Option<u64> {
@@ -241,7 +241,6 @@ mod tests {
                 max: 7,
                 overhead: 8,
                 capacity: 9,
-                min_growth: 18,
             },
             usage: Usage {
                 in_use: 10,
@@ -272,12 +271,15 @@ mod tests {
             b"\x02\0\0\0\0\0\0\0a1",
         ];
         let bytes = version_1(&fields, b"\x06\x96\xeb\xfe\x15\xbf\x08\xcf");
-        assert_eq!(record.encode(), bytes);
+        // The last number is unused, and a writer leaves it zero. It always gives `wanted`.
+        let mut written = bytes;
+        (written[168], written[976]) = (0, 1);
+        assert_eq!(record.encode()[..1016], written[..1016]);
         assert_eq!(Record::decode(&bytes), Ok(record));
     }
 
     #[test]
-    fn the_extension_changes_no_byte_that_the_first_release_reads() {
+    fn the_extension_changes_no_byte_before_it() {
         let plain = Record {
             device: "d".repeat(240),
             pool: "p".repeat(240),
@@ -286,7 +288,7 @@ mod tests {
             ..Record::default()
         };
         let mut extended = plain.clone();
-        (extended.polled_at, extended.usage.wanted) = (Some(1), Some(0));
+        extended.polled_at = Some(1);
         extended.usage.is_asleep = true;
         extended.sleep = Sleep {
             loan: Loan {

@@ -25,7 +25,7 @@
 //! let (chat, code) = (join("chat")?, join("code")?);
 //! assert!(chat.charge(160)); // The idle engine's cache fills the budget.
 //!
-//! code.report(Usage { needed: 40, wanted: Some(50), is_busy: true, ..Usage::default() });
+//! code.poll(Usage { needed: 40, wanted: 50, is_busy: true, ..Usage::default() });
 //! assert!(!code.charge(40));
 //!
 //! // The busy engine gets what its requests need, and what they are about to fill.
@@ -46,7 +46,7 @@
 //! | `liveness.rs` | The file locks that tell live members from dead ones |
 //! | `device_lock.rs` | How a starting engine stops its neighbours from growing |
 //! | `sleep.rs`, `waking.rs` | How a sleeping engine lends its room, and gets it back |
-//! | `nudge.rs` | How an idle engine hears that it should poll |
+//! | `nudge.rs` | How a neighbour makes an idle engine poll at once |
 //! | `record.rs`, `format.rs`, `folder.rs` | The record, and the format on disk |
 //! | `operator.rs` | What `kvtide status`, `limit` and `budget` call |
 

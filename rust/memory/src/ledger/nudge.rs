@@ -1,8 +1,8 @@
 //! Nudges, which let an idle engine poll seldom and still answer at once.
 //!
-//! Whoever needs a member to act touches that member's record, and its engine hears of it through
-//! inotify. A nudge is only a hint. The first release sends none, and an engine on another host
-//! than its worker hears none, so every engine also polls by the clock.
+//! Whoever needs a member to act touches that member's record, which wakes its engine through
+//! inotify. A nudge is only a hint: none reaches an engine that is on another host than its worker.
+//! So every engine also polls by the clock.
 
 use std::io;
 use std::os::fd::AsFd;

@@ -66,22 +66,15 @@ fn read_all(folder: &Folder) -> io::Result<(Vec<Member>, Vec<Error>)> {
         for (id, _) in liveness
             .list_live(device)?
             .into_iter()
-            .filter(|it| it.1 == Phase::Joined)
+            .filter(|&(_, phase)| phase == Phase::Joined)
         {
             match folder.read_record(id) {
                 Ok(record) if record.name.is_empty() => {}
-                Ok(record) => {
-                    let limit = folder.read_limit(id).unwrap_or(record.limit);
-                    let budget = folder
-                        .read_budget(&record)
-                        .filter(|_| !record.is_first_release());
-                    let budget = budget.unwrap_or(record.budget);
+                Ok(mut record) => {
+                    record.limit = folder.read_limit(id).unwrap_or(record.limit);
+                    record.budget = folder.read_budget(&record).unwrap_or(record.budget);
                     ids.push(id);
-                    records.push(Record {
-                        limit,
-                        budget,
-                        ..record
-                    });
+                    records.push(record);
                 }
                 Err(error) => unreadable.push(error),
             }
@@ -129,7 +122,7 @@ pub fn check_budget(path: &Path, device: &str, pool: &str, budget: u64) -> Resul
 }
 
 /// Replaces the budgets of a pool's members on a device. This lasts, for later members too,
-/// until the pool has no member there. The first release ignores it.
+/// until the pool has no member there.
 ///
 /// ```
 /// use kvtide_memory::ledger::{Account, set_budget};

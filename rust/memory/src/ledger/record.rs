@@ -1,9 +1,10 @@
 //! The record that a member publishes. `format.rs` has its bytes on disk.
 
-use super::device_lock::LEASE_MS;
-
 /// A size that sets no bound.
 pub const UNLIMITED: u64 = u64::MAX;
+
+/// The time for which a poll, or a renewal of the device lock, shows that an engine is running.
+pub const LEASE_MS: u64 = 3000;
 
 /// A member's bounds on its memory, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,8 +17,6 @@ pub struct Quota {
     pub overhead: u64,
     /// The memory that all members may use on the device, overheads included.
     pub capacity: u64,
-    /// The smallest amount by which the cache can usefully grow, if [`Usage::wanted`] is not said.
-    pub min_growth: u64,
 }
 
 impl Default for Quota {
@@ -27,7 +26,6 @@ impl Default for Quota {
             max: UNLIMITED,
             overhead: 0,
             capacity: UNLIMITED,
-            min_growth: 0,
         }
     }
 }
@@ -44,8 +42,8 @@ pub struct Usage {
     /// Whether the engine is serving requests, and so competes for more cache.
     pub is_busy: bool,
     /// The memory that a busy engine would fill: its blocks, and the empty ones that its requests
-    /// are about to take. The first release does not say this.
-    pub wanted: Option<u64>,
+    /// are about to take.
+    pub wanted: u64,
     /// Whether the engine has given up its KV cache for vLLM's sleep mode.
     pub is_asleep: bool,
     /// Whether the engine would go to sleep for a neighbour.
@@ -64,9 +62,9 @@ pub struct Loan {
 /// What a member publishes of its sleeping and waking. `sleep.rs` has the rules.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Sleep {
-    /// What it lends while it sleeps. This is nothing for an engine that never sleeps by itself.
+    /// What the member lends while it sleeps. It is zero if the engine never sleeps by itself.
     pub loan: Loan,
-    /// Whether it is lending now, so that its quota leaves the loan out.
+    /// Whether the member is lending now, so that its quota leaves the loan out.
     pub is_lending: bool,
     /// Its place in the queue to wake, where the lowest goes first.
     pub ticket: Option<u64>,
@@ -116,8 +114,7 @@ pub struct Record {
     pub idle_since: u64,
     /// The member's entry for the device lock, if it owns the lock or waits for it.
     pub device_lock: Option<DeviceLock>,
-    /// The time of one of the engine's latest polls, in milliseconds of the monotonic clock. The
-    /// first release does not say this.
+    /// The time of one of the engine's latest polls, in milliseconds of the monotonic clock.
     pub polled_at: Option<u64>,
     /// The member's loan, and its place in the queue to wake.
     pub sleep: Sleep,
@@ -139,20 +136,13 @@ impl Record {
         self.quota.capacity == UNLIMITED
     }
 
-    /// Returns whether the engine runs the first release, which writes no extension.
-    pub fn is_first_release(&self) -> bool {
-        self.polled_at.is_none() && !self.is_starting()
-    }
-
     /// Returns whether the engine has stopped polling the ledger, so that it will give nothing
-    /// back. A member that never says when it polls is taken to be running.
+    /// back. A member that has yet to poll is taken to be running.
     pub(super) fn is_stalled(&self, now: u64) -> bool {
-        let Some(polled_at) = self.polled_at else {
-            return false;
-        };
         // An engine does not poll while it moves its weights, but its device lock is renewed.
-        let renewed_at = self.device_lock.map_or(0, |it| it.renewed_at);
-        now.abs_diff(polled_at.max(renewed_at)) >= LEASE_MS
+        let renewed_at = self.device_lock.map_or(0, |lock| lock.renewed_at);
+        (self.polled_at)
+            .is_some_and(|polled_at| now.abs_diff(polled_at.max(renewed_at)) >= LEASE_MS)
     }
 }
 

@@ -3,12 +3,12 @@
 use std::thread;
 use std::time::Duration;
 
-use super::device_lock::{LEASE_MS, lock_owner, neighbours_lock};
+use super::device_lock::{lock_owner, neighbours_lock};
 use super::error::Error;
 use super::fair_share::fair_shares;
 use super::handle::LedgerHandle;
 use super::member_id::MemberId;
-use super::record::{DeviceLock, Record, UNLIMITED, Usage, are_one_engine};
+use super::record::{DeviceLock, LEASE_MS, Record, UNLIMITED, are_one_engine};
 use super::{bounds, names, sleep, sys};
 
 /// What an [`Account`](super::Account) keeps behind its mutex.
@@ -56,7 +56,7 @@ impl State {
     }
 
     /// Takes the given name once it is free, with the limit of the engine that had it. So the new
-    /// engine of a rolling deploy takes the old one's place. This follows a snapshot.
+    /// engine of a rolling deploy takes the old one's place. Call it after a snapshot.
     pub fn take_name_back(&mut self) {
         if self.own.name == self.given_name {
             return;
@@ -88,15 +88,7 @@ impl State {
         records.find(|it| it.name == name && !it.is_sibling_of(&self.own))
     }
 
-    /// Changes the usage, for the next snapshot or `publish` to write.
-    pub fn set_usage(&mut self, usage: Usage) {
-        if self.own.usage.is_busy && !usage.is_busy {
-            self.own.idle_since = sys::now();
-        }
-        self.own.usage = usage;
-    }
-
-    /// Notes that the engine is running. The time is kept coarse, which saves most writes.
+    /// Records the time of a poll. It moves in coarse steps, so most polls need no write.
     pub fn note_poll(&mut self) {
         let now = sys::now();
         if (self.own.polled_at).is_none_or(|it| now.abs_diff(it) >= LEASE_MS / 4) {
