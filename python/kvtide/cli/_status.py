@@ -4,9 +4,8 @@ import json
 import sys
 from dataclasses import asdict
 
-from rich.cells import cell_len, set_cell_size
-
 from kvtide._sizes import format_size
+from kvtide._tables import print_table
 from kvtide.cli._engines import Engine, read_engines
 
 NO_ENGINES = "No elastic engines are running."
@@ -16,9 +15,9 @@ _HEADINGS = "NAME,DEVICE,POOL,PID,STATE,MAPPED,IN USE,CACHED,MIN,MAX,LIMIT,BUDGE
 def status(as_json: bool) -> int:
     engines, warnings = read_engines()
     if as_json:
-        print(json.dumps({"engines": [asdict(it) for it in engines], "warnings": warnings}))
+        print(json.dumps({"engines": list(map(asdict, engines)), "warnings": warnings}))
     elif engines:
-        _print_table([_HEADINGS.split(","), *map(_cells, engines)])
+        print_table([_HEADINGS.split(","), *map(_cells, engines)], "left")
     elif not warnings:
         print(NO_ENGINES)
     for warning in warnings:
@@ -39,10 +38,3 @@ def _cells(engine: Engine) -> list[str]:
     labels = [engine.name, engine.device, engine.pool, str(engine.pid), engine.state]
     wake = "-" if engine.wake_seconds is None else f"{engine.wake_seconds:.2f} s"
     return labels + ["-" if size is None else format_size(size) for size in sizes] + [wake]
-
-
-def _print_table(rows: list[list[str]]) -> None:
-    # Nothing is cut to fit the terminal, since people copy names from here.
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(set_cell_size, row, widths)).rstrip())

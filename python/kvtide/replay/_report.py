@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvtide._sizes import format_size, format_tokens
+from kvtide._tables import print_table
 from kvtide.replay._sweep import POLICIES, Pool, Sweep
 
 _USUAL_CAUSES = ("never_seen", "evicted", "unaligned_tail")
@@ -55,21 +56,23 @@ def _print_hit_rates(result: Sweep) -> None:
     rows = [[*_pool_headings(result), "LRU", "ADAPTIVE", "OPTIMUM"]]
     for pool in result.pools:
         rates = [pool.lru.hit_rate, pool.adaptive.hit_rate, pool.optimum_hit_rate]
-        rows.append(
-            _pool_cells(result, pool) + ["-" if it is None else f"{it:.1%}" for it in rates]
-        )
-    _print_table(rows)
+        shares = ["-" if rate is None else f"{rate:.1%}" for rate in rates]
+        rows.append(_pool_cells(result, pool) + shares)
+    print_table(rows, "right")
 
 
 def _print_misses(result: Sweep) -> None:
     print("\nMisses by cause, as shares of the prompt tokens")
-    runs = [(pool, it, getattr(pool, it).missed_tokens) for pool in result.pools for it in POLICIES]
-    causes = [it for it in runs[0][2] if it in _USUAL_CAUSES or any(run[2][it] for run in runs)]
-    rows = [[*_pool_headings(result), "POLICY", *(it.replace("_", " ").upper() for it in causes)]]
-    for pool, policy, missed in runs:
+    runs = [(pool, policy) for pool in result.pools for policy in POLICIES]
+    misses = [getattr(pool, policy).missed_tokens for pool, policy in runs]
+    shown = {*_USUAL_CAUSES, *(cause for missed in misses for cause in missed if missed[cause])}
+    causes = [cause for cause in misses[0] if cause in shown]
+    headings = [cause.replace("_", " ").upper() for cause in causes]
+    rows = [[*_pool_headings(result), "POLICY", *headings]]
+    for (pool, policy), missed in zip(runs, misses, strict=True):
         shares = [f"{missed[cause] / result.prompt_tokens:.1%}" for cause in causes]
         rows.append([*_pool_cells(result, pool), policy, *shares])
-    _print_table(rows)
+    print_table(rows, "right")
     if any(pool.requests_too_long for pool in result.pools):
         print("\nTOO LONG: requests that do not fit the pool, which vLLM could not serve at all.")
 
@@ -86,9 +89,3 @@ def _pool_cells(result: Sweep, pool: Pool) -> list[str]:
 
 def _size_cells(num_tokens: int, num_bytes: int | None) -> list[str]:
     return [format_tokens(num_tokens), *([] if num_bytes is None else [format_size(num_bytes)])]
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.rjust, row, widths)))
