@@ -1,9 +1,6 @@
 """Datasets with a whole conversation in each row: ShareGPT, and chats for fine-tuning."""
 
-import json
-from contextlib import suppress
-
-from kvtide.replay._fields import first_key, objects, one_of, show
+from kvtide.replay._fields import first_key, objects, one_of, parsed_if_json, show
 from kvtide.replay._log import API_KEYS, ID_KEYS
 from kvtide.replay._messages import Message, parse_message, system_prompt
 from kvtide.replay._reader import Fields, Place, Settings
@@ -24,7 +21,7 @@ _ASKING_ROLES = ("user", "tool")
 
 
 class ConversationReader(TokenReader):
-    """Each answer has a request, as has a last question."""
+    """Makes a request for each answer, and one for a last question that has no answer."""
 
     contents = "a whole conversation"
 
@@ -49,7 +46,7 @@ class ConversationReader(TokenReader):
     def read(self, fields: Fields, place: Place) -> None:
         key = first_key(fields, *_KEYS)
         assert key is not None, "this reader has accepted the row"
-        fields = {**fields, "tools": _parsed(fields.get("tools"))}
+        fields = {**fields, "tools": parsed_if_json(fields.get("tools"))}
         messages, first = system_prompt(fields), len(self.rows)
         for message in map(_message, objects(key, fields[key])):
             if message["role"] == "assistant" and not any(it["role"] == "user" for it in messages):
@@ -79,11 +76,3 @@ def _message(turn: Fields) -> Message:
     if not isinstance(text := turn.get("value", turn.get("content")), str):
         raise ValueError(f"the value of a turn must be a text, got {show(text)}")
     return {"role": role, "content": text}
-
-
-def _parsed(tools: object) -> object:
-    """Datasets keep their tools as JSON text."""
-    if isinstance(tools, str):
-        with suppress(ValueError, RecursionError):
-            return json.loads(tools)
-    return tools

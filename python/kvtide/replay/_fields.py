@@ -92,6 +92,14 @@ def _milliseconds(text: str) -> float:
     return 1000 * time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
 
+def parsed_if_json(value: object) -> object:
+    """The value that a JSON text stands for. Anything else is returned as it is."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
 def first_key(fields: Mapping[str, object], *keys: str) -> str | None:
     """The first of `keys` that has a value."""
     return next((key for key in keys if fields.get(key) is not None), None)
@@ -103,5 +111,5 @@ def show(value: object) -> str:
 
 
 def first_line(error: Exception) -> str:
-    """A library's error for a message of ours. It may quote a user's text."""
+    """The first line of a library's error, escaped because it may quote a user's text."""
     return repr(str(error).strip().partition("\n")[0][:200])

@@ -1,11 +1,10 @@
 """A request's messages, in the form in which vLLM gives them to a chat template."""
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from kvtide.replay._fields import objects, one_of, show
+from kvtide.replay._fields import objects, one_of, parsed_if_json, show
 
 Message = dict[str, Any]
 
@@ -63,7 +62,7 @@ def _text(name: str, content: object) -> str:
 
 def _call(call: Mapping[str, Any]) -> Mapping[str, Any]:
     """The API has a call's arguments as JSON text, and templates take them parsed."""
-    with suppress(KeyError, TypeError, ValueError, RecursionError):
-        function = call["function"]
-        return {**call, "function": {**function, "arguments": json.loads(function["arguments"])}}
+    with suppress(KeyError, TypeError):
+        arguments = parsed_if_json(call["function"]["arguments"])
+        return {**call, "function": {**call["function"], "arguments": arguments}}
     return call

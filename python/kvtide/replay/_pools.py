@@ -48,7 +48,7 @@ def _checked_split(text: str) -> list[str]:
 
 
 def units_understood(flag: str, text: str) -> list[str]:
-    """What the sizes with a bare letter were taken for. Elsewhere in kvtide, `48M` is bytes."""
+    """Says how sizes like `48M` were read: as tokens here, but as bytes elsewhere in kvtide."""
     read = [f"{size} is {_understood(size)}" for size in _split(text) if size[-1] in "kKmMgGtT"]
     return [f"In {flag}, {', '.join(read)}. For bytes, write MiB or GiB."] if read else []
 
@@ -63,7 +63,7 @@ def _split(text: str) -> list[str]:
 
 
 def usual_pools(prompts: Sequence[TracePrompt], geometry: Geometry) -> list[PoolSize]:
-    """The default sizes. They double, from room for the longest prompt to where more is no use."""
+    """The default sizes: they fit the longest prompt, and double until more memory is no use."""
     if geometry.block_bytes is None:
         rounds = [1000**power << bit for power in range(1, 6) for bit in range(10)]
         sizes = [_of_tokens(num_tokens, geometry) for num_tokens in rounds]
@@ -128,12 +128,8 @@ def _of_blocks(num_blocks: int, geometry: Geometry) -> PoolSize:
 
 
 def _of_tokens(num_tokens: int, geometry: Geometry) -> PoolSize:
-    num_blocks = geometry.blocks_for(num_tokens)
-    return PoolSize(
-        num_blocks, num_tokens, geometry.block_bytes and geometry.block_bytes * num_blocks
-    )
+    return _of_blocks(geometry.blocks_for(num_tokens), geometry)._replace(tokens=num_tokens)
 
 
 def _of_bytes(num_bytes: int, block_bytes: int, geometry: Geometry) -> PoolSize:
-    num_blocks = num_bytes // block_bytes
-    return PoolSize(num_blocks, geometry.tokens_in(num_blocks), num_bytes)
+    return _of_blocks(num_bytes // block_bytes, geometry)._replace(bytes=num_bytes)

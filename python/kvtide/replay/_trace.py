@@ -1,29 +1,27 @@
 """Loading a trace from a file or a folder, in whichever format its rows turn out to be."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from io import BufferedReader
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from kvtide.replay._agent_trace import AgentTraceReader
 from kvtide.replay._conversations import ConversationReader
-from kvtide.replay._fields import name_of, show
+from kvtide.replay._fields import name_of, parsed_if_json, show
 from kvtide.replay._log import LogReader
 from kvtide.replay._mooncake import MooncakeReader
 from kvtide.replay._reader import Fields, Place, Reader, Settings
 from kvtide.replay._recording import RecordingReader
 from kvtide.replay._requests import TOKENS_PER_ID, Request, Trace, digest
 from kvtide.replay._rows import MAX_CHARACTERS, CutShortError, NotJsonError, RowError, read_rows
-from kvtide.replay._tester import TesterReader
 
 __all__ = ["TOKENS_PER_ID", "Loader", "Request", "digest", "load_trace"]
 
 # A trace is in the first of these formats that recognizes its first row.
-_READERS = (RecordingReader, MooncakeReader, ConversationReader, LogReader, TesterReader)
+_READERS = (RecordingReader, MooncakeReader, ConversationReader, LogReader, AgentTraceReader)
 # Logs and batch files wrap a request and its response in these. Each may hold the next.
 _WRAPPERS = ("request", "body", "extra_body", "response", "body", "usage")
 _TRACE_NAME = re.compile(r".*\.(json|jsonl|ndjson)(\.gz)?", re.IGNORECASE | re.DOTALL)
@@ -120,7 +118,7 @@ class Loader:
         num_before = len(reader.rows)
         reader.read(fields, place)
         self._advance(len(reader.rows) - num_before)
-        if fields.get("model") and not isinstance(reader, TesterReader):
+        if fields.get("model") and not isinstance(reader, AgentTraceReader):
             self._models.add(name_of(fields["model"]))
 
     def _format(self, fields: Fields) -> type[Reader]:
@@ -161,13 +159,11 @@ def _fields(value: object) -> Fields:
         raise ValueError(f"{_EXPECTED}, got {show(value)}")
     fields = value
     for key in _WRAPPERS:
-        if isinstance(inner := fields.pop(key, None), str):
-            with suppress(ValueError, RecursionError):
-                inner = json.loads(inner)
+        inner = parsed_if_json(fields.pop(key, None))
         if key == "response" and isinstance(inner, str):
             inner = {"choices": [{"text": inner}]}
         if isinstance(inner, dict):
-            fields = inner | {name: it for name, it in fields.items() if it is not None}
+            fields = inner | {name: field for name, field in fields.items() if field is not None}
     return fields
 
 

@@ -1,4 +1,4 @@
-"""The conversations of kv-cache-tester: each is one JSON object, with its requests and subagents.
+"""kv-cache-tester's trace format: a JSON object for each conversation and its subagents.
 
 Times are seconds from the conversation's start, and ids mean nothing outside the conversation
 unless its `hash_id_scope` is `global`.
@@ -15,7 +15,7 @@ from kvtide.replay._timing import by_clients
 _MAX_NESTING = 16
 
 
-class TesterReader(Reader):
+class AgentTraceReader(Reader):
     contents = "a conversation of kv-cache-tester"
 
     def __init__(self, settings: Settings) -> None:
