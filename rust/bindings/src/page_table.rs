@@ -1,20 +1,27 @@
 //! Writing block ids into a caller's page table, which may be a list, an array or a tensor.
 
-use kvtide_core::BlockId;
+use kvtide_core::{BlockId, RowPatch};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PySlice};
 
 use crate::errors::InvalidArgumentError;
 
-/// Replaces `old` with `new` from `start` on, or fails and leaves the row as it was.
-pub fn overwrite(
+/// Patches a row that holds the blocks in `table`, or fails and leaves the row as it was.
+pub fn write_patches(
     row: &Bound<'_, PyAny>,
-    start: usize,
-    old: &[BlockId],
-    new: &[BlockId],
+    table: &[BlockId],
+    patches: &[RowPatch],
 ) -> PyResult<()> {
-    let (py, end) = (row.py(), start + old.len());
+    let (Some(first), Some(last)) = (patches.first(), patches.last()) else {
+        return Ok(());
+    };
+    let (start, end) = (first.column, last.column + last.blocks.len());
+    let old = &table[start..end];
+    let mut new = old.to_vec();
+    for patch in patches {
+        new[patch.column - start..][..patch.blocks.len()].copy_from_slice(&patch.blocks);
+    }
     let ndim = row.getattr_opt("ndim")?.map(|ndim| ndim.extract::<usize>());
     if !row.is_instance_of::<PyList>() && ndim.transpose()? != Some(1) {
         return Err(PyTypeError::new_err(
@@ -22,11 +29,11 @@ pub fn overwrite(
              one dimension",
         ));
     }
-    let span = PySlice::new(py, start as isize, end as isize, 1);
+    let span = PySlice::new(row.py(), start as isize, end as isize, 1);
     // A GPU's tensor is not read back.
     let is_readable = row
         .getattr_opt("is_cpu")?
-        .map_or(Ok(true), |it| it.is_truthy())?;
+        .map_or(Ok(true), |is_cpu| is_cpu.is_truthy())?;
     let reads = |entries: &Bound<'_, PyAny>, ids: &[BlockId]| match entries.getattr_opt("tolist")? {
         _ if !is_readable => Ok(true),
         Some(tolist) => tolist.call0()?.eq(ids),
@@ -43,7 +50,7 @@ pub fn overwrite(
         None => row.set_item(&span, ids),
     };
     // An array can fail halfway, and one of floats can round.
-    let written = write(new).and_then(|()| match reads(&row.get_item(&span)?, new)? {
+    let written = write(&new).and_then(|()| match reads(&row.get_item(&span)?, &new)? {
         true => Ok(()),
         false => Err(PyTypeError::new_err(
             "the page table's type cannot hold these block ids",

@@ -1,10 +1,10 @@
-//! `kvtide.BlockPool`: the cache for engines other than vLLM.
+//! `kvtide.BlockPool`, the cache for engines other than vLLM, and the `Remap` that it hands out.
 
 use std::collections::HashMap;
 use std::time::Instant;
 
 use kvtide_core::{
-    AllocRequest, BlockHash, Cache, Chain, Ending, Eviction, Hint, Layout, Prompt, Step,
+    AllocRequest, BlockHash, Cache, Chain, Ending, Eviction, Hint, Layout, Prompt, Step, StepId,
 };
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
@@ -12,7 +12,7 @@ use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 use crate::arguments::{BlockIds, Count, Hashes};
 use crate::errors::{InvalidArgumentError, OrRaise};
 use crate::headroom::{Headroom, require_blocks};
-use crate::remap::Remap;
+use crate::page_table::write_patches;
 
 /// A pool of KV blocks with a prefix cache, for full-attention layers.
 ///
@@ -24,12 +24,12 @@ pub struct BlockPool {
     /// The hashes of the latest lookup, which is how an adaptive pool learns a prompt that was not
     /// enqueued. A wrong guess can misinform only the policy and the miss counts.
     looked_up: Vec<BlockHash>,
-    /// The start of the clock for TTLs. It is set by the first, so other pools never read the time.
+    /// The time of the first TTL, from which all are counted. A pool with none reads no clock.
     epoch: Option<Instant>,
     headroom: Headroom,
 }
 
-/// What `enqueue` has said of a request, until its admission.
+/// The arguments of a request's `enqueue`, which are kept until its admission.
 struct Waiting {
     num_tokens: usize,
     hashes: Vec<BlockHash>,
@@ -87,7 +87,7 @@ impl BlockPool {
         self.cache.num_merged()
     }
 
-    /// The prompt tokens that have missed so far, by cause. An LRU pool has no history to tell by.
+    /// The prompt tokens that have missed so far, by cause. An LRU pool does not record causes.
     #[getter]
     fn missed_tokens<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
         require_blocks(0)?;
@@ -120,7 +120,7 @@ impl BlockPool {
         let hashes = (0..num_hashes).map(|index| hashes.hash_at(index));
         let hashes: Vec<_> = hashes.collect::<Result<_, _>>().or_raise()?;
         (self.cache.enqueue(request_id, &hashes, num_tokens, 0)).or_raise()?;
-        let was_preempted = (self.waiting.get(request_id)).is_some_and(|it| it.is_preempted);
+        let was_preempted = (self.waiting.get(request_id)).is_some_and(|old| old.is_preempted);
         let waiting = Waiting {
             num_tokens,
             hashes,
@@ -212,7 +212,12 @@ impl BlockPool {
         let now = cache.begin_step();
         cache.publish(request_id, usize::MAX, &hashes).or_raise()?;
         let has_duplicates = cache.dedup().has_new_duplicates(request_id).or_raise()?;
-        Ok(has_duplicates.then(|| Remap::new(pool.clone().unbind(), request_id, now)))
+        Ok(has_duplicates.then(|| Remap {
+            pool: pool.clone().unbind(),
+            request_id: request_id.to_owned(),
+            published: now,
+            applied: None,
+        }))
     }
 
     /// Unpublish what the request published past its first `num_written` tokens.
@@ -240,7 +245,7 @@ impl BlockPool {
         self.require_memory(request_id, 0)?;
         let hint = Hint {
             priority: priority.clamp(-i64::from(i16::MAX), i16::MAX.into()) as i16,
-            ttl_deadline: ttl_s.map(|it| self.deadline(it)).transpose()?.flatten(),
+            ttl_deadline: ttl_s.map(|ttl| self.deadline(ttl)).transpose()?.flatten(),
             releases: release,
             num_tokens: prefix_tokens.map(|count| count.0),
         };
@@ -290,14 +295,17 @@ impl BlockPool {
 
 impl BlockPool {
     /// The cache, if there is memory for a call on this request.
-    pub fn cache_to_change(&mut self, request_id: &str) -> PyResult<&mut Cache> {
+    fn cache_to_change(&mut self, request_id: &str) -> PyResult<&mut Cache> {
         self.require_memory(request_id, 0)?;
         Ok(&mut self.cache)
     }
 
     /// Requires the memory for a call that touches a request's own blocks, and `num_more`.
     fn require_memory(&self, request_id: &str, num_more: usize) -> PyResult<()> {
-        let num_announced = self.waiting.get(request_id).map_or(0, |it| it.hashes.len());
+        let num_announced = self
+            .waiting
+            .get(request_id)
+            .map_or(0, |waiting| waiting.hashes.len());
         let num_own = self.cache.table_length(request_id).max(num_announced);
         (self.headroom).require(num_more.saturating_add(num_own + request_id.len()))
     }
@@ -350,11 +358,67 @@ impl BlockPool {
     }
 }
 
+/// A request has published blocks that the pool already had. `apply`, then `commit`.
+///
+/// Until it is applied it holds nothing, so it may be ignored.
+#[pyclass(module = "kvtide")]
+pub struct Remap {
+    pool: Py<BlockPool>,
+    request_id: String,
+    published: StepId,
+    applied: Option<StepId>,
+}
+
+#[pymethods]
+impl Remap {
+    /// Write the canonical blocks into `page_table`, the request's row. Return how many changed.
+    ///
+    /// Call it once all that was published before it is written, by other requests too. The
+    /// duplicates stay held until `commit`.
+    fn apply(&mut self, page_table: &Bound<'_, PyAny>) -> PyResult<usize> {
+        if self.applied.is_some() {
+            return Err(InvalidArgumentError::new_err(
+                "this remap is already applied",
+            ));
+        }
+        let (pool, request) = (self.pool.bind(page_table.py()), &self.request_id);
+        // The pool stays borrowed, so that the row's own methods cannot change the plan.
+        let mut pool = pool.try_borrow_mut()?;
+        let cache = pool.cache_to_change(request)?;
+        if !cache.contains(request) {
+            // The request has ended and freed its duplicates, so the commit will have no work.
+            self.applied = Some(self.published);
+            return Ok(0);
+        }
+        let patches = cache.dedup().plan(request, self.published).or_raise()?;
+        write_patches(page_table, cache.blocks(request).or_raise()?[0], &patches)?;
+        self.applied = Some(cache.dedup().remap(request, self.published).or_raise()?);
+        Ok(patches.iter().map(|patch| patch.blocks.len()).sum())
+    }
+
+    /// Release the duplicates. Call it once no step that was given the old table can still run.
+    fn commit(&self, py: Python<'_>) -> PyResult<()> {
+        let applied = self.applied.ok_or_else(|| {
+            InvalidArgumentError::new_err(
+                "apply this remap before you commit it: the page table still names the duplicates",
+            )
+        })?;
+        let mut pool = self.pool.bind(py).try_borrow_mut()?;
+        (pool.cache_to_change(&self.request_id)?.dedup()).commit(&self.request_id, applied);
+        Ok(())
+    }
+
+    fn __repr__(&self) -> String {
+        let state = self.applied.map_or("not applied", |_| "applied");
+        format!("<Remap of request {:?}, {state}>", self.request_id)
+    }
+}
+
 fn starts_with(hashes: &[BlockHash], prefix: &dyn Chain) -> bool {
     let is_same = |index| {
         prefix
             .hash_at(index)
-            .is_ok_and(|it| hashes.get(index) == Some(&it))
+            .is_ok_and(|hash| hashes.get(index) == Some(&hash))
     };
     (0..prefix.num_hashes()).all(is_same)
 }
