@@ -110,6 +110,7 @@ def test_the_release_uses_a_sleepers_room_and_gives_it_back(old):
 def test_the_new_engine_of_an_upgrade_takes_the_name_and_the_limit(old):
     new = Account("cpu", "default", "chat", 16)
     assert kvtide(["limit", "chat", "8"]) == kvtide(["budget", "32"]) == 0
+    new.poll(IDLE)
     allowance = old.poll(IDLE)
     assert (allowance["limit"], allowance["budget"]) == (8, 32)
     assert (new.poll(IDLE).budget, new.name) == (32, "chat-2")
