@@ -60,7 +60,7 @@ def as_tensor(reservation: Reservation, cuda_device: int | None) -> torch.Tensor
 
 
 def _relabel(tensor: torch.Tensor, device_type: int, device_id: int) -> torch.Tensor:
-    """The same addresses, said to be on another device. The result keeps `tensor` alive.
+    """A tensor over the same addresses, labelled with another device. It keeps `tensor` alive.
 
     Given a bare pointer, torch asks the driver for its device, and an unmapped address has
     none. DLPack states the device, so torch does not ask.
@@ -72,7 +72,7 @@ def _relabel(tensor: torch.Tensor, device_type: int, device_id: int) -> torch.Te
 
 
 def self_test(cuda_device: int | None) -> None:
-    """Takes two pages through their whole life. Raises a RuntimeError that names a failed step."""
+    """Maps, writes, unmaps and remaps two pages. A RuntimeError names the step that failed."""
 
     @contextmanager
     def step(name: str) -> Iterator[None]:

@@ -58,7 +58,7 @@ class Size:
 
 
 def parse_bytes(text_or_int: str | int) -> int:
-    """Reads a size where a percentage would have nothing to be of."""
+    """Reads a size, but refuses a percentage."""
     return Size.parse(text_or_int, allows_share=False).bytes(of_total=0)
 
 

@@ -1,4 +1,4 @@
-"""A worker's account in the ledger. It lives and dies with the process that has the pages.
+"""A worker's account in the ledger. It lasts as long as the process that has the pages.
 
 An engine locks all its devices while it starts, because vLLM measures their free memory then. So
 that no two engines wait for each other, each locks its devices in the order of their locations, and
@@ -70,11 +70,11 @@ class DeviceClient:
             for size in (options.budget, options.min, options.max)
         )
         self._device_bytes = device_bytes
-        # The engine's workers on this device, which divide its `min` and `max`. A GPU has one.
+        # How many of the engine's workers divide its `min` and `max` here. On a GPU it is one.
         self._num_here = 1
         self._require_room_for_min()
         self._lends = options.sleep_after_s is not None
-        # Weights need the room that neighbours take. A budget on the host leaves plenty.
+        # Neighbours' caches may fill the room that the weights need, except under a host budget.
         self._needs_room = device != HOST or self._budget is None
         self._account = self._open_account(engine_id=None)
 
@@ -84,7 +84,7 @@ class DeviceClient:
 
     @property
     def max_bytes(self) -> int | None:
-        """The most that this worker could ever map, if the options say."""
+        """The most that this worker could ever map, or None if the options set no bound."""
         limits = (it // self._num_here for it in (self._budget, self._max) if it is not None)
         return min(limits, default=None)
 
@@ -96,7 +96,7 @@ class DeviceClient:
         return self._account.name
 
     def join(self) -> None:
-        """Locks the device, and has the neighbours make room for the model's weights."""
+        """Locks the device, and waits for the neighbours to make room for the model's weights."""
         self._take_devices([self.location], _Alone())
 
     def rejoin_with_ranks(self, connect: Callable[[], None], ranks: Ranks) -> None:
@@ -110,9 +110,9 @@ class DeviceClient:
         self._take_devices(sorted(set(locations)), ranks)
 
     def try_lock(self, location: DeviceLocation) -> bool:
-        """Queues for a device's lock if the worker is there. Returns whether it need not wait.
+        """Queues for a device's lock. Returns true if the worker owns it or is on another device.
 
-        The lock lapses within seconds unless this is called again, or `keeping_lock` is.
+        The lock lapses within seconds unless this or `keeping_lock` is called again.
         """
         if location != self.location:
             return True
@@ -148,7 +148,8 @@ class DeviceClient:
                 f'{format_size(min_bytes)}: its "min", or one longest request. Raise "max", or '
                 "lower --max-model-len."
             )
-        # A later engine finds less free, and what it lacks is its neighbours' overhead.
+        # The neighbours' figure comes first: this one lacks their overhead, which the ledger
+        # would subtract a second time.
         capacity = self._account.device_capacity() or capacity
         own_min = min_bytes // self._num_here
         own_max = min(max_bytes // self._num_here, self.mapper.buffer_bytes)
@@ -175,7 +176,7 @@ class DeviceClient:
 
     @contextmanager
     def leaving_on_error(self) -> Iterator[None]:
-        """Leaves the ledger on an error. A worker's process can outlive it, with the lock."""
+        """Leaves the ledger on an error, or a process that survives it would keep the lock."""
         try:
             yield
         except BaseException:

@@ -82,7 +82,7 @@ class Supply(Enum):
     REFUSED = auto()
     """The engine is at its allowance, its device is locked or a map has failed. No step waits."""
     SETTLED = auto()
-    """The engine is not busy and has given back all that it should, so polls skip the ranking."""
+    """The engine is not busy and has given back all that it should, so no poll ranks extents."""
 
 
 class _Call(NamedTuple):
@@ -128,7 +128,7 @@ class Controller:
         core.enable_elastic(extent_size)
 
     def before_step(self, num_running: int) -> None:
-        """Polls if the pool is running short or a poll is due. At most steps, neither is so."""
+        """Polls if the pool is running short or a poll is due. Most steps need no poll."""
         core = self._core
         self._decode_blocks = num_running * self._num_groups
         surplus = core.num_empty - self._decode_blocks - self._step_blocks
@@ -155,7 +155,7 @@ class Controller:
             return
         now = self._clock()
         self._enter(has_work, now)
-        # An old allowance will do for growing, since each worker's ledger has the last word.
+        # An old allowance is safe for growing, since the ledger refuses what does not fit.
         if self._in_flight is None:
             self._dispatch(self._grow())
         if self._collect(self._should_wait(is_urgent)) and (commands := self._resize(now)):
@@ -193,7 +193,7 @@ class Controller:
         return all(it.has_mapped for it in replies)
 
     def _enter(self, has_work: bool, now: float) -> None:
-        """Moves to the activity that these facts call for."""
+        """Updates `activity`, from whether the engine has work and when it last had any."""
         if has_work:
             self.activity, self._last_work = Activity.WORKING, now
         elif now - self._last_work < _LINGER_SECONDS:
@@ -208,7 +208,7 @@ class Controller:
         """Whether to wait for the call in flight.
 
         Waiting for a map is cheaper than the eviction or the preemption that it saves. An engine
-        with no work has no step to hide the call behind.
+        with no work always waits, since that delays no step.
         """
         assert self._in_flight is not None
         may_gain = self.supply is not Supply.REFUSED or self._in_flight.has_maps
@@ -304,7 +304,7 @@ class Controller:
         self._in_flight = _Call(commands, has_maps, self._send(operations, self._usage()))
 
     def _collect(self, wait: bool) -> bool:
-        """Takes in the answer to the call in flight, and returns whether there was one."""
+        """Applies the replies to the call in flight. Returns false if there are none yet."""
         if (call := self._in_flight) is None or not (wait or call.replies.done()):
             return False
         replies = call.replies.result()

@@ -8,8 +8,8 @@ from kvtide._sizes import cdiv
 
 # Where blocks do not divide pages, an extent this long wastes at most a fifth of what it maps.
 _MAX_PAGES_PER_SEGMENT = 4
-# The least extent of a block-outermost layout, which is about that of a model with as many layers.
 # Each extent costs a command and a wait for the device, so one of a single page would be slow.
+# A block-outermost layout's extent has at least this many pages, like that of a 32-layer model.
 _PAGES_IN_A_PACKED_EXTENT = 32
 
 Ranges = list[tuple[int, int]]

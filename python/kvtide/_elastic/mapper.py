@@ -31,7 +31,7 @@ class Pages(Protocol):
     """The memory behind a worker's KV buffer."""
 
     def map_extents(self, extents: Mapping[int, Ranges]) -> bool:
-        """Maps all of the extents or none, and returns which."""
+        """Maps all of the extents or none. Returns whether it mapped them."""
 
     def unmap_extents(self, extents: Sequence[int]) -> None: ...
 
@@ -106,7 +106,7 @@ class ExtentMapper:
         return ByteUsage(in_use, cached, needed, wanted, is_busy, is_asleep, may_sleep)
 
     def _bytes_with(self, num_extents: int) -> int:
-        """The most that is mapped once the worker has grown or shrunk to this many extents."""
+        """An upper bound on the mapped bytes, were the worker to have this many extents."""
         num_more = num_extents - len(self._charged)
         each = self._most_bytes if num_more > 0 else self._extent_size * self._block_bytes
         return max(self._footprint.mapped_bytes + num_more * each, 0)

@@ -1,4 +1,4 @@
-"""What an engine's controller and its workers say to each other."""
+"""The messages between an engine's controller and its workers."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -23,7 +23,7 @@ class BlockUsage(NamedTuple):
     num_evictable_blocks: int
     num_needed_extents: int
     num_wanted_extents: int
-    """The extents that its blocks fill, and those that it would take from a neighbour's cache."""
+    """The extents that its blocks fill, plus those that it wants from a neighbour's cache."""
     is_busy: bool
     is_asleep: bool = False
     may_sleep: bool = False
@@ -56,7 +56,7 @@ class Allowance(NamedTuple):
     num_allowed: int
     """The worker's fair share, and the memory that is nobody's share."""
     num_obtainable: int
-    """The number that it could add now. Its neighbours may still have the rest of its share."""
+    """The extents that it could map now. Neighbours may not yet have freed all of its share."""
     is_frozen: bool
     """Whether a neighbour needs all mappings on the device to stay as they are."""
     sleep_request: SleepRequest = SleepRequest.NONE
@@ -79,7 +79,10 @@ class Reply(NamedTuple):
     """A worker's answer to a call."""
 
     has_mapped: bool
-    """Whether the maps succeeded: all do, or none. It is a value, so that every rank is heard."""
+    """Whether the maps succeeded: all do, or none.
+
+    A failure is not raised, because the engine needs every rank's reply in order to undo the maps.
+    """
     allowance: Allowance
     mapped_bytes: int
     seconds: float

@@ -10,7 +10,7 @@ from kvtide._native import Account
 # vLLM shows only the loggers under its own name.
 logger = logging.getLogger("vllm.kvtide")
 
-# How long a starting engine waits for a neighbour that does not give, such as one that is stopped.
+# How long a starting engine waits for a neighbour to free its cache. A suspended one never does.
 _PATIENCE_SECONDS = 10
 # How long it waits for neighbours to copy their weights to the host, one after another.
 _SLEEP_PATIENCE_SECONDS = 120
@@ -19,7 +19,7 @@ _TIMEOUT_SECONDS = 1800
 
 
 def reclaim(account: Account) -> None:
-    """Has the neighbours give up their caches. This account owns the device's lock."""
+    """Asks the neighbours to unmap their caches, and waits. The account must own the lock."""
     account.lock_device(reclaim=True)
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while account.reclaimable() and time.monotonic() < deadline:
@@ -39,14 +39,14 @@ def let_neighbours_sleep(account: Account) -> bool:
 
 def until(is_done: Callable[[], bool], what: str) -> None:
     """Polls until a condition holds. `what` names the thing awaited, for the log."""
-    start, has_said = time.monotonic(), False
+    start, has_logged = time.monotonic(), False
     while not is_done():
         waited = time.monotonic() - start
         if waited > _TIMEOUT_SECONDS:
             raise TimeoutError(
                 f"kvtide waited {_TIMEOUT_SECONDS} s for {what}. See `kvtide status`."
             )
-        if waited > 1 and not has_said:
+        if waited > 1 and not has_logged:
             logger.info("kvtide is waiting for %s on the device. See `kvtide status`.", what)
-            has_said = True
+            has_logged = True
         time.sleep(POLL_SECONDS)

@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return run(**options)
     except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python would flush into the pipe again.
+        # The reader, such as `head`, closed the pipe. Python's flush at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (ValueError, OSError) as error:

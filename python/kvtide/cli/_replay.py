@@ -113,7 +113,7 @@ def replay(**options: Any) -> int:
         _replay(**options)
         return 0
     except MemoryError:
-        pass  # The traceback holds the trace, so the message waits until both are gone.
+        pass  # The error is raised below, once its traceback no longer keeps the trace alive.
     raise ValueError("out of memory. Replay a part of the trace, with --max-rows")
 
 

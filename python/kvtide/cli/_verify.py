@@ -51,7 +51,7 @@ def verify(model: str | None, is_json: bool, flags: Sequence[str] = ()) -> int:
 
 @contextmanager
 def _exiting_on_signals() -> Iterator[None]:
-    """A signal becomes an exception, which stops the engine and removes the folder as it goes."""
+    """Turns a signal into `SystemExit`, so that the engine is stopped and the folder removed."""
     # A signal that is ignored, as under nohup, stays so.
     numbers = [
         it for it in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(it) == signal.SIG_DFL
@@ -66,7 +66,7 @@ def _exiting_on_signals() -> Iterator[None]:
 
 
 def _hub_tokens(flags: Sequence[str]) -> Iterator[str]:
-    """The values of --hf-token. The output is meant to be posted, and has flags and logs."""
+    """The values of --hf-token, which must be masked because people post the output."""
     for flag, following in zip(flags, [*flags[1:], ""], strict=False):
         name, _, value = flag.partition("=")
         token = value or following

@@ -81,7 +81,7 @@ class LogReader(TokenReader):
         ]
 
     def _completion(self, choice: Fields) -> Answer:
-        """A trace of token ids needs no tokenizer, whatever text it has besides."""
+        """A completion's answer. Its text is ignored unless a prompt has needed the tokenizer."""
         if isinstance(text := choice.get("text"), str) and self.tokenizer.is_used:
             return Answer.written(self.tokenizer.encode(text))
         return Answer()

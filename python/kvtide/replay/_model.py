@@ -19,7 +19,8 @@ _LAYER_TYPES = {
     **dict.fromkeys(["mlp", "moe", "-", "E"], ()),
     "chunked_attention": (CHUNKED,),
 }
-# These keys mark layers whose size is unknown here. They are refused, as a guess would not show.
+# These keys mark layers whose size is unknown here. A wrong guess would go unnoticed, so
+# they are refused.
 _UNKNOWN_CACHES = re.compile(
     r"attn_layer_period|block_configs|compress_ratios?|cross_attention_layers|hybrid_layer_pattern"
     r"|dsa_config|fp8_kv_cache|index_kpool|is_encoder_decoder|linear_attn_config|swa_head_dim"

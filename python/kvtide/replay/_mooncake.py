@@ -13,8 +13,8 @@ from kvtide.replay._reader import Fields, Place, Reader, Settings, Timestamps, o
 from kvtide.replay._requests import MAX_PROMPT_TOKENS, Request, Row, Trace, digest, root_of
 from kvtide.replay._timing import in_order
 
-# Whole prompts grow at most turns, even where a clock in them changes their first id. Of rows that
-# hold only what a turn adds, about half are longer than the row before.
+# Rows hold whole prompts if more than this share are longer than the row before, even if a clock
+# changes their first id. Where rows hold only what a turn adds, about half are longer.
 _MOSTLY = 0.75
 
 
@@ -99,9 +99,9 @@ class MooncakeReader(Reader):
 
 
 def fit_ids(rows: Sequence[Row], places: Sequence[Place], unit: int, setting: str) -> None:
-    """Checks the ids against the lengths. All partly filled last blocks have an id, or none has.
+    """Checks that the ids fit the lengths, at `unit` tokens each. `setting` is the unit's source.
 
-    In the second case each gets one of its own. `setting` names what gave the `unit`.
+    Either all partly filled last blocks have an id, or none has and each is given a unique one.
     """
     counts = [(row.request.num_tokens, len(row.request.prefixes)) for row in rows]
     misfits = min(

@@ -16,7 +16,7 @@ class Optimum:
     def __init__(self, prompts: Sequence[TracePrompt], block_size: int, hash_size: int) -> None:
         stride = block_size // hash_size
         self._block_size = block_size
-        # For each request: which requests next hit its blocks, and how many of them.
+        # For each request: the requests that next hit its blocks, and how many blocks each hits.
         self._heirs: list[list[tuple[int, int]]] = []
         next_hit: dict[bytes, int | None] = {}
         for number, prompt in reversed(list(enumerate(prompts))):

@@ -38,7 +38,7 @@ def hash_prompts(trace: Trace, geometry: Geometry) -> list[TracePrompt]:
         prefix = request.prefixes[(end - 1) // unit]
         if end % unit == 0:
             return prefix
-        # The number goes first, since after the prefix it would read as the next id.
+        # `end` goes first, or the digest could equal that of the prefix followed by an id.
         found = digest(b"%d tokens of %b" % (end, prefix))
         return inside.setdefault(found, found)
 

@@ -50,7 +50,7 @@ def read_rows(file: io.BufferedReader) -> Iterator[tuple[int, object]]:
 
 def _text(file: io.BufferedReader) -> IO[str]:
     data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    # A stray byte in a field that we do not read is harmless, and ids that differ still do.
+    # Invalid bytes are kept as surrogates: unused fields may have them, and ids stay distinct.
     return io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), "surrogateescape")
 
 
@@ -58,7 +58,7 @@ def _values(stream: IO[str]) -> Iterator[tuple[int, object]]:
     text, position, line, num_read = "", 0, 1, 0
     has_more, has_started, array_line = True, False, None
     while True:
-        # With a longest row at hand, a row that does not parse is at fault, not cut off by us.
+        # The buffer holds at least the longest row allowed, so it never cuts a valid row short.
         if has_more and len(text) - position <= MAX_ROW_CHARACTERS:
             more = stream.read(2 * MAX_ROW_CHARACTERS)
             text, position, has_more = text[position:] + more, 0, bool(more)

@@ -1,4 +1,4 @@
-"""The geometry that the command's options ask for, and what it takes for granted."""
+"""The geometry that the command's options ask for, and the assumptions behind it."""
 
 from dataclasses import dataclass
 

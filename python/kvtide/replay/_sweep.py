@@ -12,7 +12,7 @@ from kvtide.replay._prompts import TracePrompt
 
 POLICIES = ("lru", "adaptive")
 
-# This exceeds the blocks that a request takes in one group, besides one for each hash.
+# In one group, a request takes a block for each hash, and fewer than this many more.
 _SPARE_BLOCKS = 4
 
 
@@ -79,8 +79,8 @@ def sweep(
                 # vLLM's offloading copies all that the device has, so the larger tier decides.
                 tiers = max(tiers), 0
             num_hit, counted = _run(served, geometry, tiers, policy, advance)
-            # The core's history is bounded, and takes what it has forgotten for never seen.
-            # Here the whole past is known.
+            # The core's history is bounded, and counts a prefix that it has forgotten as never
+            # seen. The optimum knows the whole trace, so the causes are worked out from it.
             seen, tails = optimum.max_hit_tokens, counted["unaligned_tail"]
             missed = {
                 "never_seen": sum(prompt.length for prompt in served) - seen - tails,

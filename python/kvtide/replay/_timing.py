@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from kvtide.replay._requests import Row, Span
 
-# One client alone would always find its last turn, in any pool that fits it.
+# With a single client, every turn would hit the one before, whatever the pool or the policy.
 _USUAL_CLIENTS = 16
 
 
@@ -20,7 +20,7 @@ def in_order(
     A request that continues an earlier one waits for that one's answer, as its client did.
     """
     slots, start, timed = [0.0] * (concurrency or 1), 0.0, []
-    # The end and the whole length of the latest request whose known tokens end at each prefix.
+    # Maps a prefix to the latest request whose known tokens end there: its end time and length.
     turns: dict[bytes, tuple[float, int]] = {}
     for row in rows:
         length, num_output, prefixes = row.request

@@ -24,7 +24,7 @@ class Answer(NamedTuple):
 
     @classmethod
     def written(cls, tokens: Sequence[int]) -> "Answer":
-        """An answer that is known from its text. One more token, which no text shows, ended it."""
+        """An answer that is known from its text. Its length counts the stop token too."""
         return cls(array("I", tokens), len(tokens) + 1)
 
     def of_length(self, length: int) -> "Answer":
@@ -102,7 +102,7 @@ class Tokenizer:
         after = self._render([*messages, reply], request, opens_answer=False)
         if after.startswith(before) and reasoning.strip() in (text := after[len(before) :]):
             return Answer.written(self.encode(text.rstrip())[:-1])
-        # The template shows another text than the model wrote, so no later prompt has that.
+        # The template rewrites the answer, so no later prompt can hit it. Only its length counts.
         parts = [reasoning, reply["content"], *(json.dumps(it.get("function")) for it in calls)]
         return Answer((), len(self.encode("".join(parts))) + 1)
 

@@ -11,7 +11,7 @@ from kvtide.replay._tokenizer import Answer, Tokenizer
 
 
 class Prompt(NamedTuple):
-    """A prompt, with what it takes to hash an answer after it."""
+    """A hashed prompt, with the unhashed tail from which its answer's hashes continue."""
 
     length: int
     whole_blocks: list[bytes]

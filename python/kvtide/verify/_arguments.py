@@ -46,7 +46,7 @@ def engine_arguments(job: Job) -> tuple[AsyncEngineArgs, dict[str, Any]]:
 
 
 def _require_one_local_engine(arguments: AsyncEngineArgs) -> None:
-    """Other workers would not use the private ledger, and would not end with the process group."""
+    """Refuses workers started elsewhere: they would miss the private ledger, and outlive us."""
     if arguments.data_parallel_size > 1:
         raise ValueError("verify runs one replica. Drop --data-parallel-size.")
     if arguments.nnodes > 1 or arguments.distributed_executor_backend not in (None, "uni", "mp"):
@@ -57,7 +57,7 @@ def _require_one_local_engine(arguments: AsyncEngineArgs) -> None:
 
 
 def _choose_backend(arguments: AsyncEngineArgs, own: dict[str, Any] | None) -> dict[str, Any]:
-    """Lay a setup's options over the user's, or choose stock. Returns the user's options."""
+    """Overrides the user's options with a setup's, or chooses stock. Returns the user's."""
     rest = dict(arguments.additional_config or {})
     parsed = Options.parse(rest.pop(OPTIONS_KEY, None))
     given = {key: it for key, it in asdict(parsed).items() if it != getattr(Options(), key)}

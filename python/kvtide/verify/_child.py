@@ -41,7 +41,7 @@ def main() -> None:
 
 
 def _die_with_parent() -> None:
-    """The parent keeps stdin open for as long as it lives. The group has vLLM's workers too."""
+    """Kills this process and vLLM's workers once stdin closes, which means the parent is gone."""
     os.read(sys.stdin.fileno(), 1)
     os.killpg(0, signal.SIGKILL)
 
@@ -81,7 +81,7 @@ def _run(job: Job) -> Iterator[Message]:
 
 
 def _calibrate(engine: "Engine") -> Calibrated:
-    """Judge stock as kvtide is judged, and then again with prompts that it did not see."""
+    """Measures how far stock differs from itself, and how far a wrong prompt moves it."""
     block = engine.block_size
     lengths = (4, 9, block - 2, block + 2, 2 * block - 4, 2 * block + 6)
     answers = engine.generate([engine.prompt(length) for length in lengths], 10)

@@ -21,7 +21,7 @@ from kvtide.verify import _probes
 from kvtide.verify._arguments import engine_arguments
 from kvtide.verify._messages import NUM_CANDIDATES, Answer, Job, Started
 
-# No row leaves its requests without a new token for this many steps, even in small chunks.
+# An engine that gives no token for this many steps is stuck. Even small chunks need fewer.
 _MOST_STEPS_WITHOUT_OUTPUT = 100_000
 
 
@@ -144,7 +144,7 @@ class Engine:
         self._core.kvtide_auto_sleep.poll()
 
     def drain_answers(self) -> list[Answer]:
-        """Every answer since the last call. A row cannot leave one out of the comparison."""
+        """Returns every answer since the last call, so that no row can skip comparing one."""
         self.finish()
         answers, self._answers = self._answers, []
         return answers

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from kvtide.verify._messages import Answer, Calibrated
 
-# The noise is the largest of a few hundred differences, and a row's largest is another such draw.
+# The noise is the largest of a few hundred differences. A correct row's largest can exceed it.
 _MARGIN = 4
 # The floors allow for rounding where stock happens to repeat itself exactly, as kvtide's kernels
-# sum in another order. A logit between 8 and 16 rounds in steps of this size in the short formats.
+# sum in another order. Each is its format's rounding step for a logit between 8 and 16.
 _FLOORS = {"bfloat16": 2**-4, "float16": 2**-7}
 _FLOAT32_FLOOR = 2e-4
 
@@ -32,7 +32,7 @@ class Difference(NamedTuple):
 def largest_difference(
     answers: Sequence[Answer], scores: Sequence[Sequence[Sequence[float]]]
 ) -> Difference:
-    """A NaN counts as infinite, and so does a token that was not its own likeliest."""
+    """A NaN counts as infinite, as does a token that kvtide's own logprobs do not rank first."""
     return max(
         Difference(_at(answer, position, theirs), request, position)
         for request, (answer, rows) in enumerate(zip(answers, scores, strict=True))

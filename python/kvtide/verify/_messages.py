@@ -1,4 +1,4 @@
-"""What the command and its engines' processes tell each other."""
+"""The messages between the command and its engines' processes."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,7 +73,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Ran:
-    """A row's event happened, as `evidence` tells."""
+    """A row's event happened, and `evidence` describes it."""
 
     row: str
     evidence: str

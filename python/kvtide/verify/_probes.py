@@ -1,4 +1,4 @@
-"""Questions that run in each worker."""
+"""Functions that run in each worker, and return evidence for a row."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Starting an engine's process, hearing from it, and ending it with all its workers."""
+"""Starting an engine's process, reading its messages, and ending it with all its workers."""
 
 import os
 import pickle
@@ -54,7 +54,7 @@ def run(job: Job) -> Generator[Message, None, None]:
         with suppress(BrokenPipeError):
             process.stdin.write(pickle.dumps(job))
             process.stdin.flush()
-        for message in _listen(process, reader, log):
+        for message in _receive(process, reader, log):
             if isinstance(message, Stopped):
                 tail = log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace")
                 yield Stopped(message.reason, tail)
@@ -86,15 +86,15 @@ def _end_group(process: subprocess.Popen[bytes]) -> None:
         process.wait()
 
 
-def _listen(process: subprocess.Popen[bytes], reader: Connection, log: Path) -> Iterator[Message]:
-    """Workers inherit the pipe, so its end does not tell that the engine has gone."""
-    log_size, last_heard = 0, time.monotonic()
+def _receive(process: subprocess.Popen[bytes], reader: Connection, log: Path) -> Iterator[Message]:
+    """Yields messages until the process ends. Its workers can keep the pipe open after that."""
+    log_size, last_active = 0, time.monotonic()
     while True:
         status = process.poll()
         try:
             while reader.poll(_POLL_SECONDS):
                 yield reader.recv()
-                last_heard = time.monotonic()
+                last_active = time.monotonic()
         except (EOFError, OSError):
             time.sleep(_POLL_SECONDS)
         if status is not None:
@@ -106,7 +106,7 @@ def _listen(process: subprocess.Popen[bytes], reader: Connection, log: Path) -> 
                 yield Stopped(f"the engine exited with status {status}")
             return
         if (size := log.stat().st_size) != log_size:
-            log_size, last_heard = size, time.monotonic()
-        if time.monotonic() - last_heard > _SILENCE_SECONDS:
+            log_size, last_active = size, time.monotonic()
+        if time.monotonic() - last_active > _SILENCE_SECONDS:
             yield Stopped(f"the engine was silent for {_SILENCE_SECONDS} s")
             return

@@ -28,7 +28,7 @@ Status = Literal["passed", "failed", "error", "skipped"]
 
 @dataclass
 class Verdict:
-    """These are the keys of a row in `--json`. A row is an error until it is shown not to be."""
+    """These are the keys of a row in `--json`. A row's status is `error` until it is settled."""
 
     name: str
     status: Status = "error"

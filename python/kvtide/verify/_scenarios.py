@@ -93,7 +93,8 @@ def checkpoint(engine: Engine) -> str:
 def preemption(engine: Engine) -> str:
     """Requests decode towards a block's end while the pool is full, so vLLM has to preempt."""
     preempted: set[str] = set()
-    # The margin lasts until all are decoding, with steps in flight and every draft accepted.
+    # Prompts end this far before a block's end, so that none crosses it before all are decoding,
+    # even with steps in flight and every draft accepted.
     margin = 4 + 3 * engine.num_drafts
     length = engine.block_size * (2 + margin // engine.block_size) - margin
     for _ in range(_ATTEMPTS):

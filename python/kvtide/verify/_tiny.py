@@ -77,7 +77,7 @@ def save_hybrid(folder: Path, **fields: Any) -> Path:
 
 
 def save(name: str, folder: Path, is_for_cpu: bool) -> Path:
-    """One of verify's three. Smaller states give smaller blocks, and so fewer tokens for a CPU."""
+    """Saves a tiny model by name. A CPU gets smaller states, and so shorter blocks and prompts."""
     if name == "hybrid" and is_for_cpu:
         return save_hybrid(folder, linear_key_head_dim=64, linear_value_head_dim=64)
     return {"dense": save_dense, "window": save_window, "hybrid": save_hybrid}[name](folder)

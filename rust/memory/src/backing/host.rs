@@ -112,8 +112,8 @@ impl HostBacking {
                 {
                     self.spare = None;
                 }
-                // No mapping is left to split one in two. The memory goes back all the same,
-                // and only the fault on a stray touch is lost.
+                // At `vm.max_map_count` the mapping cannot be split. The memory is still freed,
+                // but a stray touch of these pages will not fault.
                 Err(Error::OutOfMemory { .. }) => return Ok(()),
                 result => return result,
             }
@@ -155,8 +155,8 @@ impl Backing for HostBacking {
     fn unmap(&mut self, runs: &[PageRun]) -> Result<(), Error> {
         assert_within(runs, self.num_pages);
         let mut outcome = Ok(());
-        // The runs go in reverse, so that a rollback passes only through counts of mappings that
-        // did fit.
+        // The runs go in reverse, so a rollback never needs more mappings than the map had at
+        // the same point.
         for run in runs.iter().rev() {
             outcome = outcome.and(self.forbid_access(run));
             outcome = outcome.and(self.fallocate(PUNCH_HOLE, run));
@@ -176,7 +176,7 @@ impl Drop for HostBacking {
 struct Mapping {
     address: usize,
     length: usize,
-    /// The id of the process that made it. In a forked child it has gaps, which others may fill.
+    /// The process that made the range. A forked child's copy has gaps that others may fill.
     owner: u32,
 }
 

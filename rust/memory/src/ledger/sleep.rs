@@ -34,7 +34,7 @@ pub enum SleepRequest {
 }
 
 impl Record {
-    /// Lowers the quota by the loan, unless that is done.
+    /// Lowers the quota by the loan, unless it is already lent.
     pub(super) fn lend(&mut self) {
         if !std::mem::replace(&mut self.sleep.is_lending, true) {
             self.quota.min = self.quota.min.saturating_sub(self.sleep.loan.min);
@@ -66,7 +66,7 @@ pub fn with_stalled_pinned(records: &[Record], now: u64) -> Vec<Record> {
     records
 }
 
-/// Returns the member whose turn it is to claim room. Nobody's is while an engine is loading.
+/// Returns the member whose turn it is to claim room, or `None` while an engine is loading.
 pub fn head_of_queue(records: &[Record], now: u64) -> Option<usize> {
     if lock_owner(records, now).is_some_and(|owner| records[owner].is_starting()) {
         return None;
@@ -141,7 +141,7 @@ pub fn sleepers_for_start(records: &[Record], starter: usize, now: u64) -> Vec<u
 /// Returns what is asked of each member.
 pub fn requests(records: &[Record], now: u64) -> Vec<Option<SleepRequest>> {
     let mut requests = vec![None; records.len()];
-    // A starting engine polls only to ask for this, and leaves the device lock to the sleepers.
+    // A starting engine asks its neighbours to sleep by polling while it has no device lock.
     let is_asking = |it: &Record| {
         it.is_starting()
             && it.polled_at.is_some()

@@ -21,8 +21,9 @@ pub struct State {
     /// Whether a thread should renew the device lock, and whether one is running.
     pub should_renew: bool,
     pub is_renewing: bool,
-    /// The name that the member joined with, and the limit on the engine that has it instead.
+    /// The name that the member asked for. It has a numbered one while that is taken.
     given_name: String,
+    /// The operator's limit on the engine that has `given_name`. It passes on with the name.
     namesakes_limit: u64,
 }
 

@@ -1,7 +1,7 @@
 //! An account's calls to set its quota, lend it and get it back. `sleep.rs` has the rules.
 //!
 //! A quota is raised as a charge is made: it is published first, and then checked against the
-//! records that are read after it. So it is safe beside members that know nothing of sleep.
+//! records that are read after it. So of two members that race for room, at most one gets it.
 
 use super::account::Account;
 use super::error::Error;
@@ -10,8 +10,8 @@ use super::state::{State, targets};
 use super::{bounds, sleep, sys};
 
 impl Account {
-    /// Sets the quota and what sleep lends of it, or keeps the old ones if some member could then
-    /// never have its `min`.
+    /// Sets the quota, and the part of it that is lent during sleep. It fails and changes nothing
+    /// if some member could then never have its `min`.
     ///
     /// Returns false if the member does not fit beside those that are awake now. It is then
     /// lending, and its engine must go to sleep before it unlocks the device.
@@ -42,7 +42,7 @@ impl Account {
         Ok(!state.own.sleep.is_lending)
     }
 
-    /// Lends the member's `min` and `overhead` bytes of its overhead, which its sleep has freed.
+    /// Lends what sleep has freed: all of the member's `min`, and `overhead` bytes of its overhead.
     pub fn lend(&self, overhead: u64) {
         let mut state = self.state();
         state.own.claim();
@@ -116,8 +116,8 @@ impl Account {
         state.publish();
     }
 
-    /// Asks the idle neighbours to sleep for a starting member, and returns whether any has yet to.
-    /// They act only while the member is not in the queue for the device lock.
+    /// Asks the idle neighbours to sleep for a starting member, and returns whether any is awake.
+    /// They go to sleep only while the member is not in the queue for the device lock.
     pub fn ask_neighbours_to_sleep(&self) -> bool {
         let mut state = self.state();
         state.note_poll();

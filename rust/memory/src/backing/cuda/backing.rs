@@ -57,7 +57,7 @@ impl Drop for CudaBacking {
         let everything = 0..self.num_pages();
         // After a failure the rest leaks, which is safer than to free what may be in use.
         let _ = self.context.run(|driver| {
-            // Kernels may still be running, since a garbage collector chooses this moment.
+            // Kernels may still be running, since Python can collect a reservation at any time.
             // SAFETY: a context is current.
             unsafe { driver.wait_for_context() }?;
             self.pages.unmap(driver, slice::from_ref(&everything))?;
