@@ -2,15 +2,13 @@
 
 import json
 import random
-from types import SimpleNamespace
 
 import pytest
-from vllm.config import KVTransferConfig, MultiModalConfig, replace
+from vllm.config import KVTransferConfig, replace
+from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
-from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadMetadata
 
-from kvtide.vllm._host import memory
 from kvtide.vllm._host.config import users_connectors
 from kvtide.vllm._host.connector import HostTierConnector
 from support.bare_scheduler import engine_config
@@ -193,18 +191,127 @@ def test_a_stalled_copy_costs_hits_and_stops_no_request():
     assert_nothing_is_in_use(engine)
 
 
-def test_a_load_is_ordered_after_the_work_that_the_device_has(monkeypatch):
-    """There is no CUDA here, so this sees only that the wait is asked for."""
-    waits = []
-    connector = HostTierConnector.__new__(HostTierConnector)
-    connector.worker_handler = SimpleNamespace(
-        load_stream=SimpleNamespace(wait_stream=waits.append),
-        bind_connector_metadata=lambda _: None,
-    )
-    monkeypatch.setattr("torch.cuda.current_stream", lambda: "the compute stream")
-    for blocks in ([], [3]):
-        connector.bind_connector_metadata(SimpleCPUOffloadMetadata(load_gpu_blocks=blocks))
-    assert waits == ["the compute stream"]
+def test_a_failed_load_is_a_shorter_hit():
+    engine, copies = tiered(12, 40)
+    serve_each(engine, range(6))
+    copies.failure_rate = 1
+    engine.add("failed", prefix(0), 3)
+    engine.drain()
+    assert engine.admitted_at["failed"] == [0]
+    assert engine.answers["failed"] == continuation(prefix(0), 3)
+    assert copies.seen["failed loads"] == 4, "it is tried once"
+    assert engine.manager.host.num_hit_tokens == 0
+    copies.failure_rate = 0
+    assert serve_each(engine, [1]) == [64]
+    assert_nothing_is_in_use(engine)
+
+
+def test_a_link_that_always_fails_costs_hits_and_lets_the_engine_idle_and_sleep():
+    engine, copies = tiered(12, 40)
+    copies.failure_rate = 1
+    assert serve_each(engine, [*range(6), 5, 0]) == [0] * 6 + [64, 0]
+    engine.step()
+    assert not engine.scheduler.has_requests()
+    assert engine.manager.host.num_failed_copies > 0
+    copies.sleep()
+    assert serve_each(engine, [0]) == [0]
+    assert_nothing_is_in_use(engine)
+
+
+def test_a_load_that_fails_as_the_engine_pauses_is_not_hit():
+    engine, copies = tiered(12, 40)
+    serve_each(engine, range(6))
+    copies.failure_rate, copies.is_stalled = 1, True
+    engine.add("loading", prefix(0), 1)
+    run_until(engine, lambda: any(kind == "load" for kind, _ in copies.under_way))
+    engine.manager.host.end_copies(copies)
+    copies.failure_rate, copies.is_stalled = 0, False
+    engine.drain()
+    assert engine.admitted_at["loading"] == [0]
+
+
+def test_a_copy_that_never_ends_lets_the_engine_pause_and_makes_a_sleep_an_error():
+    engine, copies = tiered(12, 40)
+    start_a_load(engine, copies)
+    copies.never_ends, tier = True, engine.manager.host
+    run_until(engine, lambda: not engine.scheduler.has_requests())
+    tier.end_copies(copies)
+    assert engine.scheduler.reset_prefix_cache()
+    with pytest.raises(RuntimeError, match="a copy to or from the host tier has not ended"):
+        tier.unless_copying(pytest.fail, "the memory went under a copy")
+    engine.add("later", prefix(7), 2)
+    run_until(engine, lambda: not engine.scheduler.has_requests())
+    assert engine.answers["later"] == continuation(prefix(7), 2)
+
+    copies.never_ends = copies.is_stalled = False
+    tier.end_copies(copies)
+    assert tier.unless_copying(lambda: "asleep") == "asleep"
+    assert serve_each(engine, [0]) == [0]
+    assert_nothing_is_in_use(engine)
+
+
+def test_a_long_prompt_is_stored_in_parts():
+    sizes = {"max_model_len": 40_000, "max_num_batched_tokens": 2048}
+    engine, _ = tiered(2600, 2600, **sizes)
+    scheduler = engine.scheduler
+    request = engine.add("long", [1] * 36_000, 1)
+    assert engine.manager.allocate_slots(request, 36_000)
+    scheduler.finish_requests("long", RequestStatus.FINISHED_ABORTED)
+    stores = [scheduler.schedule().kv_connector_metadata.store_gpu_blocks for _ in range(4)]
+    assert [len(blocks) for blocks in stores] == [1024, 1024, 202, 0]
+
+
+# What a request may limit
+
+
+def test_a_load_ends_where_the_scheduler_cuts_the_hit():
+    engine, copies = tiered(12, 40)
+    serve_each(engine, range(6))
+    # The last chunk must then have two tokens.
+    engine.scheduler.prefill_chunk_alignment = 2
+    assert engine.manager.host.is_loading(engine.add("cut", prefix(0), 1), 0)
+    run_until(engine, lambda: copies.seen["blocks loaded"])
+    assert engine.manager.host.core.stats.num_loaded == 3
+
+
+@pytest.mark.parametrize(("limit", "hit"), [(0, 0), (40, 32), (2**64 - 1, 64), ("junk", 64)])
+def test_max_offload_tokens_limits_what_is_stored(limit, hit):
+    engine, _ = tiered(12, 40)
+    engine.serve(prefix(0), xargs={"kv_transfer_params": {"max_offload_tokens": limit}})
+    serve_each(engine, range(1, 6))
+    assert serve_each(engine, [0, 1]) == [hit, 64]
+    assert not engine.manager.host.hints.limits
+
+
+def test_a_block_that_one_client_withholds_is_stored_for_the_next():
+    engine, _ = tiered(12, 40)
+    engine.serve(prefix(0), xargs={"kv_transfer_params": {"max_offload_tokens": 0}})
+    assert serve_each(engine, [0, 1, 2, 3, 4, 0]) == [64, 0, 0, 0, 0, 64]
+
+
+def cpu_hint(kind, **payload):
+    return {"kv_hints": KvHintsEnvelope("0.1", "m", [KvHintAction("a", kind, "1", payload)])}
+
+
+@pytest.mark.parametrize(("later", "hit"), [("cpu.unknown", 64), ("cpu.release", 0)])
+def test_vllms_leases_pin_a_prefix(later, hit):
+    engine, _ = tiered(16, 24)
+    engine.serve(prefix(0), **cpu_hint("cpu.retain", lease_id="x", ttl_s=3600))
+    engine.serve(prefix(0), **cpu_hint(later, lease_id="x"))
+    serve_each(engine, range(1, 60))
+    assert serve_each(engine, [0]) == [hit]
+
+
+@pytest.mark.parametrize("num_between", [0, 4])
+def test_an_invalidated_lease_leaves_the_host(num_between):
+    engine, _ = tiered(12, 60)
+    engine.serve(prefix(0), **cpu_hint("cpu.retain", lease_id="x"))
+    engine.serve(prefix(1), **cpu_hint("cpu.invalidate", scope="request"))
+    serve_each(engine, range(2, 2 + num_between))
+    engine.serve([1] * 3, **cpu_hint("cpu.invalidate", lease_id="x"))
+    serve_each(engine, range(6, 10))
+    assert serve_each(engine, [0, 1, 6]) == [0, 0, 64]
+    assert_nothing_is_in_use(engine)
 
 
 # With the rest
@@ -308,7 +415,7 @@ def test_the_connector_joins_a_users_own_and_leaves_with_the_option():
     for each in (config, replace(config)):
         joined = each.kv_transfer_config
         names = [it["kv_connector"] for it in joined.kv_connector_extra_config["connectors"]]
-        assert names == ["HostTierConnector", "NixlConnector"]
+        assert names == ["SimpleCPUOffloadConnector", "NixlConnector"]
         assert (joined.engine_id, joined.kv_role) == (nixl.engine_id, "kv_consumer")
     without = replace(config, additional_config={"kv_cache_backend": "default"})
     assert without.kv_transfer_config.kv_connector_extra_config["connectors"] == users_connectors(
@@ -316,17 +423,6 @@ def test_the_connector_joins_a_users_own_and_leaves_with_the_option():
     )
     alone = engine_config("kvtide", **with_host(10))
     assert replace(alone, additional_config={}).kv_transfer_config is None
-
-
-def test_the_tier_does_not_open_a_server_to_embeddings_from_clients():
-    """vLLM does so for any KV consumer, which is the tier's role."""
-    nixl = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_consumer")
-    for transfer in (None, nixl):
-        config = engine_config("kvtide", **with_host(10), kv_transfer_config=transfer)
-        media = config.model_config.multimodal_config = MultiModalConfig()
-        config._resolve_mm_embedding_inputs()
-        assert media.enable_mm_embeds == media.allow_missing_mm_embeddings == (transfer is nixl)
-        assert config.kv_transfer_config.is_kv_consumer
 
 
 OFFLOADING = json.dumps({"kv_connector": "OffloadingConnector", "kv_role": "kv_both"})
@@ -359,24 +455,3 @@ def test_a_wrong_size_is_refused(size, cause):
     chosen = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": {"host": size}}
     with pytest.raises(ValueError, match=cause):
         CheckedEngine("kvtide", 10, additional_config=chosen, **SIZES)
-
-
-def test_a_size_that_the_cgroup_cannot_give_is_refused_with_the_numbers(monkeypatch, tmp_path):
-    (statistics := tmp_path / "memory.stat").write_text(f"anon {2**20}\nfile {2**30}\nshmem 0\n")
-    monkeypatch.setattr(memory, "_UNRECLAIMABLE", {statistics: ("anon", "shmem")})
-    monkeypatch.setattr(memory, "get_cgroup_memory_limit", lambda: 4 * 2**20)
-    memory.require_memory(engine_config("kvtide", **with_host(768)))
-    refusal = "needs 3.12 MiB here, but this cgroup has only 3 MiB available of 4 MiB"
-    with pytest.raises(ValueError, match=refusal):
-        memory.require_memory(engine_config("kvtide", **with_host(800)))
-
-
-def test_a_host_of_a_ray_cluster_needs_only_its_own_workers_share(monkeypatch):
-    monkeypatch.setattr(memory, "_UNRECLAIMABLE", {})
-    monkeypatch.setattr(memory, "get_cgroup_memory_limit", lambda: 4 * 2**20)
-    config = engine_config("kvtide", **with_host(1536))
-    config.parallel_config.world_size = 4
-    with pytest.raises(ValueError, match="needs 6 MiB here"):
-        memory.require_memory(config)
-    config.parallel_config.assigned_physical_gpu_ids = [0, 1]
-    memory.require_memory(config)

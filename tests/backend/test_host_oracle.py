@@ -62,6 +62,7 @@ def seeds(pytestconfig):
 def test_random_traffic_reads_only_what_a_cold_run_would(model, seeds):
     seen = run(Routed, model, seeds, **EVENTS)
     assert min(seen["blocks stored"], seen["blocks loaded"], seen["host hits"]) > 5
+    assert seen["failed stores"] > 0
     assert seen["merges"] > 0 or model in ("states alone", "prompt and window")
 
 

@@ -106,7 +106,6 @@ def _add_connector(config: "VllmConfig") -> None:
         apply(config)
         if has_host_tier(chosen := config.additional_config):
             require(features.HOST, chosen)
-            _install.hook_embedding_inputs()
 
 
 def _apply_choice(config: "VllmConfig") -> None:

@@ -1,33 +1,31 @@
 """What the backend refuses at start-up, each with its remedy."""
 
-from collections.abc import Iterator
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from vllm.config import CacheConfig, KVTransferConfig, VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from kvtide.vllm._host import config as host
+from kvtide.vllm._connectors import (
+    OFFLOADING,
+    SIMPLE_OFFLOADING,
+    Connector,
+    users_connectors,
+    users_settings,
+)
 from kvtide.vllm._options import Options
 
 logger = init_logger("vllm.kvtide")
 
-_CAN_BE_LAZY = ("SimpleCPUOffloadConnector", "UMBPStoreConnector")
-_ONLY_COPY = ("SimpleCPUOffloadConnector", "OffloadingConnector")
-_LOAD_IN_THE_BACKGROUND = (*_ONLY_COPY, "NixlBaseConnector")
-
-
-class _Connector(NamedTuple):
-    name: str
-    kind: type[KVConnectorBase_V1]
-    lineage: set[str]
-    settings: KVTransferConfig
+_CAN_BE_LAZY = (SIMPLE_OFFLOADING, "UMBPStoreConnector")
+_LOAD_IN_THE_BACKGROUND = (OFFLOADING, SIMPLE_OFFLOADING, "NixlBaseConnector")
 
 
 def require_supported_config(config: VllmConfig) -> None:
     """The checks that need no model, so that they can fail before one loads."""
+    for settings in users_settings(config.kv_transfer_config):
+        # LMCache's own package may bring the class, so its setting is known by the key alone.
+        _refuse_if_lazy(settings, "lmcache.mp.lazy_offload")
     if Options.of(config.additional_config).is_elastic and (reason := _why_not_elastic(config)):
         refuse_elastic(reason)
     if Options.of(config.additional_config).sleep_after_s is not None:
@@ -35,7 +33,7 @@ def require_supported_config(config: VllmConfig) -> None:
     if Options.of(config.additional_config).host is not None:
         _require_host_tier_can_serve(config)
     if config.kv_transfer_config is not None:
-        _require_supported_connectors(config.kv_transfer_config)
+        _require_supported_connectors(config, config.kv_transfer_config)
     if config.observability_config.kv_cache_metrics:
         refuse("block residency metrics", "Drop --kv-cache-metrics")
 
@@ -57,9 +55,9 @@ def _require_host_tier_can_serve(config: VllmConfig) -> None:
         refuse_host("an encoder-decoder model has no prefix cache")
     if not config.cache_config.enable_prefix_caching:
         refuse_host("prefix caching is off")
-    for connector in _connectors(config.kv_transfer_config):
-        # `OffloadingConnector` would not hear that a load reuses a block which it is storing.
-        if connector.lineage.intersection(_ONLY_COPY):
+    for connector in users_connectors(config):
+        # `OffloadingConnector` would not know that a load reuses a block which it is storing.
+        if connector.extends(OFFLOADING, SIMPLE_OFFLOADING):
             refuse_host(f"{connector.name} offloads the same blocks, and only one of them can")
     if config.parallel_config.distributed_executor_backend == "external_launcher":
         refuse_host("under external_launcher each rank has a scheduler, and they would disagree")
@@ -73,8 +71,8 @@ def refuse_host(reason: str) -> NoReturn:
 
 def _why_not_elastic(config: VllmConfig) -> str | None:
     parallel = config.parallel_config
-    for connector in _connectors(config.kv_transfer_config):
-        if _keeps_addresses(connector):
+    for connector in users_connectors(config):
+        if connector.keeps_addresses:
             return f"{connector.name} registers the KV memory, which must then stay mapped"
     if parallel.enable_elastic_ep:
         return "under --enable-elastic-ep, ranks that join later do not measure their devices"
@@ -104,20 +102,6 @@ def _why_not_elastic(config: VllmConfig) -> str | None:
     return None
 
 
-def _keeps_addresses(connector: _Connector) -> bool:
-    """Whether a connector may reach the KV memory other than by copies that kvtide can wait for.
-
-    Every connector that does not say otherwise claims `IN_PROCESS`, so it must be a known one too.
-    """
-    only_copies = (
-        connector.kind.__module__.startswith("vllm.")
-        and connector.kind.__name__ in _ONLY_COPY
-        and not connector.kind.kv_cache_access(connector.settings)
-    )
-    is_given_it = connector.kind.register_kv_caches is not KVConnectorBase_V1.register_kv_caches
-    return is_given_it and not only_copies
-
-
 def _why_not_extensible(cache: CacheConfig) -> str:
     needs = "it needs vLLM's extensible KV cache"
     if cache.kv_cache_memory_bytes is not None:
@@ -134,46 +118,29 @@ def refuse_elastic(reason: str) -> NoReturn:
     )
 
 
-def _connectors(transfer: KVTransferConfig | None) -> Iterator[_Connector]:
-    """The user's connectors, with a `MultiConnector` replaced by its children."""
-    if transfer is None or transfer.kv_connector in (None, host.CONNECTOR):
-        return
-    # LMCache's own package may bring the class, so its setting is known by the key alone.
-    _refuse_if_lazy(transfer, "lmcache.mp.lazy_offload")
-    kind = KVConnectorFactory.get_connector_class(transfer)
-    lineage = {base.__name__ for base in kind.__mro__}
-    if "MultiConnector" in lineage:
-        for child in transfer.kv_connector_extra_config.get("connectors") or ():
-            yield from _connectors(KVTransferConfig(**child))
-    else:
-        yield _Connector(str(transfer.kv_connector), kind, lineage, transfer)
-
-
-def _require_supported_connectors(transfer: KVTransferConfig) -> None:
-    connectors = list(_connectors(transfer))
+def _require_supported_connectors(config: VllmConfig, transfer: KVTransferConfig) -> None:
+    connectors = list(users_connectors(config))
     for connector in connectors:
-        _require_supported_connector(*connector)
+        _require_supported_connector(connector)
     # That connector stores blocks in the step that loads them, and fails if they lose their hashes.
-    has_simple = any("SimpleCPUOffloadConnector" in it.lineage for it in connectors)
-    others = [it.name for it in connectors if it.lineage.isdisjoint(_LOAD_IN_THE_BACKGROUND)]
+    has_simple = any(connector.extends(SIMPLE_OFFLOADING) for connector in connectors)
+    others = [other.name for other in connectors if not other.extends(*_LOAD_IN_THE_BACKGROUND)]
     if has_simple and others and transfer.kv_load_failure_policy == "recompute":
         feature = f"recomputing {others[0]}'s failed loads beside SimpleCPUOffloadConnector"
         refuse(feature, "Use OffloadingConnector instead")
 
 
-def _require_supported_connector(
-    name: str, connector: type[KVConnectorBase_V1], lineage: set[str], settings: KVTransferConfig
-) -> None:
-    if "HiSparseConnector" in lineage:
-        refuse(f"{name}, which manages blocks of its own,", "Drop --kv-transfer-config")
-    if lineage.intersection(_CAN_BE_LAZY):
-        _refuse_if_lazy(settings, "lazy_offload")
-    hooks = (connector.bind_kv_cache_manager, connector.bind_gpu_block_pool)
+def _require_supported_connector(connector: Connector) -> None:
+    if connector.extends("HiSparseConnector"):
+        refuse(f"{connector.name}, which manages blocks of its own,", "Drop --kv-transfer-config")
+    if connector.extends(*_CAN_BE_LAZY):
+        _refuse_if_lazy(connector.settings, "lazy_offload")
+    hooks = (connector.kind.bind_kv_cache_manager, connector.kind.bind_gpu_block_pool)
     if not all(hook.__module__.startswith("vllm.") for hook in hooks):
         logger.warning_once(
             "%s binds the block pool, of which kvtide gives only what vLLM's own connectors use. "
             "Anything else will raise an AttributeError. See kvtide's docs/connectors.md.",
-            name,
+            connector.name,
         )
 
 

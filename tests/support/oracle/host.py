@@ -1,11 +1,11 @@
-"""The host tier under the checked worker: copies that end late or stall, and traffic for them."""
+"""The host tier under the checked worker: copies that end late, stall or fail, and traffic."""
 
 from functools import partial
 
 from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 
 from kvtide.vllm._host.sleep import SleepHooks
+from kvtide.vllm._host.worker import Report
 from support.bare_scheduler import BLOCK_BYTES
 from support.oracle.traffic import Traffic
 from support.oracle.transfers import Transfers
@@ -21,8 +21,18 @@ class HostTransfers(Transfers):
     """A copy reads and writes each block at some moment between its start and its end."""
 
     is_stalled = False
+    never_ends = False
+    """Whether a stall outlasts even the wait before a sleep."""
+    failure_rate = 0.0
+
+    def __init__(self, engine):
+        super().__init__(engine)
+        self._has_failed = {}
 
     def start(self, it):
+        for number in (it.store_event, it.load_event):
+            fails = self.failure_rate and self.engine.rng.random() < self.failure_rate
+            self._has_failed[number] = bool(fails)
         assert set(it.store_cpu_blocks + it.load_cpu_blocks) <= set(range(self.num_host_blocks))
         if it.store_gpu_blocks:
             pairs = list(zip(it.store_gpu_blocks, it.store_cpu_blocks, strict=True))
@@ -41,24 +51,33 @@ class HostTransfers(Transfers):
             (kind, number), (pairs, to_report) = name, self.under_way[name]
             ends = rng.random() < self.chance_of_ending
             for _ in range(len(pairs) if ends else rng.randint(0, len(pairs)) // 2):
-                self._copy(kind, *pairs.pop(rng.randrange(len(pairs))))
+                self._copy(name, *pairs.pop(rng.randrange(len(pairs))))
+            # One worker alone says that a copy has failed.
+            failed = {number} if self._has_failed[number] else set()
             if ends:
                 del self.under_way[name]
             if ends and kind == "load":
                 self._report.finished_recving.update(to_report)
+                self._tell(Report({}, failed))
             elif ends:
-                self._tell(SimpleCPUOffloadWorkerMetadata({number: to_report}))
+                self._tell(
+                    Report({number: to_report}, failed if to_report == self.num_ranks else set())
+                )
             elif kind == "store" and to_report > 1:
                 # One worker is quicker than the others.
                 self.under_way[name] = pairs, to_report - 1
-                self._tell(SimpleCPUOffloadWorkerMetadata({number: 1}))
+                self._tell(Report({number: 1}, failed if to_report == self.num_ranks else set()))
         return self.take_report()
 
-    def collective_rpc(self, _wait_for_copies):
+    def collective_rpc(self, _wait_for_copies, args=()):
         """Stands for the executor. The copies end now, and are reported later."""
-        for (kind, _), (pairs, _) in self.under_way.items():
-            while pairs:
-                self._copy(kind, *pairs.pop())
+        outcomes = {number: not failed for number, failed in self._has_failed.items()}
+        for name, (pairs, _) in self.under_way.items():
+            if self.never_ends:
+                del outcomes[name[1]]
+            while pairs and not self.never_ends:
+                self._copy(name, *pairs.pop())
+        return [outcomes] * self.num_ranks
 
     def sleep(self):
         """The device's contents turn to poison, and the host's stay."""
@@ -70,6 +89,7 @@ class HostTransfers(Transfers):
             engine.settle() if engine._in_flight else engine.dispatch()
         # vLLM cannot reset while a streamed session has blocks between two turns.
         if not scheduler.kv_holding_waiting:
+            tier.end_copies(self)
             SleepHooks(tier, self)._reset_caches(reset, reset_connector=False)
             assert not any(pairs for pairs, _ in self.under_way.values()), (
                 "a copy outlives its memory"
@@ -77,15 +97,20 @@ class HostTransfers(Transfers):
             engine.worker.memory.blocks.clear()
         scheduler.set_pause_state(PauseState.UNPAUSED)
 
-    def _copy(self, kind, source, destination):
-        if kind == "store":
+    def _copy(self, name, source, destination):
+        """A copy that fails leaves poison."""
+        kind, number = name
+        if self._has_failed[number]:
+            self.seen[f"failed {kind}s"] += 1
+            (self.host if kind == "store" else self.engine.worker.memory.blocks)[destination] = {}
+        elif kind == "store":
             self._store([source], [destination])
         else:
             self.write(destination, self.host.get(source, {}))
 
 
 class HostTraffic(Traffic):
-    """Prompts come back after a long time. Copies stall, weights change and the engine sleeps."""
+    """Prompts come back after a long time. Copies stall or fail, weights change, and it sleeps."""
 
     reach = 16
     most_idle_steps = 60
@@ -93,6 +118,7 @@ class HostTraffic(Traffic):
     def __init__(self, engine):
         super().__init__(engine)
         self.copies = HostTransfers(engine)
+        self.copies.failure_rate = 0.05
         self._stalled_for = 0
 
     def run(self, num_steps):

@@ -1,9 +1,34 @@
-"""Lets vLLM's offloading worker run on the CPU, where its copies are torch's and end at once."""
+"""Offloading on the CPU, where the copies are torch's: for the host tier, and for vLLM's worker."""
 
 from collections.abc import Mapping, Sequence
 
 import torch
 from vllm.v1.simple_kv_offload import worker
+
+
+class TorchLink:
+    """A `Link` of the host tier. On the CPU, all work has ended when its call returns."""
+
+    def __init__(
+        self, sources: Mapping[str, torch.Tensor], destinations: Mapping[str, torch.Tensor]
+    ) -> None:
+        self._regions = [(sources[name], destinations[name]) for name in sources]
+        self.num_regions = len(self._regions)
+
+    def mark(self) -> object:
+        return None
+
+    def follow(self, mark: object) -> None:
+        """There is nothing to wait for."""
+
+    @torch.inference_mode()
+    def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        read, written = torch.tensor(sources), torch.tensor(destinations)
+        for source, destination in self._regions:
+            destination.index_copy_(0, written, source.index_select(0, read))
+
+    def wait(self) -> None:
+        """There is nothing to wait for."""
 
 
 class _Ended:
@@ -22,7 +47,7 @@ class TorchCopyBackend:
     def init(
         self, device: Mapping[str, torch.Tensor], host: Mapping[str, torch.Tensor], *_cuda: object
     ) -> None:
-        self._regions = [(device[name], host[name]) for name in device]
+        self._stores, self._loads = TorchLink(device, host), TorchLink(host, device)
 
     def launch_copy(
         self,
@@ -33,10 +58,7 @@ class TorchCopyBackend:
         events_list: list[tuple[int, _Ended]],
         wait_event: object = None,
     ) -> None:
-        read, written = torch.tensor(sources), torch.tensor(destinations)
-        for device, host in self._regions:
-            source, destination = (device, host) if is_store else (host, device)
-            destination.index_copy_(0, written, source.index_select(0, read))
+        (self._stores if is_store else self._loads).copy(sources, destinations)
         events_list.append((event_idx, _Ended()))
 
     def shutdown(self) -> None:

@@ -16,6 +16,9 @@ from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadMetadata
 
 from kvtide._core.messages import Transfer
 from kvtide._native import HostTier, Manager
+from kvtide.vllm._compat import releases
+from kvtide.vllm._host.connector import wait_for_copies
+from kvtide.vllm._host.hints import OffloadHints
 
 logger = init_logger("vllm.kvtide")
 
@@ -26,6 +29,8 @@ _LOAD_NAME = "kvtide-load-{}"
 _STALL_SECONDS = 1.0
 _SLOWEST_BYTES_PER_SECOND = 4e9
 _STALL_STEPS = 16
+# A pause or a sleep waits for a copy until it is overdue, and this much longer.
+_GRACE_SECONDS = 2.0
 # A store starts after its own step, and is reported with the next one's answer.
 _STEPS_FOR_A_STORE = 2
 _SECONDS_BETWEEN_EARLY_LOADS = 0.1
@@ -45,7 +50,8 @@ class Tier:
         self.core, self.block_bytes = HostTier(core), block_bytes
         self.clock: Callable[[], float] = lambda: time.monotonic()
         """The time in seconds. It looks the function up anew, since simulations replace it."""
-        self.num_hit_tokens = 0
+        self.hints = OffloadHints(self.core)
+        self.num_hit_tokens = self.num_failed_copies = 0
         self.is_stalled = False
         self.survives_resets = False
         """Whether a reset is only to empty the device, as for a sleep that keeps the weights."""
@@ -53,6 +59,8 @@ class Tier:
         self._stores: dict[int, _Event] = {}
         self._loads: dict[int, _Event] = {}
         self._num_workers_done = Counter[int]()
+        self._failed: set[int] = set()
+        """The events that some worker has failed, until all have ended them."""
         self._num_steps, self._next_early_load = 0, 0.0
 
     def bind(self, scheduler: Any) -> None:
@@ -64,13 +72,21 @@ class Tier:
         )
         num_steps = _STEPS_FOR_A_STORE + config.max_concurrent_batches
         self.core.set_reserve(num_steps * self._step_blocks)
+        # No load may take a block that a step in flight uses. vLLM 0.35 goes by the role for this.
+        scheduler.defer_block_free |= config.max_concurrent_batches > 1
 
     # A request's turn
 
-    def is_loading(self, request: Request) -> bool:
+    def is_loading(self, request: Request, num_on_device: int) -> bool:
         """Starts the load of a request whose turn it is, and says whether it must wait for one."""
-        status = self.core.load(*self._lookup_of(request)) if self._may_load(request) else "ready"
+        limit = self._longest_hit(request)
+        status = self.core.load(request.request_id, request.block_hashes, limit, request.num_tokens)
         self._request_without_room = request if status == "no room" else None
+        experts = self._scheduler.aux_output_connector
+        if status == "loading" and experts is not None and limit > num_on_device:
+            # vLLM takes a cached block to have its routed experts, unless it is told of the load.
+            experts.cap_external_hit(request, num_on_device, limit - num_on_device)
+            experts.request_loading(request, limit)
         return status == "loading"
 
     def lacks_room(self, request: Request) -> bool:
@@ -96,14 +112,18 @@ class Tier:
             prefill.num_external_cached_tokens += num_loaded
         return num_loaded
 
-    def _may_load(self, request: Request) -> bool:
+    def _longest_hit(self, request: Request) -> int:
+        """How far to load. A longer hit would be cut short, and may lack the state for that."""
         # vLLM lets no connector delay a request that may read only a part of the cache.
-        return not request.skip_reading_external_kv
-
-    @staticmethod
-    def _lookup_of(request: Request) -> tuple[str, list[Any], int, int]:
-        limit = request.get_max_cache_hit_length()
-        return request.request_id, request.block_hashes, limit, request.num_tokens
+        if request.skip_reading_external_kv:
+            return 0
+        scheduler, limit = self._scheduler, request.get_max_cache_hit_length()
+        if (experts := scheduler.aux_output_connector) is not None:
+            limit = min(limit, experts.max_cache_hit(request))
+        if releases.prefill_chunk_alignment(scheduler) > 1:
+            # The last chunk then has two tokens at least.
+            limit = max(limit - 1, 0)
+        return limit if experts is None else limit - limit % scheduler.block_size
 
     # A step
 
@@ -113,6 +133,8 @@ class Tier:
             self._check_for_stall()
         if self._scheduler.waiting:
             self._load_early()
+        if self.hints.limits:
+            self.hints.withhold()
         metadata = SimpleCPUOffloadMetadata()
         if transfers := self.core.take_transfers():
             if stores := [it for it in transfers if it.request_id is None]:
@@ -129,17 +151,18 @@ class Tier:
 
     def finish_transfers(self, output: KVConnectorOutput) -> None:
         answers: Any = output.kv_connector_worker_meta
+        self._failed.update(getattr(answers, "failed", ()))
         for number, count in answers.completed_store_events.items() if answers else ():
             self._num_workers_done[number] += count
             if self._num_workers_done[number] == self._num_workers:
                 del self._num_workers_done[number]
-                self._finish(self._stores.pop(number))
+                self._finish(number, self._stores.pop(number))
         # vLLM has counted the workers for these. It takes what is left for ids of requests.
         if arrived := output.finished_recving:
             names = {_LOAD_NAME.format(number): number for number in self._loads}
             output.finished_recving = arrived - names.keys()
             for number in sorted(names[name] for name in arrived & names.keys()):
-                self._finish(self._loads.pop(number))
+                self._finish(number, self._loads.pop(number))
         if self.is_stalled:
             self._check_for_stall()
 
@@ -147,13 +170,43 @@ class Tier:
     def is_copying(self) -> bool:
         return any(it.transfers for it in (*self._stores.values(), *self._loads.values()))
 
-    def finish_all(self) -> None:
-        """Hears that every copy has ended. The workers still report them, with a later step."""
+    def end_copies(self, executor: Any) -> None:
+        """Waits for the copies under way, for a bounded time. A later step still reports them."""
+        if not self.is_copying:
+            return
+        due_time = max(event.due_time for event in (*self._stores.values(), *self._loads.values()))
+        timeout_s = max(due_time - self.clock(), 0) + _GRACE_SECONDS
+        answers = executor.collective_rpc(wait_for_copies, args=(timeout_s,))
         for events in (self._stores, self._loads):
             for number, event in events.items():
-                self._finish(event)
+                outcomes = [answer.get(number) for answer in answers]
+                if None in outcomes:
+                    continue
+                if not all(outcomes):
+                    self._failed.add(number)
+                self._finish(number, event)
                 events[number] = _Event([], due_time=0, due_step=sys.maxsize)
         self._check_for_stall()
+
+    def finish_all(self) -> None:
+        """Stands in until the sleep's hooks call `end_copies`."""
+        for events in (self._stores, self._loads):
+            for number, event in events.items():
+                self._finish(number, event)
+                events[number] = _Event([], due_time=0, due_step=sys.maxsize)
+        self._check_for_stall()
+
+    def unless_copying(self, release: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        """Hooks a call that takes the device's memory away, after `end_copies` has been tried.
+
+        The workers would wait for their device, and so for ever for a copy that is stuck on it.
+        """
+        if self.is_copying:
+            raise RuntimeError(
+                "kvtide cannot release the device's memory, since a copy to or from the host tier "
+                "has not ended. The engine is paused and awake. Try again, or resume it."
+            )
+        return release(*args, **kwargs)
 
     def _send(
         self, transfers: list[Transfer], events: dict[int, _Event]
@@ -170,9 +223,12 @@ class Tier:
         )
         return transfers[0].number, on_device, on_host
 
-    def _finish(self, event: _Event) -> None:
+    def _finish(self, event_number: int, event: _Event) -> None:
+        has_failed = event_number in self._failed
+        self._failed.discard(event_number)
+        self.num_failed_copies += has_failed and bool(event.transfers)
         for number, request in event.transfers:
-            self.core.finish(number)
+            (self.core.fail if has_failed else self.core.finish)(number)
             self._scheduler.kv_cache_manager.collect_events(request)
 
     def _check_for_stall(self) -> None:
@@ -194,12 +250,15 @@ class Tier:
             now < self._next_early_load
             or scheduler.kv_cache_manager.refused_request is not None
             or scheduler.pause_state != PauseState.UNPAUSED
+            # vLLM's store of routed experts must be told of a load, as `is_loading` does.
+            or scheduler.aux_output_connector is not None
         ):
             return
         self._next_early_load = now + _SECONDS_BETWEEN_EARLY_LOADS
         admission = scheduler.admission
         request = admission.next_in_line() if admission else scheduler.waiting.peek_request()
         # A streamed session's hashes can be out of date until its turn.
-        if request is not None and self._may_load(request) and not request.resumable:
+        if request is not None and not request.resumable:
             headroom = scheduler._inflight_prefill_reserved_blocks() + self._step_blocks
-            self.core.load_early(*self._lookup_of(request), headroom)
+            name, hashes, length = request.request_id, request.block_hashes, request.num_tokens
+            self.core.load_early(name, hashes, self._longest_hit(request), length, headroom)
