@@ -4,6 +4,8 @@
 worker down the path that only a GPU's takes.
 """
 
+import ctypes
+import mmap
 import subprocess
 from collections import Counter
 from types import SimpleNamespace
@@ -50,6 +52,42 @@ def build_driver(folder):
     command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
     subprocess.run(command, input=_DRIVER, text=True, check=True)
     return library
+
+
+class HostPages:
+    """Stands for vLLM's `VmmDriver`. To touch a page that is not mapped is a fault."""
+
+    def __init__(self):
+        self._libc = ctypes.CDLL(None)
+        self._reserved = {}
+
+    def granularity(self, *_):
+        return mmap.PAGESIZE
+
+    def reserve(self, size):
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+        self._reserved[address] = pages
+        self.unmap(address, size)
+        return address
+
+    def set_access(self, address, size, _device):
+        self._call("mprotect", address, size, mmap.PROT_READ | mmap.PROT_WRITE)
+
+    def unmap(self, address, size):
+        self._call("madvise", address, size, mmap.MADV_DONTNEED)
+        self._call("mprotect", address, size, 0)
+
+    def uint8_tensor(self, address, size, _device):
+        return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+
+    def _call(self, name, address, size, flags):
+        assert not getattr(self._libc, name)(ctypes.c_void_p(address), ctypes.c_size_t(size), flags)
+
+    def _nothing_to_do(self, *_):
+        return 0
+
+    ensure_context = create = map = release = free_reserved = _nothing_to_do
 
 
 def uuid_of(ordinal):
@@ -162,6 +200,20 @@ def start_as_on_a_gpu(patch, gpu, context, nccl, weights):
     patch.setattr(gpu_worker, "granule_size", lambda _: page_size(None))
     patch.setattr(gpu_worker, "kernel_warmup", lambda _: None)  # It tunes CUDA kernels.
     _take_the_gdn_builders_cuda_branches(patch)
+    _back_vllms_own_buffer_with_host_pages(patch)
+
+
+def _back_vllms_own_buffer_with_host_pages(patch):
+    """An engine with fixed memory keeps vLLM's buffer, where an elastic one has kvtide's."""
+    from vllm.utils import extensible_tensor
+    from vllm.v1.worker import extensible_kv_cache
+
+    def on_the_gpu(*args, device, **kwargs):
+        return extensible_tensor.ExtensibleTensor(*args, device="cuda:0", **kwargs)
+
+    pages = HostPages()
+    patch.setattr(extensible_tensor, "get_vmm_driver", lambda: pages)
+    patch.setattr(extensible_kv_cache, "ExtensibleTensor", on_the_gpu)
 
 
 def _take_the_gdn_builders_cuda_branches(patch):
