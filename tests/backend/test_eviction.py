@@ -239,6 +239,54 @@ def test_a_release_leaves_a_long_start_that_short_questions_share():
     assert cached(engine, system + text(4, 32)) == 640
 
 
+def survives_a_flood(engine, prompt):
+    for first in (1000, 2000, 3000):
+        flood(engine, 30, first=first, priority=-1)
+    return cached(engine, prompt) == len(prompt)
+
+
+@pytest.mark.parametrize("length", [5, 32], ids=["short questions", "long questions"])
+@pytest.mark.parametrize("also_pins", [False, True])
+@pytest.mark.parametrize("release", [RELEASE, RELEASE | {"kvtide_prefix_tokens": 0}])
+def test_a_release_leaves_another_clients_keep_on_a_system_prompt(release, also_pins, length):
+    engine, system = engine_for(120), text(9, 640)
+    keep = KEEP | {"kvtide_prefix_tokens": 640}
+    engine.serve(system + text(1, length), xargs=keep)
+    engine.serve(theirs := system + text(2, length + 1), xargs=keep if also_pins else None)
+    engine.serve(theirs + text(3, 20), xargs=release)
+    assert survives_a_flood(engine, system)
+
+
+@pytest.mark.parametrize(("releasing", "is_kept"), [([1], True), ([2], True), ([1, 2], False)])
+def test_a_shared_keep_ends_when_each_conversation_has_released_it(releasing, is_kept):
+    engine, system = engine_for(120), text(9, 640)
+    for client in (1, 2):
+        engine.serve(system + text(client, 32), xargs=KEEP | {"kvtide_prefix_tokens": 640})
+    for client in releasing:
+        engine.serve(system + text(client, 64), xargs=RELEASE | {"kvtide_prefix_tokens": 0})
+    assert survives_a_flood(engine, system) == is_kept
+
+
+@pytest.mark.parametrize(("session", "is_kept"), [("mine", False), ("theirs", True)])
+def test_session_ids_tell_conversations_with_the_same_prompt_apart(session, is_kept):
+    engine = engine_for(120)
+    engine.serve(text(9, 640), xargs=KEEP, session_id="mine")
+    engine.serve(text(9, 660), xargs=RELEASE | {"kvtide_prefix_tokens": 0}, session_id=session)
+    assert survives_a_flood(engine, text(9, 640)) == is_kept
+
+
+def test_a_keep_with_very_many_owners_lasts_until_the_latest_deadline(skip_seconds):
+    engine, system = engine_for(120), text(9, 640)
+    for client in range(40):
+        keep = {"kvtide_ttl_s": 60 if client else 600}
+        engine.serve([*system, 0], xargs=keep, session_id=str(client))
+    skip_seconds(100)
+    assert survives_a_flood(engine, system)
+    skip_seconds(500)
+    engine.serve(text(1, 1900))
+    assert cached(engine, system) < 640
+
+
 def test_a_short_keep_does_not_displace_longer_ones():
     engine = engine_for(32)
     flood(engine, 4, first=1, xargs=KEEP)
@@ -284,6 +332,7 @@ def test_a_malformed_hint_is_logged_and_ignored(vllm_log):
         {"xargs": KEEP | {"kvtide_tll\x1b[2J": 60}},
         {"kv_hints": envelope("kvtide.retain", {}, version="2")},
         {"kv_hints": envelope("kvtide.pin", {})},
+        {"kv_hints": envelope("kvtide.retain", {"lease_id": [1]})},
         {"kv_hints": envelope("kvtide.retain", None)},
         {"kv_hints": envelope(None, {})},
         {"kv_hints": {"actions": []}},

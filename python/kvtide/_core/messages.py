@@ -27,6 +27,7 @@ class Hint(NamedTuple):
     ttl_deadline: int | None = None
     releases: bool = False
     num_tokens: int | None = None
+    session: int | None = None
 
 
 class Hit(NamedTuple):

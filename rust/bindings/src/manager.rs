@@ -282,6 +282,7 @@ impl Manager {
         let ending = Ending {
             num_confirmed: num_confirmed.0,
             is_complete,
+            session: hint.as_ref().and_then(|hint| hint.session),
             hint: hint.map(Into::into).unwrap_or_default(),
         };
         let deferred = self.0.defer_free(request_id, ending).or_raise()?;

@@ -47,6 +47,7 @@ pub struct HintArgument {
     ttl_deadline: Option<u64>,
     releases: bool,
     num_tokens: Option<Count>,
+    pub session: Option<i64>,
 }
 
 impl From<HintArgument> for Hint {

@@ -25,6 +25,7 @@ _XARGS_PREFIX = "kvtide_"
 # A key with a wrong case or separator, or a slip in the name, is still meant for kvtide.
 _LOOKS_OURS = re.compile(r"kv[-_. ]?tid", re.IGNORECASE)
 _FIELDS = ("ttl_s", "release", "prefix_tokens")
+_PAYLOAD_KEYS = (*_FIELDS, "lease_id")
 _ACTIONS = ("kvtide.retain", "kvtide.release")
 _MAX_SHOWN_CHARACTERS = 40
 # A client can make up any number of wrong keys, and must not fill the log with them.
@@ -37,11 +38,14 @@ class ClientHint(NamedTuple):
     ttl_s: float | None = None
     releases: bool = False
     prefix_tokens: int | None = None
+    session: str | None = None
+    """Whose pin it makes or ends, if the client says so."""
 
     def for_core(self, priority: int, now: float) -> Hint:
         """The hint as the core takes it, with its TTL counted from now."""
         deadline = None if self.ttl_s is None else int((now + self.ttl_s) * 1e9)
-        return Hint(priority, deadline, self.releases, self.prefix_tokens)
+        session = None if self.session is None else hash(self.session)
+        return Hint(priority, deadline, self.releases, self.prefix_tokens, session)
 
 
 class Rejected(NamedTuple):
@@ -71,7 +75,7 @@ def read_hint(request: Request) -> ClientHint | Rejected | None:
         return None
     try:
         fields = _from_xargs(xargs) | _from_envelope(request.kv_hints)
-        return _checked(fields, request.num_tokens) if fields else None
+        return _checked(fields, request) if fields else None
     except _MalformedError as error:
         _warn_once(f"kvtide ignores a cache hint: {error}.")
         return Rejected(str(error))
@@ -110,7 +114,9 @@ def _from_envelope(envelope: KvHintsEnvelope | None) -> dict[str, object]:
             if (envelope.protocol_version, action.action_version.split(".")[0]) != ("0.1", "1"):
                 raise _MalformedError("kv_hints needs protocol_version 0.1 and action_version 1")
             _require_known("kv_hints has the action", [action.action_type], _ACTIONS)
-            _require_known("a payload in kv_hints has the key", action.payload.keys(), _FIELDS)
+            _require_known(
+                "a payload in kv_hints has the key", action.payload.keys(), _PAYLOAD_KEYS
+            )
             if action.action_type == "kvtide.retain":
                 fields |= {"ttl_s": _DEFAULT_TTL_S, **action.payload}
             else:
@@ -121,17 +127,21 @@ def _from_envelope(envelope: KvHintsEnvelope | None) -> dict[str, object]:
     return fields
 
 
-def _checked(fields: dict[str, object], num_tokens: int) -> ClientHint:
+def _checked(fields: dict[str, object], request: Request) -> ClientHint:
     ttl_s, prefix_tokens = _amount(fields, "ttl_s"), _amount(fields, "prefix_tokens")
     release = fields.get("release", False)
     if release not in (0, 1, "0", "1", "false", "true"):
         raise _MalformedError("release must be 0 or 1")
+    session = fields.get("lease_id", request.session_id)
+    if not isinstance(session, str | None):
+        raise _MalformedError("lease_id must be text")
     if ttl_s is not None and ttl_s > MAX_TTL_S:
         _warn_once(f"kvtide cuts a cache hint's ttl_s to the limit of {MAX_TTL_S} seconds.")
     return ClientHint(
         min(ttl_s, MAX_TTL_S) if ttl_s else None,
         release in (1, "1", "true"),
-        None if prefix_tokens is None else int(min(prefix_tokens, num_tokens)),
+        None if prefix_tokens is None else int(min(prefix_tokens, request.num_tokens)),
+        session,
     )
 
 

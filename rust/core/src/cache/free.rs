@@ -15,6 +15,8 @@ pub struct Ending {
     pub is_complete: bool,
     /// What its client says of its blocks.
     pub hint: Hint,
+    /// A number for its session, if its client names one. A session ends only its own TTL pins.
+    pub session: Option<i64>,
 }
 
 /// Blocks that stay in use because a step in flight may still touch them.
@@ -24,7 +26,7 @@ pub struct Ending {
 #[derive(Debug)]
 pub struct DeferredFree {
     table: TableId,
-    hint: Hint,
+    ending: Ending,
 }
 
 impl Cache {
@@ -78,19 +80,18 @@ impl Cache {
         self.elastic.moves.forget_patches(table);
         self.cancel_checkpoints(table, 0);
         self.offers.remove_those_of(table);
-        let hint = ending.hint;
-        Ok(DeferredFree { table, hint })
+        Ok(DeferredFree { table, ending })
     }
 
     /// The second half of a free, once no step can touch the blocks.
     #[inline]
-    pub fn finish_free(&mut self, DeferredFree { table: id, hint }: DeferredFree) {
+    pub fn finish_free(&mut self, DeferredFree { table: id, ending }: DeferredFree) {
         if let Some(estimates) = &mut self.lru_estimates {
             let usage = self.host.loads.usage_without(self.store.blocks());
             estimates.on_free((&self.layout, usage), id);
         }
         if self.history.as_ref().is_some_and(|it| it.follows(id)) {
-            self.free_with_history(id, hint);
+            self.free_with_history(id, ending);
         }
         self.dedup.on_free(id, &mut self.store);
         let table = &self.tables[id];
@@ -106,13 +107,13 @@ impl Cache {
     pub(super) fn defer_decref(&mut self, blocks: impl Iterator<Item = BlockId>) -> DeferredFree {
         DeferredFree {
             table: self.tables.open_unnamed(blocks),
-            hint: Hint::default(),
+            ending: Ending::default(),
         }
     }
 
     /// Records the request in the history. If the evictor has a plan, this frees its rows too.
     #[inline(never)]
-    fn free_with_history(&mut self, id: TableId, hint: Hint) {
+    fn free_with_history(&mut self, id: TableId, ending: Ending) {
         let (table, tree) = (&self.tables[id], self.store.tree());
         let history = self.history.as_mut().expect("the caller has checked");
         let path = tree.path_to(table.last_node);
@@ -123,7 +124,8 @@ impl Cache {
             table,
             path: &path,
             segments: &segments,
-            hint,
+            hint: ending.hint,
+            session: ending.session,
             are_answers_reused: history.are_answers_reused(),
             has_pool_overflowed: history.has_overflowed(),
             is_pinned: &|block| self.pins.contains(block),

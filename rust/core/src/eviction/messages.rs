@@ -21,7 +21,8 @@ pub struct Hint {
     /// The time until which to protect the prefix, on the clock that
     /// [`Cache::expire_ttl_pins`](crate::Cache::expire_ttl_pins) is given.
     pub ttl_deadline: Option<u64>,
-    /// Whether what follows the prefix will not be needed again, whatever was hinted before.
+    /// Whether what follows the prefix will not be needed again, whatever the same conversation
+    /// has hinted before.
     pub releases: bool,
     /// The prefix's length. By default a TTL is for the whole prompt, and a release is for all
     /// that other prompts have not shared.
@@ -44,6 +45,7 @@ pub struct EndedRequest<'a> {
     /// Its tokens, as the history classified them at its admission.
     pub segments: &'a [Segment],
     pub hint: Hint,
+    pub session: Option<i64>,
     /// Whether recent conversations have repeated their answers in their next prompts.
     pub are_answers_reused: bool,
     /// Whether the pool has ever been too small for all that has been requested.

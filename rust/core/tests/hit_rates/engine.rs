@@ -95,6 +95,7 @@ pub fn serve(cache: &mut Cache, request: &Request) -> usize {
     let ending = Ending {
         num_confirmed: start,
         is_complete: true,
+        session: None,
         hint: Hint {
             priority: request.priority,
             ..Hint::default()

@@ -496,6 +496,7 @@ fn ending(request: &Request, is_finished: bool, number: usize, choices: u8) -> E
     Ending {
         num_confirmed: request.num_confirmed,
         is_complete: is_finished && choices & 1 == 0,
+        session: [None, Some(1), Some(2)][number % 3],
         hint: Hint {
             priority: [0, 0, 1, -1][number % 4],
             ttl_deadline: (choices & 6 == 6).then_some(number as u64),

@@ -8,6 +8,7 @@ use std::cmp::Reverse;
 
 use hashbrown::HashSet;
 
+use super::claims::Turn;
 use super::policy::{Adaptive, LateBlock};
 use super::scores::level_of;
 use crate::eviction::messages::{Batch, Context, EndedRequest, FreePlan, Queue, Reserve};
@@ -121,17 +122,25 @@ impl Adaptive {
 
     fn follow_hint(&mut self, request: &EndedRequest<'_>, context: &mut Context<'_>) {
         let (hint, path) = (request.hint, request.path);
-        if !hint.releases && hint.ttl_deadline.is_none() {
+        if path.is_empty() || (!hint.releases && hint.ttl_deadline.is_none()) {
             return;
         }
         let depth_of = |position: usize| path.len().min(self.layout.depth_of(position));
-        let first_own = shared_depth(request, context.tree);
-        let pinned = depth_of(hint.num_tokens.unwrap_or(request.table.prompt.num_tokens));
+        let num_prompt_tokens = request.table.prompt.num_tokens;
+        let pinned = depth_of(hint.num_tokens.unwrap_or(num_prompt_tokens));
+        let turn = Turn {
+            session: request.session,
+            num_prompt_tokens,
+            // A prompt of less than a block is known by the block that its answer completes.
+            prompt: &path[..depth_of(num_prompt_tokens).max(1)],
+            shared_depth: shared_depth(request, context.tree),
+            prefix_depth: hint.ttl_deadline.and(hint.num_tokens).map(depth_of),
+        };
         if let Some(released) = self.released_from(request, context.tree).map(depth_of) {
-            self.end_ttl_pins(&path[released..], context);
+            self.end_own_claims(&path[released..], &turn, context);
         }
         if let Some(deadline) = hint.ttl_deadline {
-            self.add_ttl_pin(&path[..pinned], first_own, deadline, context);
+            self.add_ttl_pin(&path[..pinned], &turn, deadline, context);
         }
     }
 

@@ -24,6 +24,7 @@
 //! one-off prompt that was freed 20 ago, with 0.001. LRU would evict the chat. Here the one-off
 //! prompt goes, from its last block, unless the window has widened to 20.
 
+mod claims;
 mod dependants;
 mod free;
 mod lookahead;

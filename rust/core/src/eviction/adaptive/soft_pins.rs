@@ -9,6 +9,7 @@ use std::mem;
 
 use hashbrown::HashMap;
 
+use super::claims::{Claims, Owner};
 use crate::eviction::messages::WaitingRequest;
 use crate::ids::{NodeId, ROOT};
 
@@ -41,7 +42,7 @@ pub struct SoftPins {
     num_arrivals: u64,
     /// The number of blocks under each TTL pin, by its deadline and node.
     ttl_pins: BTreeMap<(u64, NodeId), usize>,
-    deadlines: HashMap<NodeId, u64>,
+    claims: HashMap<NodeId, Claims>,
     num_ttl_blocks: usize,
 }
 
@@ -64,17 +65,41 @@ impl SoftPins {
         Some(waiter.hit?.node)
     }
 
-    pub fn add_ttl_pin(&mut self, node: NodeId, deadline: u64, num_blocks: usize) {
-        self.ttl_pins.insert((deadline, node), num_blocks);
-        self.deadlines.insert(node, deadline);
-        self.num_ttl_blocks += num_blocks;
+    pub fn has_ttl_pin(&self, node: NodeId) -> bool {
+        self.claims.contains_key(&node)
     }
 
-    /// Removes a node's TTL pin, and returns its deadline. The caller must drop its reference.
-    pub fn remove_ttl_pin(&mut self, node: NodeId) -> Option<u64> {
-        let deadline = self.deadlines.remove(&node)?;
-        self.num_ttl_blocks -= self.ttl_pins.remove(&(deadline, node))?;
-        Some(deadline)
+    /// Adds a claim to a node's TTL pin. If the pin is new, the caller gives it a reference.
+    pub fn claim(&mut self, node: NodeId, owner: Owner, deadline: u64, num_blocks: usize) {
+        let (mut claims, _) = self.remove_ttl_pin(node).unwrap_or_default();
+        claims.add(owner, deadline);
+        self.insert_ttl_pin(node, claims, num_blocks);
+    }
+
+    /// Ends some owners' claims on a node, and returns the latest of their deadlines. If that ends
+    /// the pin, the caller must drop its reference.
+    pub fn end_claims(&mut self, node: NodeId, is_ended: impl Fn(&Owner) -> bool) -> Option<u64> {
+        let (mut claims, num_blocks) = self.remove_ttl_pin(node)?;
+        let latest = claims.remove(is_ended);
+        self.insert_ttl_pin(node, claims, num_blocks);
+        latest
+    }
+
+    /// Removes a node's TTL pin, and returns its claims and its number of blocks. The caller must
+    /// drop its reference.
+    pub fn remove_ttl_pin(&mut self, node: NodeId) -> Option<(Claims, usize)> {
+        let claims = self.claims.remove(&node)?;
+        let num_blocks = self.ttl_pins.remove(&(claims.deadline()?, node))?;
+        self.num_ttl_blocks -= num_blocks;
+        Some((claims, num_blocks))
+    }
+
+    fn insert_ttl_pin(&mut self, node: NodeId, claims: Claims, num_blocks: usize) {
+        if let Some(deadline) = claims.deadline() {
+            self.ttl_pins.insert((deadline, node), num_blocks);
+            self.claims.insert(node, claims);
+            self.num_ttl_blocks += num_blocks;
+        }
     }
 
     /// The deadline and the node of the TTL pin that ends soonest.
@@ -103,6 +128,6 @@ impl SoftPins {
     /// The nodes that the soft pins hold a reference to.
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
         let waited_for = self.waiters.values().filter_map(|it| Some(it.hit?.node));
-        waited_for.chain(self.deadlines.keys().copied())
+        waited_for.chain(self.claims.keys().copied())
     }
 }

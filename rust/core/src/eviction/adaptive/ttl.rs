@@ -2,6 +2,7 @@
 //!
 //! They cover half the pool at most, so that one client cannot take the cache from the others.
 
+use super::claims::Turn;
 use super::policy::Adaptive;
 use crate::eviction::messages::Context;
 use crate::ids::{NodeId, ROOT};
@@ -10,16 +11,16 @@ impl Adaptive {
     /// Ends the TTL pins that are due.
     pub fn on_time(&mut self, now: u64, context: &mut Context<'_>) {
         while let Some((_, node)) = self.soft_pins.first_ttl_pin().filter(|it| it.0 <= now) {
-            self.end_ttl_pins(&[node], context);
+            self.end_ttl_pin(node, context);
         }
     }
 
-    /// Pins the longest hit along `path`. The pin replaces those from the depth `first_own` on,
-    /// which belong to the earlier turns of the same conversation.
+    /// Pins the longest hit along `path`. The pin replaces those of the conversation's earlier
+    /// turns, unless they are on a start that other prompts share.
     pub(super) fn add_ttl_pin(
         &mut self,
         path: &[NodeId],
-        first_own: usize,
+        turn: &Turn<'_>,
         deadline: u64,
         context: &mut Context<'_>,
     ) {
@@ -35,27 +36,43 @@ impl Adaptive {
             return;
         }
 
-        let earlier = self.end_ttl_pins(&path[first_own.min(end.depth - 1)..end.depth], context);
-        self.move_node_ref(ROOT, end.node, context);
-        (self.soft_pins).add_ttl_pin(end.node, deadline.max(earlier.unwrap_or(0)), num_blocks);
+        let replaced = &path[turn.shared_depth.min(end.depth - 1)..end.depth];
+        let earlier = self.end_own_claims(replaced, turn, context);
+        if !self.soft_pins.has_ttl_pin(end.node) {
+            self.move_node_ref(ROOT, end.node, context);
+        }
+        let (owner, deadline) = (
+            turn.as_owner(context.tree),
+            deadline.max(earlier.unwrap_or(0)),
+        );
+        self.soft_pins.claim(end.node, owner, deadline, num_blocks);
         while self.soft_pins.num_ttl_blocks() > max_blocks
             && let Some((_, soonest)) = self.soft_pins.first_ttl_pin()
         {
-            self.end_ttl_pins(&[soonest], context);
+            self.end_ttl_pin(soonest, context);
         }
     }
 
-    /// Ends the TTL pins on these nodes, and returns the latest of their deadlines.
-    pub(super) fn end_ttl_pins(
+    /// Ends a conversation's claims on these nodes, and returns the latest of their deadlines.
+    pub(super) fn end_own_claims(
         &mut self,
         nodes: &[NodeId],
+        turn: &Turn<'_>,
         context: &mut Context<'_>,
     ) -> Option<u64> {
         let deadlines = nodes.iter().filter_map(|&node| {
-            let deadline = self.soft_pins.remove_ttl_pin(node)?;
-            self.move_node_ref(node, ROOT, context);
+            let is_own = |owner: &_| turn.continues(owner, context.tree);
+            let deadline = self.soft_pins.end_claims(node, is_own)?;
+            if !self.soft_pins.has_ttl_pin(node) {
+                self.move_node_ref(node, ROOT, context);
+            }
             Some(deadline)
         });
         deadlines.max()
+    }
+
+    fn end_ttl_pin(&mut self, node: NodeId, context: &mut Context<'_>) {
+        self.soft_pins.remove_ttl_pin(node);
+        self.move_node_ref(node, ROOT, context);
     }
 }
