@@ -350,7 +350,7 @@ def test_an_engine_at_rest_polls_twice_a_second_and_gives_at_once_when_nudged(wo
         while execute.call_count <= 10:
             world.step()
     neighbour = Account("gpu", "default", "neighbour", None)
-    neighbour.report(0, 0, 2 * GIB, False)
+    neighbour.poll((0, 0, 2 * GIB, 0, False, False, False))
     assert not neighbour.charge(2 * GIB)
     world.run(0.3)
     assert neighbour.charge(2 * GIB)

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from kvtide.vllm._host.connector import wait_for_copies
 from kvtide.vllm._host.tier import Tier
 
 
 class SleepHooks:
     """Hooks on the engine. The host keeps its blocks only if the connectors are not to be reset.
 
-    Any other reset clears both tiers, since it may stand for new weights.
+    Any other reset clears both tiers, and so does a change of weights.
     """
 
     def __init__(self, tier: Tier, executor: Any) -> None:
@@ -35,9 +34,7 @@ class SleepHooks:
     ) -> None:
         # A sleep unmaps the device's memory next, so no copy may be under way. One still can be if
         # it is overdue, or if the engine is in its caller's process and so does not step for it.
-        if self._tier.is_copying:
-            self._executor.collective_rpc(wait_for_copies)
-            self._tier.finish_all()
+        self._tier.end_copies(self._executor)
         self._tier.survives_resets = not reset_connector
         try:
             stock(reset_connector=reset_connector, **others)
