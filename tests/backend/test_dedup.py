@@ -1,6 +1,7 @@
 """One copy of each prefix under vLLM's scheduler. The oracle checks every read on the way."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from vllm.lora.request import LoRARequest
@@ -198,16 +199,12 @@ def test_a_session_is_remapped_only_once_the_worker_has_its_row_again():
     engine.drain()
 
 
-@pytest.mark.parametrize("is_reset", [False, True])
-def test_nothing_is_merged_between_a_pause_and_a_reset(is_reset):
-    """The weights may have changed in the pause."""
+def test_a_pause_does_not_stop_merges():
     engine = twins()
     engine.scheduler.set_pause_state(PauseState.PAUSED_ALL)
-    if is_reset:
-        assert engine.scheduler.reset_prefix_cache()
     engine.scheduler.set_pause_state(PauseState.UNPAUSED)
     engine.drain()
-    assert engine.manager.num_merged_blocks == (3 if is_reset else 0)
+    assert engine.manager.num_merged_blocks == 3
 
 
 # The oracle must notice the wrong order.
@@ -248,9 +245,8 @@ def test_a_worker_that_cannot_remap_turns_dedup_off_and_says_why(vllm_log):
 
     engine = twins()
     worker = SimpleNamespace(model_runner=OtherRunner())
-    executor = SimpleNamespace(collective_rpc=lambda call, args: [None, call(worker, *args)])
-    core = SimpleNamespace(model_executor=executor, post_step=None)
-    _install._on_scheduler(core, engine.scheduler)
+    executor = Mock(collective_rpc=lambda call, args: [None, call(worker, *args)])
+    _install._on_scheduler(Mock(model_executor=executor), engine.scheduler)
     engine.drain()
     assert engine.manager.num_merged_blocks == 0
     assert "will not merge duplicate blocks: the workers run OtherRunner" in vllm_log.text

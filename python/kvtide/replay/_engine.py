@@ -241,7 +241,7 @@ class Engine:
                 if taken is not None:
                     core.finish_free(taken[1])
         if (step_id := core.step_to_ack) is not None:
-            core.take_patches({request.name}, merges=True)
+            core.take_patches({request.name})
             core.ack(step_id)
         if self._host is not None:
             self._run_transfers(self._host)

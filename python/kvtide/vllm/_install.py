@@ -4,11 +4,11 @@
 |---|---|---|
 | The plugin loads | `EngineArgs.add_cli_args`, `.from_cli_args` | The flags |
 | A config is complete | `VllmConfig.__post_init__`, `EngineCore.vllm_config` | The choice, `host` |
-| A config asks for `host` | `VllmConfig._resolve_mm_embedding_inputs` | The host tier |
 | A worker is created | `WorkerWrapperBase.worker`, then the worker's methods | Elastic memory |
 | The model is loaded | `EngineCore.model_executor` | The Gated DeltaNet kernels |
 | The scheduler is built | Its module's name `KVCacheManager` | The cache manager |
 | The scheduler exists | `EngineCore.scheduler` | Metrics, admission, elastic memory, sleep, dedup |
+| The same | The engine's calls, each worker's LoRA manager | Changes of weights |
 | The hasher is made | `EngineCore.request_block_hasher` | Hashing in Rust |
 | The loggers are made | `StatLoggerManager.stat_loggers` | Metrics, in the front end |
 
@@ -82,23 +82,6 @@ def hook_config(
 
 def has_hooked_config() -> bool:
     return hook_config.cache_info().currsize > 0
-
-
-@functools.cache
-def hook_embedding_inputs() -> None:
-    """Hides the host tier from the rule by which a KV consumer accepts embeddings from clients."""
-    from vllm.config import VllmConfig
-
-    from kvtide.vllm._host.config import users_transfer_config
-
-    stock = VllmConfig._resolve_mm_embedding_inputs
-
-    @functools.wraps(stock)
-    def resolve(config: VllmConfig) -> None:
-        with patched(config, "kv_transfer_config", users_transfer_config(config)):
-            stock(config)
-
-    VllmConfig._resolve_mm_embedding_inputs = resolve  # type: ignore[method-assign, assignment]
 
 
 @functools.cache
@@ -209,14 +192,56 @@ def _on_scheduler(engine: Any, scheduler: Any) -> object:
         wrap_all(
             engine, SleepHooks(tier, engine.model_executor), "pause_scheduler", "_reset_caches"
         )
+    _hook_weights(engine, scheduler)
     if _is_elastic(chosen):
         _hook_elastic_engine(engine, scheduler)
+    if tier is not None:
+        # These come last, so that they refuse before any other hook has acted.
+        for method in ("sleep", "discard"):
+            wrap(engine.model_executor, method, tier.unless_copying)
     if scheduler.kv_cache_manager.needs_remaps:
         # A worker that ignored a remap would read freed blocks, so every one of them must agree.
         reasons = engine.model_executor.collective_rpc(hook_remaps, args=(chosen,))
         for reason in filter(None, reasons):
             scheduler.kv_cache_manager.disable_remaps(reason)
     return scheduler
+
+
+def _hook_weights(engine: Any, scheduler: Any) -> None:
+    from kvtide.vllm._weights.calls import EngineHooks, ExecutorHooks
+
+    executor, changes = engine.model_executor, hook_changes(scheduler, engine.reset_encoder_cache)
+    has_reports = scheduler.lora_config is not None and all(executor.collective_rpc(hook_loads))
+    on_executor = ExecutorHooks(changes, executor, has_reports)
+    wrap_all(executor, on_executor, "add_lora", "remove_lora", "sleep")
+    on_engine = EngineHooks(changes, on_executor)
+    wrap_all(engine, on_engine, "collective_rpc", "pause_scheduler", "resume_scheduler", "sleep")
+
+
+def hook_changes(scheduler: Any, reset_encoder_cache: Callable[[], None]) -> Any:
+    """The hooks for changes of weights that go into a scheduler and its connectors."""
+    from kvtide.vllm._weights.changes import Changes
+
+    changes = Changes(scheduler, reset_encoder_cache)
+    if scheduler.lora_config is not None:
+        wrap_all(scheduler, changes, "update_from_output")
+    for reset in changes.resets:
+        wrap_all(scheduler, reset, "schedule")
+        wrap_all(reset.connector, reset, "get_num_new_matched_tokens")
+    return changes
+
+
+def hook_loads(worker: Any) -> bool:
+    """Makes a worker report the adapters that it loads, if it can. It runs in the worker."""
+    from kvtide.vllm._weights import loads
+
+    runner = getattr(worker, "model_runner", None)
+    if runner is None or not loads.can_follow(runner):
+        return False
+    hooks = runner.kvtide_loads = loads.Loads(runner.lora_manager)
+    wrap_all(runner.lora_manager, hooks, "_load_adapter")
+    wrap_all(runner, hooks, "sample_tokens", "pool")
+    return True
 
 
 def _hook_elastic_engine(engine: Any, scheduler: Any) -> None:

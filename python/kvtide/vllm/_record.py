@@ -39,6 +39,7 @@ class _Ended(NamedTuple):
     num_output: int
     hit: int
     hashes: Sequence[bytes]
+    version: str
 
 
 class _Reset:
@@ -79,8 +80,13 @@ class Recorder:
         if request_id in self._arrivals:
             self._starts.setdefault(request_id, (self._now(), num_hit))
 
-    def on_end(self, request_id: str, num_tokens: int, hashes: Sequence[bytes]) -> None:
-        """Hears that a request has ended with this many tokens. One that never ran has no row."""
+    def on_end(
+        self, request_id: str, num_tokens: int, hashes: Sequence[bytes], version: str = ""
+    ) -> None:
+        """Queues the row of a request that has ended, unless it never ran.
+
+        Requests on different versions of the weights get no id in common.
+        """
         arrived, started = self._arrivals.pop(request_id, None), self._starts.pop(request_id, None)
         if not (self._is_on and arrived and started):
             return
@@ -98,7 +104,7 @@ class Recorder:
             )
             self._num_queued += 1 + len(hashes)
             self._queue.put(
-                _Ended(span, length, max(num_tokens - length, 0), min(hit, length), hashes)
+                _Ended(span, length, max(num_tokens - length, 0), min(hit, length), hashes, version)
             )
 
     def on_reset(self) -> None:
@@ -132,7 +138,7 @@ class Recorder:
                     if isinstance(item, _Reset):
                         keyed = _with_new_key()
                         continue
-                    file.write(format_row(*item[:-1], list(_ids(keyed, item.hashes))))
+                    file.write(format_row(*item[:-2], list(_ids(keyed, item))))
                     file.flush()
                     self._num_written += 1 + len(item.hashes)
         except OSError as error:
@@ -145,8 +151,10 @@ def _with_new_key() -> blake2b:
     return blake2b(key=secrets.token_bytes(32), digest_size=8)
 
 
-def _ids(keyed: blake2b, hashes: Sequence[bytes]) -> Iterator[str]:
-    for number, block_hash in enumerate(hashes, 1):
+def _ids(keyed: blake2b, request: _Ended) -> Iterator[str]:
+    keyed = keyed.copy()
+    keyed.update(request.version.encode(errors="replace"))
+    for number, block_hash in enumerate(request.hashes, 1):
         (digest := keyed.copy()).update(block_hash)
         yield digest.hexdigest()
         if number % _IDS_AT_A_TIME == 0:

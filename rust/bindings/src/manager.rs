@@ -2,7 +2,9 @@
 
 use std::collections::HashSet;
 
-use kvtide_core::{AllocRequest, BlockId, Cache, Ending, GroupId, Movable, StepId};
+use kvtide_core::{
+    AdapterId, AllocRequest, BlockId, Cache, Ending, GroupId, Movable, StepId, Weights,
+};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
@@ -146,6 +148,25 @@ impl Manager {
         self.0.check_integrity().or_raise()
     }
 
+    // A change of weights. With no adapter, it is of the model's own.
+
+    fn invalidate(&mut self, adapter: Option<AdapterId>) {
+        (self.0).invalidate(adapter.map_or(Weights::Model, Weights::Adapter));
+    }
+
+    fn keep(&mut self, adapter: Option<AdapterId>) {
+        (self.0).keep(adapter.map_or(Weights::Model, Weights::Adapter));
+    }
+
+    fn may_publish(&self, request_id: &str) -> bool {
+        self.0.may_publish(request_id)
+    }
+
+    #[getter]
+    fn has_old_blocks(&self) -> bool {
+        self.0.has_old_blocks()
+    }
+
     // A request that waits
 
     fn lookup<'py>(&self, hashes: Hashes<'py>, max_tokens: Count, length: Count) -> Message<'py> {
@@ -198,7 +219,8 @@ impl Manager {
     #[allow(clippy::too_many_arguments, reason = "the fields of an AllocRequest")]
     #[pyo3(signature = (
         request_id, hashes, step, prompt, *, num_reused, must_fit, headroom = Count(0),
-        reserved = Count(0), unzeroed_groups = Vec::new(), skips_dedup = false, is_uncounted = false
+        reserved = Count(0), unzeroed_groups = Vec::new(), skips_dedup = false, is_uncounted = false,
+        adapter = None, is_stale = false
     ))]
     fn allocate<'py>(
         &mut self,
@@ -213,6 +235,8 @@ impl Manager {
         unzeroed_groups: Vec<usize>,
         skips_dedup: bool,
         is_uncounted: bool,
+        adapter: Option<AdapterId>,
+        is_stale: bool,
     ) -> PyResult<Option<Bound<'py, PyTuple>>> {
         let asked = AllocRequest {
             step: step.into(),
@@ -224,6 +248,8 @@ impl Manager {
             unzeroed_groups: &unzeroed_groups,
             skips_dedup,
             is_uncounted,
+            adapter,
+            is_stale,
         };
         messages::new_blocks(hashes.py(), self.0.allocate(request_id, &asked, &hashes))
     }
@@ -314,9 +340,8 @@ impl Manager {
         &mut self,
         py: Python<'py>,
         continued: HashSet<String>,
-        merges: bool,
     ) -> PyResult<Messages<'py>> {
-        let patches = self.0.take_patches(|name| continued.contains(name), merges);
+        let patches = self.0.take_patches(|name| continued.contains(name));
         each(py, patches, messages::row_patch)
     }
 

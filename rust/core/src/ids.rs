@@ -9,6 +9,25 @@ pub const NULL_BLOCK: BlockId = 0;
 /// The index of a group of layers in the [`Layout`](crate::Layout).
 pub type GroupId = u16;
 
+/// The engine's number for an adapter. Requests with different adapters share no hash.
+pub type AdapterId = u32;
+
+/// The weights that a change concerns.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Weights {
+    /// The model's own, which every adapter builds on.
+    Model,
+    /// One adapter's.
+    Adapter(AdapterId),
+}
+
+impl Weights {
+    /// Whether they take part in computing the blocks of a request with this adapter.
+    pub(crate) fn affect(self, adapter: Option<AdapterId>) -> bool {
+        self == Self::Model || Some(self) == adapter.map(Self::Adapter)
+    }
+}
+
 /// A node of the prefix tree, which stands for one prefix.
 pub type NodeId = u32;
 

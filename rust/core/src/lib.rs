@@ -60,6 +60,6 @@ pub use eviction::{Eviction, Hint};
 pub use hasher::{Algorithm, BlockHasher};
 pub use history::{LRU_SCALES, Misses};
 pub use host::{Host, HostStats, LoadStatus, Transfer};
-pub use ids::{BlockId, GroupId, NULL_BLOCK};
+pub use ids::{AdapterId, BlockId, GroupId, NULL_BLOCK, Weights};
 pub use index::{Event, Hit, LookupCursor};
 pub use worker_ops::{BlockCopy, Checkpoint, SavedState};

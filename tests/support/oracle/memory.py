@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+# More than any hash, and a multiple of the number of tokens.
+_SPAN = 3 << 64
+
 
 class WrongReadError(AssertionError):
     pass
@@ -14,7 +17,14 @@ class BadChunkError(AssertionError):
 
 def fingerprints(tokens, start=0):
     """`start`, and then one for each prefix of the tokens that follow it."""
+    if weights := (start + _SPAN // 2) // _SPAN * _SPAN:
+        return [weights + prefix for prefix in fingerprints(tokens, start - weights)]
     return list(accumulate(tokens, lambda prefix, token: hash((prefix, token)), initial=start))
+
+
+def empty_prefix(version):
+    """Each version of the weights has fingerprints of its own, and gives the same answers."""
+    return version * _SPAN
 
 
 def next_token(fingerprint):

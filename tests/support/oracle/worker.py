@@ -5,7 +5,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from kvtide.vllm._cache import remaps
 from support.oracle import attention, recurrent
-from support.oracle.memory import Chunk, Memory, Sequence, fingerprints, next_token
+from support.oracle.memory import Chunk, Memory, Sequence, empty_prefix, fingerprints, next_token
 from support.vllm_releases import ordered_checkpoints
 
 
@@ -15,6 +15,8 @@ class CheckedWorker:
         self.layers = list(_layers(scheduler, self.memory))
         self.chance_of_a_right_draft = 0.7
         self._rng, self._replay = rng, scheduler.prefix_replay_tokens
+        self.versions = {}
+        """The version of the weights on which each request was last admitted, if not the first."""
         self._sequences = {}
 
     def run(self, step, released):
@@ -59,10 +61,14 @@ class CheckedWorker:
 
     def load(self, request, rows, start, end):
         """What a connector does. Returns the blocks that it wrote."""
-        sequence = Sequence(request.request_id, rows, fingerprints(request.all_token_ids), 0, end)
+        prefixes = self._prefixes(request.request_id, request.all_token_ids)
+        sequence = Sequence(request.request_id, rows, prefixes, 0, end)
         for layer in self.layers:
             layer.load(sequence, start, end)
         return sequence.touched - {0}
+
+    def _prefixes(self, name, tokens):
+        return fingerprints(tokens, empty_prefix(self.versions.get(name, 0)))
 
     def _update(self, step):
         for name in step.finished_req_ids | step.preempted_req_ids:
@@ -71,7 +77,7 @@ class CheckedWorker:
             self._sequences[new.req_id] = Sequence(
                 new.req_id,
                 [list(row) for row in new.block_ids],
-                fingerprints(new.prefill_token_ids),
+                self._prefixes(new.req_id, new.prefill_token_ids),
                 num_prompt_tokens=len(new.prompt_token_ids),
                 num_computed=new.num_computed_tokens,
                 first_computed=new.num_computed_tokens,

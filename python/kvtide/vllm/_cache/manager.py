@@ -22,6 +22,7 @@ from kvtide._elastic.controller import Controller
 from kvtide._errors import BlocksInUseError
 from kvtide._native import Admission, DeferredFree, LookupCursor, Manager
 from kvtide.vllm._cache import remaps
+from kvtide.vllm._cache.adapters import Adapter, Adapters
 from kvtide.vllm._cache.hints import ClientHint, hint_of, priority_of, read_hint
 from kvtide.vllm._cache.layout import describe
 from kvtide.vllm._cache.pool import PoolView
@@ -107,7 +108,8 @@ class CacheManager:
         # A connector's loads are ordered with no step, so one could be overtaken by a move.
         if not self._has_connector:
             self.core.enable_moves(self._can_patch_rows)
-        self._has_paused = False
+        self.adapters = Adapters()
+        self.num_admitted = 0
         self._heeds_requests = self.core.heeds_requests
         self._queues_by_priority = config.scheduler_config.policy == "priority"
         self._has_had_ttls = False
@@ -121,7 +123,8 @@ class CacheManager:
     # Lookups
 
     def prefix_cache_lookup_enabled(self, request: Request) -> bool:
-        return self.enable_caching and request.prefix_cache_hit_limit != 0
+        may_read = self.enable_caching and request.prefix_cache_hit_limit != 0
+        return may_read and not (request.lora_request and self.adapters.is_outdated(request))
 
     def get_computed_blocks(
         self, request: Request, max_cache_hit_length: int | None = None
@@ -234,6 +237,9 @@ class CacheManager:
             elif delay_cache_blocks:
                 # Loaded requests cannot be preempted, so they would wait for each other.
                 headroom += self._blocks_after_a_load
+            lora = request.lora_request
+            is_stale = lora is not None and self.adapters.is_outdated(request)
+            is_uncounted = request.num_preemptions > 0 or request.prefix_cache_hit_limit == 0
             new_blocks = self.core.allocate(
                 request.request_id,
                 request.block_hashes,
@@ -247,12 +253,16 @@ class CacheManager:
                 reserved=reserved_blocks,
                 unzeroed_groups=skip_zeroing_group_ids,
                 skips_dedup=not self.uses_dedup or _skips_reading_the_cache(request),
-                is_uncounted=request.num_preemptions > 0 or request.prefix_cache_hit_limit == 0,
+                is_uncounted=is_uncounted or is_stale,
+                adapter=None if lora is None else self.adapters.number(Adapter.of(lora)),
+                is_stale=is_stale,
             )
             if new_blocks is None:
                 self.refused_request = request
-            elif not delay_cache_blocks:
-                self.cache_blocks(request, end)
+            else:
+                self.num_admitted += 1
+                if not delay_cache_blocks:
+                    self.cache_blocks(request, end)
         if not new_blocks:
             return None if new_blocks is None else self.empty_kv_cache_blocks
         return Blocks(self.block_pool, new_blocks)
@@ -287,6 +297,16 @@ class CacheManager:
             self.core.force_withdraw(request.request_id, 0)
         else:
             self.withdraw_unwritten(request)
+
+    def version_of(self, request: Request) -> str:
+        """A name that differs between requests whose weights differ, though their hashes agree.
+
+        It leaves out changes of the model's own weights, which empty the whole cache.
+        """
+        if request.request_id in self.core and not self.core.may_publish(request.request_id):
+            return f"stale {request.request_id}"
+        lora = request.lora_request
+        return "" if lora is None else str(self.adapters.num_changes[Adapter.of(lora)])
 
     def free(self, request: Request) -> None:
         for deferred in self.pop_blocks_for_free(request):
@@ -331,13 +351,8 @@ class CacheManager:
         no tokens continues none, which matters since it is answered before a GPU makes its writes.
         """
         continued = set(output.scheduled_cached_reqs.req_ids)
-        patches = self.core.take_patches(continued, merges=not self._has_paused)
+        patches = self.core.take_patches(continued)
         remaps.attach(output, remaps.StepMetadata(step_id, patches))
-
-    def note_pause(self) -> None:
-        """Stops dedup until a reset. Weights can change in a pause, and then equal hashes no longer
-        mean equal blocks."""
-        self._has_paused = True
 
     def take_new_block_ids(self) -> list[int]:
         return self.core.take_blocks_to_zero()
@@ -467,7 +482,6 @@ class CacheManager:
         except BlocksInUseError as error:
             logger.warning("kvtide %s", error)
             return False
-        self._has_paused = False
         if self.prefix_cache_stats is not None:
             self.prefix_cache_stats.reset = True
         logger.info("kvtide reset the prefix cache")

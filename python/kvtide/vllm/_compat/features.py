@@ -55,13 +55,15 @@ _REQUEST = "vllm.v1.request:Request"
 _EXECUTOR = "vllm.v1.executor.abstract:Executor"
 _RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1"
+_LORAS = "vllm.lora.worker_manager:WorkerLoRAManager"
 _TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
 
 BACKEND = Feature(
     "its cache manager",
-    modules="_cache/hints.py _cache/layout.py _cache/manager.py _cache/pool.py _cache/views.py "
-    "_cache/remaps.py _compat/releases.py _gdn/choice.py _host/config.py _plugin.py _progress.py "
-    "_scheduler.py _selection.py _support.py",
+    modules="_cache/adapters.py _cache/hints.py _cache/layout.py _cache/manager.py _cache/pool.py "
+    "_cache/views.py _cache/remaps.py _compat/releases.py _connectors.py _gdn/choice.py "
+    "_host/config.py _plugin.py _progress.py _scheduler.py _selection.py _support.py "
+    "_weights/*.py",
     names=(
         *_of(
             _CONFIG,
@@ -129,6 +131,19 @@ BACKEND = Feature(
             "SlidingWindowManager",
         ),
         f"{_UTILS}:partial_hash_hits_enabled",
+        # Changes of weights
+        *_of(_SCHEDULER, "encoder_cache_manager is_encoder_decoder lora_config waiting"),
+        *_of(_REQUEST, "drop_stale_output lora_request prefill_stats session_id"),
+        *_of("vllm.lora.request:LoRARequest", "load_inplace lora_int_id lora_name lora_path"),
+        *_of(
+            "vllm.v1.core.encoder_cache_manager:EncoderCacheManager", "cached get_cached_input_ids"
+        ),
+        f"{_CONNECTOR}.base:KVConnectorBase_V1.reset_cache",
+        f"{_ENGINE}.reset_encoder_cache",
+        f"{_LORAS}.list_adapters",
+        *_of(_RUNNER, "pool sample_tokens"),
+        "vllm.config:LoRAConfig.enable_tower_connector_lora",
+        "vllm.v1.metrics.stats:PrefillStats.set",
     ),
     replaces=(
         *_of("vllm.engine.arg_utils:EngineArgs", "add_cli_args from_cli_args"),
@@ -156,6 +171,10 @@ BACKEND = Feature(
         f"{_BLOCKS}.get_block_ids",
         f"{_COORDINATORS}:KVCacheCoordinator.get_num_blocks_to_allocate",
         *_of("vllm.v1.core.block_pool:BlockPool", "free_blocks get_num_free_blocks"),
+        *_of(_ENGINE, "collective_rpc pause_scheduler resume_scheduler sleep"),
+        *_of(_EXECUTOR, "add_lora remove_lora sleep"),
+        f"{_CONNECTOR}.base:KVConnectorBase_V1.get_num_new_matched_tokens",
+        f"{_LORAS}._load_adapter",
     ),
     uses={
         "vllm.engine.arg_utils:EngineArgs.__post_init__": "load_general_plugins",
@@ -170,6 +189,9 @@ BACKEND = Feature(
         f"{_SCHEDULER}._free_request_blocks": "free pop_blocks_for_free",
         f"{_SCHEDULER}._free_cow_retained_blocks": "deferred_frees free_blocks",
         f"{_SCHEDULER}._drain_deferred_frees": "block_pool free_blocks",
+        f"{_ENGINE}.add_lora": "add_lora model_executor",
+        f"{_LORAS}._load_adapter": "get_adapter_absolute_path",
+        f"{_REQUEST}.skip_reading_external_kv": "prefix_cache_hit_limit",
     },
     repeats=(
         *_of(
@@ -181,6 +203,7 @@ BACKEND = Feature(
             _COORDINATORS, "HybridKVCacheCoordinator KVCacheCoordinator UnitaryKVCacheCoordinator"
         ),
         *_of(_KINDS, "FullAttentionManager SingleTypeKVCacheManager"),
+        f"{_UTILS}:_gen_lora_extra_hash_keys",
     ),
     manager_callers=(
         "vllm.v1.core.sched.async_scheduler",
@@ -239,6 +262,7 @@ CONNECTORS = Feature(
     "KV connectors",
     names=(
         f"{_UTILS}:make_block_hash_with_group_id",
+        "vllm.v1.kv_offload.cpu.spec:CPUOffloadingSpec.num_chunks",
         f"{_CONNECTOR}.multi_connector:MultiConnector.sub_connectors",
         f"{_CONNECTOR}.offloading_connector:OffloadingConnector.connector_scheduler",
         f"{_CONNECTOR}.offloading.scheduler:OffloadingConnectorScheduler._block_id_to_pending_jobs",
@@ -390,12 +414,14 @@ _OFFLOAD = "vllm.v1.simple_kv_offload"
 
 HOST = Feature(
     "a host tier",
-    modules="_host/connector.py _host/memory.py _host/sleep.py _host/tier.py",
+    modules="_host/connector.py _host/copier.py _host/cuda.py _host/hints.py _host/memory.py "
+    "_host/sleep.py _host/tier.py _host/worker.py",
     names=(
-        *_of(_PARALLEL, "assigned_physical_gpu_ids local_world_size world_size"),
+        f"{_PARALLEL}.world_size",
         *_of(
             _SCHEDULER,
-            "_inflight_prefill_reserved_blocks connector_prefix_cache_stats pause_state waiting",
+            "_inflight_prefill_reserved_blocks aux_output_connector connector_prefix_cache_stats "
+            "defer_block_free pause_state waiting",
         ),
         f"{_OUTPUT}.has_pending_kv_transfers",
         *_of(_REQUEST, "prefill_stats skip_reading_external_kv"),
@@ -407,31 +433,43 @@ HOST = Feature(
         *_of("vllm.v1.outputs:KVConnectorOutput", "finished_recving kv_connector_worker_meta"),
         *_of(
             f"{_OFFLOAD}.worker:SimpleCPUOffloadWorker",
-            "__init__ _pending_load_event_indices _pending_store_event_indices "
-            "_poll_stream_events load_stream",
+            "__init__ _alloc_cpu_caches _connector_metadata load_stream shutdown store_stream",
+        ),
+        *_of(
+            f"{_OFFLOAD}.cuda_mem_ops",
+            "CU_MEMCPY_SRC_ACCESS_ORDER_ANY CU_MEMCPY_SRC_ACCESS_ORDER_STREAM build_params "
+            "copy_blocks",
+        ),
+        *_of(
+            "vllm.distributed.aux_output_connector.connector:AuxOutputSchedulerConnector",
+            "cap_external_hit max_cache_hit request_loading",
         ),
     ),
     replaces=(
-        f"{_CONFIG}._resolve_mm_embedding_inputs",
+        "vllm.config:KVTransferConfig._connector_roles",
         *_of(_ENGINE, "_reset_caches pause_scheduler"),
         *_of(
             f"{_CONNECTOR}.base:KVConnectorBase_V1",
             "bind_connector_metadata bind_kv_cache_manager build_connector_meta "
-            "get_num_new_matched_tokens has_pending_block_frees has_pending_push_work reset_cache "
+            "get_num_new_matched_tokens has_pending_block_frees has_pending_push_work "
+            "may_load_async on_new_request only_restores_canonical_kv reset_cache "
             "update_connector_output",
+        ),
+        *_of(
+            f"{_OFFLOAD}.worker:SimpleCPUOffloadWorker",
+            "_init_cpu_mode bind_connector_metadata build_connector_worker_meta get_finished "
+            "start_load_kv wait_for_save",
         ),
     ),
     uses={
         f"{_SCHEDULER}.schedule": "get_num_new_matched_tokens has_pending_block_frees",
         "vllm.v1.worker.gpu.kv_connector:ActiveKVConnector.pre_forward": "bind_connector_metadata",
+        "vllm.config:KVTransferConfig.is_kv_consumer": "_connector_roles",
     },
     repeats=(
         f"{_SCHEDULER}._update_from_kv_xfer_finished",
         *_of(f"{_OFFLOAD}.metadata", "SimpleCPUOffloadMetadata SimpleCPUOffloadWorkerMetadata"),
-        *_of(
-            f"{_OFFLOAD}.worker:SimpleCPUOffloadWorker",
-            "build_connector_worker_meta get_finished start_load_kv wait_for_save",
-        ),
+        f"{_OFFLOAD}.worker:SimpleCPUOffloadWorker.register_kv_caches",
     ),
 )
 

@@ -6,7 +6,7 @@ use crate::chain::Chain;
 use crate::config::{Group, Layout, Prompt, Step};
 use crate::error::{Error, Result, ensure};
 use crate::history::Found;
-use crate::ids::{BlockId, GroupId, NULL_BLOCK, NodeId, ROOT};
+use crate::ids::{AdapterId, BlockId, GroupId, NULL_BLOCK, NodeId, ROOT};
 use crate::requests::{Row, TableId, UnusedName};
 use crate::worker_ops::BlockCopy;
 
@@ -17,6 +17,10 @@ pub struct AllocRequest<'a> {
     pub step: Step,
     /// Its prompt.
     pub prompt: Prompt,
+    /// Its adapter, if it has one.
+    pub adapter: Option<AdapterId>,
+    /// Whether it runs on an older version of that adapter, and so may publish nothing.
+    pub is_stale: bool,
     /// The leading tokens to take from the cache. Only a request's first allocation can have any.
     pub num_reused: usize,
     /// Whether the rest of its prefill must fit too. That rest is not allocated.
@@ -106,7 +110,8 @@ impl Cache {
         self.dequeue(request);
         self.dedup.on_allocate(id, asked.skips_dedup);
         let table = &mut self.tables[id];
-        table.prompt = asked.prompt;
+        (table.prompt, table.adapter) = (asked.prompt, asked.adapter);
+        table.is_stale |= asked.is_stale;
         table.is_near_capacity = self.layout.is_near_capacity(asked.step.length);
         Ok(self.grow(id, &asked.step, asked.unzeroed_groups))
     }

@@ -95,7 +95,7 @@ impl Cache {
     /// Publishes what a hit at `position` lacks if the request holds all of it, and returns that.
     fn publish_checkpoint(&mut self, id: TableId, position: usize) -> Vec<BlockId> {
         // An engine evicts a block by id because it holds garbage, and it is then unpublished too.
-        if self.tables[id].has_seen_eviction_by_id {
+        if self.tables[id].has_seen_eviction_by_id || self.tables[id].is_stale {
             return Vec::new();
         }
         let groups = self.layout.checkpoint_groups();

@@ -11,6 +11,7 @@ mod grow;
 mod lookup;
 mod publish;
 mod state;
+mod weights;
 mod worker;
 
 pub use allocate::AllocRequest;

@@ -4,7 +4,7 @@ use super::state::Cache;
 use crate::chain::Chain;
 use crate::config::Group;
 use crate::error::{Error, Result, ensure};
-use crate::ids::{BlockId, GroupId, Key, Keys, NodeId};
+use crate::ids::{BlockId, GroupId, Key, Keys, NodeId, ROOT};
 use crate::index::Event;
 use crate::requests::{Row, Table, TableId};
 
@@ -70,8 +70,11 @@ impl Cache {
             unwritten.for_each(|&block| self.store.unpublish(block));
         }
         let last_node = self.node_at(table, start);
+        // At the root, nothing says any more that the request's blocks are kept ones.
+        let is_stale = last_node == ROOT && self.store.tree().origins().is_kept(table.last_node);
         self.store.move_node_ref(table.last_node, last_node);
         let table = &mut self.tables[id];
+        table.is_stale |= is_stale;
         (table.num_published, table.last_node) = (start, last_node);
         table.last_state = table.last_state.min(start);
         (table.rows.iter_mut()).for_each(|row| row.states.forget_after(num_written));
@@ -144,6 +147,9 @@ impl Cache {
         let (mut node, mut position) = (last_node, start);
         for hash in &hashes {
             node = self.store.descend(node, hash);
+            if let Some(adapter) = self.tables[id].adapter.filter(|_| position == 0) {
+                self.store.set_adapter(node, adapter);
+            }
             position += self.layout.settings.hash_block_size;
             for group in 0..self.layout.groups.len() as GroupId {
                 if self.is_retained(&self.tables[id], group, position) {
@@ -176,6 +182,9 @@ impl Cache {
     /// group, if the request has such a block.
     #[inline]
     pub(super) fn publish_at(&mut self, id: TableId, key: Key, position: usize) {
+        if self.tables[id].is_stale {
+            return;
+        }
         let checkpoint = self.pending_checkpoint(id, key.group, position);
         let (group, table) = (self.layout.group(key.group), &self.tables[id]);
         let row = &table.rows[key.group as usize];

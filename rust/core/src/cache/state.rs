@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::eviction::Eviction;
 use crate::history::{History, LRU_SCALES, LruEstimates, Misses};
 use crate::host::{Host, HostState};
-use crate::ids::BlockId;
+use crate::ids::{BlockId, Weights};
 use crate::index::Event;
 use crate::pins::Pins;
 use crate::requests::{Conversations, Table, Tables};
@@ -192,17 +192,13 @@ impl Cache {
     }
 
     /// The patches that the step being built carries, each with its request: for the blocks that
-    /// have moved, and for [duplicates](Dedup::remap_in_step) if the engine `merges`. `continued`
-    /// says which requests the worker has rows for, and is about to run.
-    pub fn take_patches(
-        &mut self,
-        continued: impl Fn(&str) -> bool,
-        merges: bool,
-    ) -> Vec<(String, RowPatch)> {
+    /// have moved, and for [duplicates](Dedup::remap_in_step). `continued` says which requests the
+    /// worker has rows for, and is about to run.
+    pub fn take_patches(&mut self, continued: impl Fn(&str) -> bool) -> Vec<(String, RowPatch)> {
         let mut patches = self.elastic().take_patches(&continued);
         // The worker makes a step's writes in parallel, so no column may get two.
         let moved: HashSet<_> = patches.iter().map(|(name, _)| name.as_str()).collect();
-        let can_merge = |name: &str| merges && continued(name) && !moved.contains(name);
+        let can_merge = |name: &str| continued(name) && !moved.contains(name);
         let merged = self.dedup().remap_in_step(can_merge);
         drop(moved);
         patches.extend(merged);
@@ -293,11 +289,8 @@ impl Cache {
     /// tier or the steps that it defers frees for. They keep their blocks, but nothing finds those.
     pub fn reset(&mut self) -> Result<()> {
         self.require_no_users()?;
-        self.host.loads.release_all(&mut self.store);
-        self.store.unpublish_all();
+        self.invalidate(Weights::Model);
         self.host().iter_mut().for_each(Host::evict_device);
-        self.history.iter_mut().for_each(History::on_reset);
-        (self.lru_estimates.iter_mut()).for_each(LruEstimates::on_reset);
         Ok(())
     }
 

@@ -134,7 +134,7 @@ impl LruEstimates {
         }
     }
 
-    /// Hears that the device's cache has been emptied. No request is running.
+    /// Empties the simulated pools, as the device's cache has been.
     pub fn on_reset(&mut self) {
         for pool in &mut self.0 {
             (pool.queue, pool.running) = (LruQueue::new(), PerTable::default());

@@ -3,6 +3,7 @@
 mod events;
 mod hash_index;
 mod lookup;
+mod origins;
 mod tree;
 
 pub use events::{Event, EventLog};

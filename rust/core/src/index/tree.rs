@@ -15,6 +15,7 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 
 use super::events::{Event, EventLog};
 use super::hash_index::HashIndex;
+use super::origins::Origins;
 use crate::chain::BlockHash;
 use crate::config::Layout;
 use crate::error::{Error, Result, ensure};
@@ -48,6 +49,7 @@ pub struct PrefixTree {
     first_host_block: BlockId,
     num_groups: usize,
     hash_index: Option<HashIndex>,
+    origins: Origins,
     events: EventLog,
 }
 
@@ -66,12 +68,26 @@ impl PrefixTree {
             first_host_block: layout.num_blocks as BlockId,
             num_groups,
             hash_index: None,
+            origins: Origins::default(),
             events: EventLog::default(),
         }
     }
 
     pub fn events(&mut self) -> &mut EventLog {
         &mut self.events
+    }
+
+    pub fn origins(&self) -> &Origins {
+        &self.origins
+    }
+
+    pub fn origins_mut(&mut self) -> &mut Origins {
+        &mut self.origins
+    }
+
+    /// Every node but the root, in no order.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
+        (1..self.nodes.len() as NodeId).filter(|&node| self.is_needed(node))
     }
 
     /// Records an event about the prefix that a node stands for.
@@ -185,6 +201,7 @@ impl PrefixTree {
         if let Some(hash_index) = &mut self.hash_index {
             hash_index.add(child, parent, |id| &self.nodes[id as usize].hash);
         }
+        self.origins.add(child, parent);
         child
     }
 
@@ -286,6 +303,7 @@ impl PrefixTree {
             if let Some(hash_index) = &mut self.hash_index {
                 hash_index.remove(node, &self.nodes[node as usize].hash);
             }
+            self.origins.remove(node);
             self.vacant.push(node);
             node = parent;
         }

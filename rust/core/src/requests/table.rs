@@ -4,13 +4,16 @@ use std::mem;
 
 use super::states::States;
 use crate::config::{Group, Prompt, Step};
-use crate::ids::{BlockId, GroupId, NULL_BLOCK, NodeId, ROOT};
+use crate::ids::{AdapterId, BlockId, GroupId, NULL_BLOCK, NodeId, ROOT};
 
 #[derive(Default)]
 pub struct Table {
     pub(super) name: String,
     pub rows: Vec<Row>,
     pub prompt: Prompt,
+    pub adapter: Option<AdapterId>,
+    /// Whether its blocks come from weights that have changed since, and so may not be published.
+    pub is_stale: bool,
     /// Whether the request was [near the pool's capacity](crate::Layout) at its latest step.
     pub is_near_capacity: bool,
     /// The number of leading tokens that came from the cache.
@@ -63,7 +66,7 @@ impl Table {
         }
         (self.num_reused, self.num_published, self.last_state) = (0, 0, 0);
         (self.last_node, self.has_seen_eviction_by_id) = (ROOT, false);
-        self.num_loaded = 0;
+        (self.num_loaded, self.is_stale) = (0, false);
         self.checkpoints.clear();
     }
 }

@@ -6,6 +6,7 @@
 
 mod elastic;
 mod host;
+mod weights;
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -195,6 +196,9 @@ impl Store {
         self.tree.rekey(block, old, new);
         if self.host.is_some() {
             self.supersede_on_host(block, old, added.longest());
+            if self.tree.origins().is_kept(added.longest().node) {
+                self.bar_from_host(block);
+            }
         }
     }
 
@@ -248,7 +252,7 @@ impl Store {
     }
 
     /// Hides every block of both tiers from lookups. Subscribers get one event for it all.
-    pub fn unpublish_all(&mut self) {
+    fn unpublish_all(&mut self) {
         let was_recording = self.events().stop();
         let (evictor, mut context) = self.evictor_mut();
         evictor.on_reset(&mut context);
@@ -337,6 +341,7 @@ impl Store {
             "the eviction policy's blocks are not the evictable blocks"
         );
         (self.host.iter()).try_for_each(|it| it.check_integrity(&self.blocks))?;
+        self.check_kept_blocks()?;
         self.evictor.check_integrity(&self.blocks, &self.tree)
     }
 }

@@ -290,7 +290,7 @@ impl Engine {
                     self.seen.insert("move");
                 }
                 if let Some(step) = cache.step_to_ack() {
-                    let patches = cache.take_patches(|other| other != name, true);
+                    let patches = cache.take_patches(|other| other != name);
                     self.seen.extend(patches.first().map(|_| "remap"));
                     self.unacked.push(step);
                 }

@@ -1,0 +1,116 @@
+"""What a change of weights does to a scheduler, its cache and its connectors."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+from kvtide.vllm._cache.adapters import Adapter
+from kvtide.vllm._cache.manager import CacheManager
+from kvtide.vllm._weights.connectors import ConnectorReset, offers_reset, users_connectors_in
+from kvtide.vllm._weights.loads import OutputWithReport, Report
+
+logger = init_logger("vllm.kvtide")
+
+
+class Changes:
+    def __init__(self, scheduler: Any, reset_encoder_cache: Callable[[], None]) -> None:
+        self._scheduler, self._reset_encoder_cache = scheduler, reset_encoder_cache
+        self._manager: CacheManager = scheduler.kv_cache_manager
+        connectors = list(users_connectors_in(scheduler.connector))
+        self.resets = [
+            ConnectorReset(connector, self._manager)
+            for connector in filter(offers_reset, connectors)
+        ]
+        self._without_reset = [type(one).__name__ for one in connectors if not offers_reset(one)]
+        """The connectors that the log has yet to name."""
+        self.keeps_cache = False
+        """Whether the engine is in a pause whose caller has asked to keep the cache."""
+        self._latest_change: object = None
+        self._num_loads = 0
+
+    def apply(self, cause: str, adapter: Adapter | None = None) -> None:
+        """Acts on a change of an adapter, or of the model's own weights. No step is half built."""
+        manager, scheduler = self._manager, self._scheduler
+        # An update comes in many calls, and a connector's reset can be slow.
+        if (change := (adapter, self.keeps_cache, manager.num_admitted)) == self._latest_change:
+            return
+        self._latest_change = change
+        number = None if adapter is None else manager.adapters.number(adapter)
+        whose = "the model's" if adapter is None else f"the adapter {adapter.name!r}'s"
+        if self.keeps_cache:
+            manager.core.keep(number)
+            logger.warning(
+                "kvtide keeps %s blocks across %s, as the pause asked with clear_cache=false. "
+                "Requests will hit what the old weights computed, on the device only.",
+                whose,
+                cause,
+            )
+        else:
+            manager.core.invalidate(number)
+            self._drop_embeddings(adapter)
+            if adapter is not None:
+                manager.adapters.num_changes[adapter] += 1
+            elif scheduler.recorder is not None:
+                scheduler.recorder.on_reset()
+            logger.info("kvtide has dropped %s cached blocks, after %s", whose, cause)
+        for reset in self.resets:
+            reset.on_change()
+        while self._without_reset:
+            name = self._without_reset.pop()
+            logger.warning(
+                "%s offers no reset. If it keeps blocks, clear it after a change of weights.", name
+            )
+        scheduler.publish_events()
+
+    def apply_report(self, report: Report) -> set[Adapter]:
+        """Acts on the adapters that the workers have loaded, and returns those that changed."""
+        manager, changed = self._manager, set(report.changed)
+        if report.num_loads >= self._num_loads:
+            self._num_loads, manager.adapters.loaded = report.num_loads, report.loaded
+        for request in (*self._scheduler.running, *self._scheduler.kv_holding_waiting):
+            # Its id may have been given to another adapter.
+            name, lora = request.request_id, request.lora_request
+            if manager.adapters.is_outdated(request) and manager.core.may_publish(name):
+                changed.add(Adapter.of(lora))
+        for adapter in sorted(changed):
+            self.apply("a new load", adapter)
+        return changed
+
+    def update_from_output(
+        self, stock: Callable[..., Any], step: Any, output: ModelRunnerOutput
+    ) -> Any:
+        """A hook on the scheduler. If a step has loaded new weights, it has read old blocks with
+        them. So the adapter's requests lose that step's tokens, and are computed again."""
+        if isinstance(output, OutputWithReport) and output.report is not None:
+            changed = self.apply_report(output.report)
+
+            def is_affected(request: Request) -> bool:
+                return (lora := request.lora_request) is not None and Adapter.of(lora) in changed
+
+            self._preempt(is_affected)
+            for request in filter(is_affected, self._scheduler.waiting if changed else ()):
+                # One that was preempted for want of room can have tokens in flight too.
+                request.drop_stale_output = True
+                if request.num_preemptions and (stats := request.prefill_stats) is not None:
+                    stats.set(request.num_prompt_tokens, 0, 0)
+        return stock(step, output)
+
+    def _drop_embeddings(self, adapter: Adapter | None) -> None:
+        """Empties vLLM's cache of images and audio, from which wrong blocks would be computed."""
+        scheduler, cache = self._scheduler, self._scheduler.encoder_cache_manager
+        is_affected = adapter is None or scheduler.lora_config.enable_tower_connector_lora
+        # An encoder-decoder model shares no embeddings between requests.
+        if is_affected and not scheduler.is_encoder_decoder and cache.cached:
+            self._preempt(lambda request: bool(cache.get_cached_input_ids(request)))
+            self._reset_encoder_cache()
+
+    def _preempt(self, is_affected: Callable[[Request], bool]) -> None:
+        scheduler = self._scheduler
+        # Each goes to the head of the queue, so this keeps their order.
+        for request in reversed(list(filter(is_affected, scheduler.running))):
+            scheduler.running.remove(request)
+            scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)

@@ -1,0 +1,65 @@
+"""Keeps a user's connector from giving back blocks of old weights.
+
+A reset at the change is not enough. A connector goes on storing the blocks of the requests that
+run across the change, and can refuse a reset while it copies. So it gives no hits until the device
+has no old block left, and one more reset has succeeded.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.logger import init_logger
+from vllm.v1.request import Request
+
+from kvtide.vllm._cache.manager import CacheManager
+from kvtide.vllm._patches import patched
+
+logger = init_logger("vllm.kvtide")
+
+
+def users_connectors_in(connector: Any) -> Iterator[Any]:
+    """The connectors under a scheduler's, without the host tier and any `MultiConnector`."""
+    if hasattr(connector, "sub_connectors"):
+        for child in connector.sub_connectors:
+            yield from users_connectors_in(child)
+    elif connector is not None and not type(connector).__module__.startswith("kvtide."):
+        yield connector
+
+
+def offers_reset(connector: Any) -> bool:
+    return type(connector).reset_cache is not KVConnectorBase_V1.reset_cache
+
+
+class ConnectorReset:
+    """Hooks on one connector that offers a reset, and on its scheduler."""
+
+    def __init__(self, connector: Any, manager: CacheManager) -> None:
+        self.connector, self._manager = connector, manager
+        self._is_due = False
+
+    def on_change(self) -> None:
+        """Resets at once, since a connector expects a block that it stores to keep its hash."""
+        has_reset = self.connector.reset_cache() is not False
+        self._is_due = not has_reset or self._manager.core.has_old_blocks
+        if self._is_due:
+            name = type(self.connector).__name__
+            logger.info("kvtide takes no hits from %s until the old weights' blocks are gone", name)
+
+    def schedule(self, stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        if self._is_due and not self._manager.core.has_old_blocks:
+            self._is_due = self.connector.reset_cache() is False
+            if not self._is_due:
+                logger.info("kvtide takes hits from %s again", type(self.connector).__name__)
+        return stock(*args, **kwargs)
+
+    def get_num_new_matched_tokens(
+        self, stock: Callable[[Request, int], object], request: Request, num_computed_tokens: int
+    ) -> object:
+        self._is_due |= self._manager.adapters.is_outdated(request)
+        if not self._is_due:
+            return stock(request, num_computed_tokens)
+        # The connector must still see the request, as it does one that may not read the cache.
+        with patched(request, "prefix_cache_hit_limit", 0):
+            stock(request, num_computed_tokens)
+        return 0, False
