@@ -57,11 +57,15 @@ class Engine(NamedTuple):
         self.reference.assert_output_agrees(output)
         return output.num_cached_tokens
 
+    def step_until_idle(self):
+        """An engine in its caller's process steps only for requests, and not for copies."""
+        while self.core.scheduler.has_requests() or self.core.batch_queue:
+            self.core.step_fn()
+
     def leave_to_the_host(self, prompt):
         """Has a prompt cached, and then takes the device's memory away and back."""
         self.hit_of(prompt)
-        while self.core.scheduler.has_requests():
-            self.core.step_fn()
+        self.step_until_idle()
         self.core.sleep(1, "abort", False)
         assert self.runner.extensible_kv_cache.physical_bytes == 0
         self.core.wake_up()
@@ -130,8 +134,7 @@ def test_a_copy_that_never_ends_hangs_no_pause_sleep_or_shutdown(engine, monkeyp
     monkeypatch.setattr("kvtide.vllm._host.worker._SHUTDOWN_SECONDS", 0.01)
     try:
         engine.hit_of(engine.reference.prompt(200, 70))
-        while engine.core.scheduler.has_requests():
-            engine.core.step_fn()
+        engine.step_until_idle()
         assert engine.manager.host.is_stalled
         with pytest.raises(RuntimeError, match="has not ended"):
             engine.core.sleep(1)
