@@ -14,7 +14,6 @@ mod manager;
 mod messages;
 mod page_table;
 mod pool;
-mod remap;
 mod reservation;
 mod split;
 
@@ -33,9 +32,7 @@ mod _native {
     #[pymodule_export]
     use crate::manager::{DeferredFree, LookupCursor, Manager};
     #[pymodule_export]
-    use crate::pool::BlockPool;
-    #[pymodule_export]
-    use crate::remap::Remap;
+    use crate::pool::{BlockPool, Remap};
     #[pymodule_export]
     use crate::reservation::{Footprint, Reservation, page_size};
     #[pymodule_export]
