@@ -11,6 +11,7 @@ from pathlib import Path
 from kvtide._native import Account
 from support import tiny_models
 from support.elastic_server import Server, eventually, metric, using
+from support.ledger_processes import usage
 from support.local_server import running, vllm_serve
 from support.reference_model import ReferenceModel
 
@@ -62,8 +63,12 @@ def probe(server, key):
 @contextmanager
 def neighbour_taking(ledger, num_bytes):
     with using(ledger), closing(Account("cpu", "default", "neighbour", BUDGET)) as neighbour:
-        neighbour.report(0, 0, num_bytes, False)
-        eventually(lambda: neighbour.charge(num_bytes))
+
+        def take():
+            neighbour.poll(usage(needed=num_bytes))
+            return neighbour.charge(num_bytes)
+
+        eventually(take)
         yield
 
 

@@ -96,7 +96,6 @@ impl Account {
             max,
             overhead,
             capacity,
-            ..Quota::default()
         };
         let loan = lendable.map_or_else(Loan::default, |lendable| Loan {
             min,

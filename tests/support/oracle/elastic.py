@@ -157,7 +157,7 @@ class Neighbour:
     def want(self, num_bytes):
         """Returns whether it has that much."""
         account = self.account
-        account.report(0, 0, num_bytes, False)
+        account.poll((0, 0, num_bytes, 0, False, False, False))
         account.credit(max(account.mapped - num_bytes, 0))
         return account.charge(num_bytes - account.mapped)
 
