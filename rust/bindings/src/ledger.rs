@@ -117,13 +117,6 @@ impl Account {
         py.detach(|| self.0.credit(n)).map_err(exception)
     }
 
-    fn report(&self, py: Python<'_>, in_use: u64, cached: u64, needed: u64, is_busy: bool) {
-        self.poll(
-            py,
-            ByteUsage(in_use, cached, needed, needed, is_busy, false, false),
-        );
-    }
-
     fn poll(&self, py: Python<'_>, usage: ByteUsage) -> ByteAllowance {
         let ByteUsage(in_use, cached, needed, wanted, is_busy, is_asleep, may_sleep) = usage;
         let usage = Usage {
