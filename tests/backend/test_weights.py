@@ -5,6 +5,7 @@ import os
 import pickle
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from vllm.config import KVTransferConfig
@@ -262,17 +263,29 @@ def test_a_connector_with_no_reset_is_named(vllm_log):
     assert "CheckedConnector offers no reset" in vllm_log.text
 
 
-def test_an_image_is_encoded_again():
+@pytest.mark.parametrize("keeps_cache", [False, True])
+def test_an_image_is_encoded_again(keeps_cache):
     engine, trainer = trained()
     engine.add_encoder(64)
     engine.scheduler.max_num_scheduled_tokens = 16
     with_image = {"mm_features": [image("picture", 4, 30)]}
     engine.add("running", PROMPT, 4, **with_image)
     assert engine.step().scheduled_encoder_inputs
-    trainer.update_model()
+    trainer.update_model(keeps_cache)
     assert engine.step().scheduled_encoder_inputs
     engine.drain()
     assert engine.answers["running"] == continuation(PROMPT, 4)
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_the_store_of_routed_experts_is_reset_unless_a_request_runs(is_running, vllm_log):
+    engine, trainer = trained()
+    engine.add("asking", PROMPT, 2 if is_running else 1)
+    engine.step()
+    engine.scheduler.aux_output_connector = store = Mock()
+    trainer.update_model()
+    assert store.reset.called != is_running
+    assert ("the old weights' routed experts" in vllm_log.text) == is_running
 
 
 def test_a_recording_has_no_id_in_common_across_a_change(tmp_path):

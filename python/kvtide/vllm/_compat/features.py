@@ -139,6 +139,7 @@ BACKEND = Feature(
             "vllm.v1.core.encoder_cache_manager:EncoderCacheManager", "cached get_cached_input_ids"
         ),
         f"{_CONNECTOR}.base:KVConnectorBase_V1.reset_cache",
+        "vllm.distributed.aux_output_connector.connector:AuxOutputSchedulerConnector.reset",
         f"{_ENGINE}.reset_encoder_cache",
         f"{_LORAS}.list_adapters",
         *_of(_RUNNER, "pool sample_tokens"),

@@ -51,12 +51,14 @@ class Changes:
             )
         else:
             manager.core.invalidate(number)
-            self._drop_embeddings(adapter)
+            self._drop_routed_experts(adapter)
             if adapter is not None:
                 manager.adapters.num_changes[adapter] += 1
             elif scheduler.recorder is not None:
                 scheduler.recorder.on_reset()
             logger.info("kvtide has dropped %s cached blocks, after %s", whose, cause)
+        # Even if blocks are kept: a new prefix from old embeddings would pass for a right one.
+        self._drop_embeddings(adapter)
         for reset in self.resets:
             reset.on_change()
         while self._without_reset:
@@ -107,6 +109,22 @@ class Changes:
         if is_affected and not scheduler.is_encoder_decoder and cache.cached:
             self._preempt(lambda request: bool(cache.get_cached_input_ids(request)))
             self._reset_encoder_cache()
+
+    def _drop_routed_experts(self, adapter: Adapter | None) -> None:
+        """Empties vLLM's store of the experts that each block's tokens were routed to.
+
+        vLLM can do that only for the whole cache, and only while no request has blocks.
+        """
+        scheduler = self._scheduler
+        if (store := scheduler.aux_output_connector) is None:
+            return
+        if adapter is None and not (scheduler.running or scheduler.kv_holding_waiting):
+            store.reset(clear_dropped=scheduler.connector is None)
+        else:
+            logger.warning(
+                "vLLM may return the old weights' routed experts for prefixes that it has seen, "
+                "until the prefix cache is reset."
+            )
 
     def _preempt(self, is_affected: Callable[[Request], bool]) -> None:
         scheduler = self._scheduler
