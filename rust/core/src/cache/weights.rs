@@ -66,7 +66,7 @@ impl Cache {
     fn mark_stale(&mut self, is_affected: impl Fn(&Table) -> bool) {
         for id in self.tables.named().collect::<Vec<_>>() {
             let table = &mut self.tables[id];
-            table.is_stale |= is_affected(table);
+            table.is_stale |= is_affected(table) && table.blocks().next().is_some();
         }
     }
 }

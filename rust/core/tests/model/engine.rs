@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use kvtide_core::{
     AllocRequest, BlockHash, BlockId, Cache, Command, DeferredFree, Ending, Error, Eviction, Group,
     Hint, LayerKind, Layout, LoadStatus, LookupCursor, Movable, NULL_BLOCK, Prompt, Result,
-    Settings, StateRetention, Step, StepId, Transfer, Window,
+    Settings, StateRetention, Step, StepId, Transfer, Weights, Window,
 };
 
 use crate::device::{Device, Text, View};
@@ -34,6 +34,8 @@ enum Operation {
     Pin,
     Unpin,
     Reset,
+    /// Invalidates or keeps the model's blocks, whatever is running.
+    ChangeWeights,
     Grow,
     Shrink,
     Trim,
@@ -64,8 +66,20 @@ impl Call {
             FinishTransfer,
         ];
         let rare = [
-            Enqueue, Preempt, Expire, Evict, Pin, Unpin, Reset, Grow, Shrink, Trim, Complete,
-            Stall, Sleep,
+            Enqueue,
+            Preempt,
+            Expire,
+            Evict,
+            Pin,
+            Unpin,
+            Reset,
+            Grow,
+            Shrink,
+            Trim,
+            Complete,
+            Stall,
+            Sleep,
+            ChangeWeights,
         ];
         let operation = match operation {
             ..192 => pick(&common, operation),
@@ -310,6 +324,13 @@ impl Engine {
             }
             (Operation::Reset, ..) => {
                 cache.reset()?;
+                self.device.spoil_host();
+            }
+            (Operation::ChangeWeights, ..) => {
+                match other % 2 {
+                    0 => cache.invalidate(Weights::Model),
+                    _ => cache.keep(Weights::Model),
+                }
                 self.device.spoil_host();
             }
             (Operation::Sleep, ..) => cache.reset_device()?,
