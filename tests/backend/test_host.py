@@ -1,10 +1,13 @@
 """The host tier under vLLM's scheduler, one situation at a time. The oracle checks every read."""
 
+import dataclasses
 import json
 import random
 
+import numpy as np
 import pytest
-from vllm.config import KVTransferConfig, replace
+from vllm.config import AuxOutputConfig, KVTransferConfig, replace
+from vllm.distributed.aux_output_connector.connector import AuxRequestOutput
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
@@ -274,6 +277,28 @@ def test_a_load_ends_where_the_scheduler_cuts_the_hit():
     assert engine.manager.host.core.stats.num_loaded == 3
 
 
+@pytest.mark.parametrize(("store_bytes", "hit"), [(None, 64), (1, 0)])
+def test_a_hit_is_loaded_only_if_its_routed_experts_are_kept(store_bytes, hit):
+    """vLLM takes any block that the device has to have them."""
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    engine, _ = tiered(
+        12,
+        40,
+        hf_overrides={"architectures": ["MixtralForCausalLM"]} | experts,
+        enable_return_routed_experts=True,
+        aux_output_config=AuxOutputConfig(max_bytes=store_bytes),
+    )
+
+    def run_with_rows(*args, run=engine.worker.run):
+        result, touched = run(*args)
+        rows = {name: AuxRequestOutput(0, np.zeros(96)) for name in touched}
+        return dataclasses.replace(result, aux_output_connector_output=rows), touched
+
+    engine.worker.run = run_with_rows
+    serve_each(engine, range(6))
+    assert serve_each(engine, [0]) == [hit]
+
+
 @pytest.mark.parametrize(("limit", "hit"), [(0, 0), (40, 32), (2**64 - 1, 64), ("junk", 64)])
 def test_max_offload_tokens_limits_what_is_stored(limit, hit):
     engine, _ = tiered(12, 40)
@@ -293,11 +318,11 @@ def cpu_hint(kind, **payload):
     return {"kv_hints": KvHintsEnvelope("0.1", "m", [KvHintAction("a", kind, "1", payload)])}
 
 
-@pytest.mark.parametrize(("later", "hit"), [("cpu.unknown", 64), ("cpu.release", 0)])
-def test_vllms_leases_pin_a_prefix(later, hit):
+@pytest.mark.parametrize(("released", "hit"), [("another's", 64), ("x", 0)])
+def test_vllms_leases_pin_a_prefix(released, hit):
     engine, _ = tiered(16, 24)
     engine.serve(prefix(0), **cpu_hint("cpu.retain", lease_id="x", ttl_s=3600))
-    engine.serve(prefix(0), **cpu_hint(later, lease_id="x"))
+    engine.serve(prefix(0), **cpu_hint("cpu.release", lease_id=released))
     serve_each(engine, range(1, 60))
     assert serve_each(engine, [0]) == [hit]
 

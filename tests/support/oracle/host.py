@@ -69,7 +69,7 @@ class HostTransfers(Transfers):
                 self._tell(Report({number: 1}, failed if to_report == self.num_ranks else set()))
         return self.take_report()
 
-    def collective_rpc(self, _wait_for_copies, args=()):
+    def collective_rpc(self, _wait_for_copies, args):
         """Stands for the executor. The copies end now, and are reported later."""
         outcomes = {number: not failed for number, failed in self._has_failed.items()}
         for name, (pairs, _) in self.under_way.items():
@@ -89,7 +89,6 @@ class HostTransfers(Transfers):
             engine.settle() if engine._in_flight else engine.dispatch()
         # vLLM cannot reset while a streamed session has blocks between two turns.
         if not scheduler.kv_holding_waiting:
-            tier.end_copies(self)
             SleepHooks(tier, self)._reset_caches(reset, reset_connector=False)
             assert not any(pairs for pairs, _ in self.under_way.values()), (
                 "a copy outlives its memory"

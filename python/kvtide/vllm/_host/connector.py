@@ -90,7 +90,7 @@ class HostTierConnector(stock.SimpleCPUOffloadConnector):
 SimpleCPUOffloadConnector = HostTierConnector
 
 
-def wait_for_copies(worker: object, timeout_s: float = 60) -> dict[int, bool]:
+def wait_for_copies(worker: object, timeout_s: float) -> dict[int, bool]:
     """Runs in each worker, through `collective_rpc`. The tier is the first of its connectors."""
     connector: Any = get_kv_transfer_group()
     handler: HostWorker = getattr(connector, "sub_connectors", [connector])[0].worker_handler

@@ -66,10 +66,10 @@ class OffloadHints:
                 hashes = self._leases.pop(lease, None)
                 if hashes and kind == "cpu.invalidate":
                     self._core.withhold(hashes, 0, True)
-                translated = [_as_kvtides(action, "kvtide.release", {})]
+                translated = [_as_kvtides(action, "kvtide.release", {"lease_id": lease})]
             elif (ttl_s := payload.get("ttl_s")) is None or _is_duration(ttl_s):
                 self._keep_lease(lease, request)
-                fields = {} if ttl_s is None else {"ttl_s": ttl_s}
+                fields = {"lease_id": lease} | ({} if ttl_s is None else {"ttl_s": ttl_s})
                 translated = [_as_kvtides(action, "kvtide.retain", fields)]
         if translated:
             # Of two actions, the later one decides, so the client's own for kvtide come last.

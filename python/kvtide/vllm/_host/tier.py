@@ -188,14 +188,6 @@ class Tier:
                 events[number] = _Event([], due_time=0, due_step=sys.maxsize)
         self._check_for_stall()
 
-    def finish_all(self) -> None:
-        """Stands in until the sleep's hooks call `end_copies`."""
-        for events in (self._stores, self._loads):
-            for number, event in events.items():
-                self._finish(number, event)
-                events[number] = _Event([], due_time=0, due_step=sys.maxsize)
-        self._check_for_stall()
-
     def unless_copying(self, release: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         """Hooks a call that takes the device's memory away, after `end_copies` has been tried.
 
