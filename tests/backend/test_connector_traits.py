@@ -6,6 +6,7 @@ from vllm.config import KVTransferConfig
 from kvtide.vllm._connectors import describe_connectors
 from support.bare_scheduler import BLOCK_BYTES, build_scheduler, engine_config
 from support.oracle.host import with_host
+from support.vllm_releases import needs_0_36
 
 
 def connector(name, **extra):
@@ -35,7 +36,7 @@ UNKNOWN = connector("CheckedConnector") | {"kv_connector_module_path": "support.
         (NIXL, 0, True, False),
         (connector("NixlConnector", transfer_mode="push"), 0, True, False),
         (connector("NixlConnector", bidirectional_kv_xfer=True), None, True, False),
-        (NIXL | {"enable_kv_checksum": True}, 0, False, False),
+        pytest.param(NIXL | {"enable_kv_checksum": True}, 0, False, False, marks=needs_0_36),
         (connector("MooncakeConnector"), 0, True, False),
         (connector("MooncakeConnector", transfer_mode="layerwise"), 0, False, False),
         (connector("ExampleConnector"), None, False, False),
