@@ -90,7 +90,8 @@ def _join(
         return kind(**children[0])
     fields = dataclasses.asdict(old)
     fields["kv_connector_extra_config"]["connectors"] = children
-    return kind(**fields | {"kv_connector": "MultiConnector", "kv_connector_module_path": None})
+    fields.update(kv_connector="MultiConnector", kv_connector_module_path=None)
+    return kind(**fields)
 
 
 def bytes_per_worker(config: VllmConfig) -> int:
