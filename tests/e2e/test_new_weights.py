@@ -12,6 +12,7 @@ from vllm.lora.request import LoRARequest
 
 from kvtide.verify import _tiny
 from support.reference_model import greedy_params
+from support.vllm_releases import IS_0_35, needs_0_36
 
 HIT = 32
 _numbers = count(1)
@@ -81,7 +82,8 @@ def trainee(request, tmp_path_factory):
             enable_lora=True,
             max_lora_rank=8,
             lora_target_modules=["qkv_proj"],
-            weight_transfer_config={"backend": "inproc"},
+            # The other backends need a GPU.
+            weight_transfer_config=None if IS_0_35 else {"backend": "inproc"},
         )
         yield Trainee(llm, folder, has_host=bool(request.param))
         llm.llm_engine.engine_core.shutdown()
@@ -135,7 +137,7 @@ def reload_after_a_pause(trainee):
     "change",
     [
         reload,
-        transfer,
+        pytest.param(transfer, marks=needs_0_36),
         apply_function,
         sleep_and_write_in_place,
         reload_in_a_sleep_of_level_0,

@@ -119,7 +119,7 @@ class Changes:
         if (store := scheduler.aux_output_connector) is None:
             return
         if adapter is None and not (scheduler.running or scheduler.kv_holding_waiting):
-            store.reset(clear_dropped=scheduler.connector is None)
+            store.reset()
         else:
             logger.warning(
                 "vLLM may return the old weights' routed experts for prefixes that it has seen, "
