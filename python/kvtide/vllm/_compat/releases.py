@@ -4,7 +4,8 @@ Each difference is told by the name that comes with it and not by a version, so 
 has taken one change and not another is served right.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -33,6 +34,23 @@ def prefill_chunk_alignment(params_or_scheduler: object) -> int:
 def num_verified_drafts(config: VllmConfig) -> int:
     """How many drafts a step can verify. From 0.36 an engine that only prefills may verify none."""
     return getattr(config, "num_spec_tokens_for_verification", config.num_speculative_tokens)
+
+
+def reset_connector(connector: Any, rows_of: Callable[[str], tuple[list[int], ...]]) -> bool:
+    """Resets a connector while requests may run, and returns whether that succeeded.
+
+    `OffloadingConnector` then stores those requests again from their start. On 0.35 its copy of
+    their rows still names the windows and states that they have freed, which others now use.
+    """
+    offloading: Any = getattr(connector, "connector_scheduler", None)
+    if hasattr(offloading, "_sliding_window_groups") and not hasattr(offloading, "_core_block_ids"):
+        for request_id, status in offloading._req_status.items():
+            rows = rows_of(request_id)
+            for index in offloading._sliding_window_groups:
+                row = dict(enumerate(rows[offloading.config.kv_group_configs[index].group_idx]))
+                known = status.group_states[index].block_ids
+                known[:] = [row.get(column, 0) for column in range(len(known))]
+    return connector.reset_cache() is not False
 
 
 def specs_of(group: KVCacheGroup) -> Iterable[KVCacheSpec]:

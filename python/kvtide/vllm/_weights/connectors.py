@@ -13,6 +13,7 @@ from vllm.logger import init_logger
 from vllm.v1.request import Request
 
 from kvtide.vllm._cache.manager import CacheManager
+from kvtide.vllm._compat import releases
 from kvtide.vllm._patches import patched
 
 logger = init_logger("vllm.kvtide")
@@ -40,15 +41,14 @@ class ConnectorReset:
 
     def on_change(self) -> None:
         """Resets at once, since a connector expects a block that it stores to keep its hash."""
-        has_reset = self.connector.reset_cache() is not False
-        self._is_due = not has_reset or self._manager.core.has_old_blocks
+        self._is_due = not self._reset() or self._manager.core.has_old_blocks
         if self._is_due:
             name = type(self.connector).__name__
             logger.info("kvtide takes no hits from %s until the old weights' blocks are gone", name)
 
     def schedule(self, stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         if self._is_due and not self._manager.core.has_old_blocks:
-            self._is_due = self.connector.reset_cache() is False
+            self._is_due = not self._reset()
             if not self._is_due:
                 logger.info("kvtide takes hits from %s again", type(self.connector).__name__)
         return stock(*args, **kwargs)
@@ -63,3 +63,6 @@ class ConnectorReset:
         with patched(request, "prefix_cache_hit_limit", 0):
             stock(request, num_computed_tokens)
         return 0, False
+
+    def _reset(self) -> bool:
+        return releases.reset_connector(self.connector, self._manager.get_block_ids)
