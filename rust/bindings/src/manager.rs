@@ -439,8 +439,12 @@ impl Manager {
         self.0.elastic().set_movable(movable);
     }
 
+    fn disable_moves(&mut self) {
+        self.0.elastic().set_movable(Movable::Nothing);
+    }
+
     fn set_being_copied(&mut self, block_ids: Vec<BlockId>) {
-        self.0.elastic().set_being_copied(block_ids);
+        self.0.connector().set_being_copied(block_ids);
     }
 
     #[getter]

@@ -11,12 +11,15 @@
 //! So no call frees a duplicate that a row still names. If the request ends in between, its
 //! duplicates are freed with its other blocks. Under vLLM, an older copy that no request uses is
 //! evicted before stage 2, so the canonical block is the oldest copy in use.
+//!
+//! A duplicate that a KV connector is copying stays in stage 1 until that has ended.
 
 use std::collections::BTreeSet;
 
 use crate::clock::{StepClock, StepId};
 use crate::error::Result;
 use crate::ids::{BlockId, GroupId, Key, Keys, ROOT};
+use crate::pins::Pins;
 use crate::requests::{PerTable, Table, TableId, Tables};
 use crate::store::Store;
 
@@ -181,6 +184,7 @@ impl DedupState {
 /// ```
 pub struct Dedup<'a> {
     pub(crate) state: &'a mut DedupState,
+    pub(crate) pins: &'a Pins,
     pub(crate) store: &'a mut Store,
     pub(crate) tables: &'a mut Tables,
     pub(crate) clock: &'a mut StepClock,
@@ -232,7 +236,8 @@ impl Dedup<'_> {
         let (table, store) = (&self.tables[id], &*self.store);
         let cells = self.state.written(id, written).filter_map(|it| {
             let (own, canonical) = own_and_canonical(store, table, it)?;
-            can_replace(store, own, canonical).then_some((it.group, it.column, canonical))
+            let can_go = can_replace(store, own, canonical) && !self.pins.is_in_transfer(own);
+            can_go.then_some((it.group, it.column, canonical))
         });
         RowPatch::covering(cells.collect())
     }
@@ -240,7 +245,11 @@ impl Dedup<'_> {
     fn remap_table(&mut self, id: TableId, written: StepId) -> Vec<RowPatch> {
         let patches = self.plan_table(id, written);
         let progress = self.state.progress.entry(id);
-        progress.duplicates.retain(|it| it.published > written);
+        let rows = &self.tables[id].rows;
+        progress.duplicates.retain(|duplicate| {
+            let own = rows[duplicate.group as usize].blocks[duplicate.column];
+            duplicate.published > written || self.pins.is_in_transfer(own)
+        });
         for patch in &patches {
             let row = &mut self.tables[id].rows[patch.group as usize].blocks[patch.column..];
             for (own, &canonical) in row.iter_mut().zip(&patch.blocks) {

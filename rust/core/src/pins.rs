@@ -1,24 +1,34 @@
-//! A KV connector's pins, which keep blocks still while it copies them.
+//! The blocks that a KV connector is copying, which must stay as they are.
 //!
-//! They are counted apart from requests' references, so a connector can free only what it pinned.
+//! A connector either pins them, or the engine says which they are. Pins are counted apart from
+//! requests' references, so a connector can free only what it pinned.
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
 use crate::error::{Result, ensure};
 use crate::ids::{BlockId, NULL_BLOCK};
 use crate::store::Store;
 
-/// How often each block is pinned. A pinned block has one reference for all its pins.
 #[derive(Default)]
-pub struct Pins(HashMap<BlockId, usize>);
+pub struct Pins {
+    /// How often each block is pinned. A pinned block has one reference for all its pins.
+    counts: HashMap<BlockId, usize>,
+    /// The blocks that are copied without a pin, if the engine has a connector that does so.
+    pub being_copied: Option<HashSet<BlockId>>,
+}
 
 impl Pins {
     pub fn contains(&self, block: BlockId) -> bool {
-        self.0.contains_key(&block)
+        self.counts.contains_key(&block)
+    }
+
+    /// Whether a transfer may be using this block, so that no row may give it up for another.
+    pub fn is_in_transfer(&self, block: BlockId) -> bool {
+        self.contains(block) || (self.being_copied.iter()).any(|blocks| blocks.contains(&block))
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = BlockId> {
-        self.0.keys().copied()
+        self.counts.keys().copied()
     }
 
     pub fn pin(&mut self, store: &mut Store, ids: &[usize]) -> Result<()> {
@@ -31,7 +41,7 @@ impl Pins {
             );
         }
         for block in blocks {
-            let count = self.0.entry(block).or_default();
+            let count = self.counts.entry(block).or_default();
             *count += 1;
             if *count == 1 {
                 store.incref_even_if_empty(block);
@@ -47,15 +57,17 @@ impl Pins {
             let count = counts.entry(block).or_default();
             *count += 1;
             ensure!(
-                self.0.get(&block).is_some_and(|pinned| pinned >= count),
+                self.counts
+                    .get(&block)
+                    .is_some_and(|pinned| pinned >= count),
                 InvalidArgument,
                 "block {block} is freed more often than it was pinned"
             );
         }
         blocks.retain(|block| {
-            let count = self.0.get_mut(block).expect("it was counted");
+            let count = self.counts.get_mut(block).expect("it was counted");
             *count -= 1;
-            *count == 0 && self.0.remove(block).is_some()
+            *count == 0 && self.counts.remove(block).is_some()
         });
         store.decref_unpinned(blocks);
         Ok(())

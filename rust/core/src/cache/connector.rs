@@ -91,6 +91,12 @@ impl<'a> Connector<'a> {
         self.0.pins.unpin(&mut self.0.store, ids)
     }
 
+    /// Says which blocks the connector is copying without having pinned them. They stay mapped, and
+    /// in the rows that have them. A free one can be reused, which the connector must wait for.
+    pub fn set_being_copied(self, blocks: impl IntoIterator<Item = BlockId>) {
+        self.0.pins.being_copied = Some(blocks.into_iter().collect());
+    }
+
     /// The states that requests have published since the last call, in blocks that no step will
     /// overwrite, each with its request. One that has been evicted or withdrawn since is left out.
     pub fn take_saved_states(self) -> Vec<(&'a str, SavedState)> {

@@ -237,6 +237,7 @@ impl Cache {
     pub fn dedup(&mut self) -> Dedup<'_> {
         Dedup {
             state: &mut self.dedup,
+            pins: &self.pins,
             store: &mut self.store,
             tables: &mut self.tables,
             clock: &mut self.clock,
@@ -251,6 +252,7 @@ impl Cache {
             store: &mut self.store,
             tables: &mut self.tables,
             host: &self.host,
+            pins: &self.pins,
             clock: &self.clock,
         }
     }

@@ -2,8 +2,9 @@
 //!
 //! Blocks move as a step begins, when every step that has written them has been dispatched. The
 //! worker copies them before it runs that step. A block in use moves only if all its references are
-//! columns of requests' rows, and each such request gets a [`RowPatch`] with its next step. The
-//! source is neither unmapped nor reused until the step with the copy has been acknowledged.
+//! columns of requests' rows, and no connector is copying it. Each such request gets a [`RowPatch`]
+//! with its next step. The source is neither unmapped nor reused until the step with the copy has
+//! been acknowledged.
 
 use std::collections::BTreeMap;
 
@@ -47,7 +48,7 @@ impl Moves {
         !self.unsent.is_empty()
     }
 
-    /// Hears that a request ends, or that the worker is about to be sent its whole rows.
+    /// Drops a request's patches, as it ends or as the worker is about to be sent its whole rows.
     #[inline]
     pub fn forget_patches(&mut self, table: TableId) {
         if self.has_patches() {
@@ -159,7 +160,9 @@ impl Elastic<'_> {
                 }
             }
         }
-        users.retain(|&block, cells| cells.len() == blocks.refs(block) as usize);
+        users.retain(|&block, cells| {
+            cells.len() == blocks.refs(block) as usize && !self.pins.is_in_transfer(block)
+        });
         users.into_iter().collect()
     }
 }

@@ -13,6 +13,7 @@ use crate::config::Layout;
 use crate::error::{Error, Result, ensure};
 use crate::host::HostState;
 use crate::ids::BlockId;
+use crate::pins::Pins;
 use crate::requests::Tables;
 use crate::store::Store;
 
@@ -25,8 +26,6 @@ pub struct ElasticState {
     pub(crate) moves: Moves,
     /// For each retiring extent, the last step that may touch it.
     last_steps: HashMap<usize, StepId>,
-    /// The blocks that a connector is copying, if the engine has one that pins nothing.
-    being_copied: Option<Vec<BlockId>>,
 }
 
 impl ElasticState {
@@ -81,6 +80,7 @@ pub struct Elastic<'a> {
     pub(crate) store: &'a mut Store,
     pub(crate) tables: &'a mut Tables,
     pub(crate) host: &'a HostState,
+    pub(crate) pins: &'a Pins,
     pub(crate) clock: &'a StepClock,
 }
 
@@ -194,7 +194,8 @@ impl Elastic<'_> {
         let is_idle = is_idle && self.are_moves_acked();
         let (state, blocks) = (&mut *self.state, self.store.blocks());
         // A connector can still start to copy an ended request's blocks in the next step.
-        let last_step = StepId(self.clock.current().0 + u64::from(state.being_copied.is_some()));
+        let last_step =
+            StepId(self.clock.current().0 + u64::from(self.pins.being_copied.is_some()));
         for extent in state.extents.select(&[Draining]).collect::<Vec<_>>() {
             if state
                 .extents
@@ -208,7 +209,7 @@ impl Elastic<'_> {
         let has_run = |it: &usize| is_idle || state.last_steps[it] <= self.clock.acked();
         let mut safe: Vec<_> = state.extents.select(&[Retiring]).filter(has_run).collect();
         if !safe.is_empty() {
-            let by_connector = state.being_copied.iter().flatten().copied();
+            let by_connector = self.pins.being_copied.iter().flatten().copied();
             let being_read = self.host.blocks_being_stored().chain(by_connector);
             let extent_size = state.extents.extent_size();
             let busy: HashSet<_> = being_read.map(|it| it as usize / extent_size).collect();
@@ -217,11 +218,6 @@ impl Elastic<'_> {
         safe.iter()
             .map(|&it| state.extents.issue(it, false))
             .collect()
-    }
-
-    /// Says which blocks a connector is copying without having pinned them. They stay mapped.
-    pub fn set_being_copied(&mut self, blocks: Vec<BlockId>) {
-        self.state.being_copied = Some(blocks);
     }
 
     /// Records that every worker has carried out a command, or that none has.
