@@ -39,6 +39,7 @@ UNKNOWN = connector("CheckedConnector") | {"kv_connector_module_path": "support.
         pytest.param(NIXL | {"enable_kv_checksum": True}, 0, False, False, marks=needs_0_36),
         (connector("MooncakeConnector"), 0, True, False),
         (connector("MooncakeConnector", transfer_mode="layerwise"), 0, False, False),
+        (connector("MooncakeStoreConnector"), None, True, False),
         (connector("ExampleConnector"), None, False, False),
         (UNKNOWN, None, False, False),
         (connector("MultiConnector", connectors=[NIXL, OFFLOADING]), 200, True, False),

@@ -100,6 +100,7 @@ def test_offloading_under_random_traffic(name, model, pytestconfig):
         assert not seed % 2 or router.index == cached_prefixes(engine.manager)
     assert seen["blocks stored"] > 100
     assert seen["blocks loaded"] > 5
+    assert seen["merges"] > 0
 
 
 @pytest.mark.parametrize("name", [*OFFLOADERS, "store"])
@@ -183,9 +184,10 @@ def test_a_store_finds_its_pinned_blocks_intact(model, pytestconfig):
         print("seed", seed)
         engine = random_engine(model, seed, **using(MOONCAKE))
         store = transfers.MooncakeStore(engine)
-        Traffic(engine).run(400)
+        seen += Traffic(engine).run(400)
         seen += store.seen + Counter(states=len(store.puts))
     assert seen["blocks stored"] > 100
+    assert seen["merges"] > 0
     assert seen["states"] > 20 or "hybrid" not in model
 
 

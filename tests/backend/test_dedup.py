@@ -232,14 +232,14 @@ def test_freeing_before_the_remap_has_been_made_is_caught():
 # Where it is turned off
 
 
-def test_a_connector_turns_dedup_off_and_says_why(vllm_log):
+def test_an_unknown_connector_turns_dedup_off_and_says_why():
     engine = twins(kv_transfer_config=transfer_config())
     engine.drain()
     assert engine.manager.num_merged_blocks == 0
-    assert "will not merge duplicate blocks: CheckedConnector keeps block ids" in vllm_log.text
+    assert "CheckedConnector may use a running" in engine.manager.why_no_dedup
 
 
-def test_a_worker_that_cannot_remap_turns_dedup_off_and_says_why(vllm_log):
+def test_a_worker_that_cannot_remap_turns_dedup_off_and_says_why():
     class OtherRunner:
         pass
 
@@ -249,7 +249,7 @@ def test_a_worker_that_cannot_remap_turns_dedup_off_and_says_why(vllm_log):
     _install._on_scheduler(Mock(model_executor=executor), engine.scheduler)
     engine.drain()
     assert engine.manager.num_merged_blocks == 0
-    assert "will not merge duplicate blocks: the workers run OtherRunner" in vllm_log.text
+    assert "the workers run OtherRunner" in engine.manager.why_no_dedup
 
 
 def test_a_remap_that_could_overlap_the_steps_own_writes_is_an_error():

@@ -4,13 +4,10 @@ import random
 from collections import Counter
 
 import pytest
-from vllm.config import KVTransferConfig
 
-from support.bare_scheduler import BLOCK_BYTES
-from support.oracle import transfers
 from support.oracle.elastic import CrowdedTraffic, Device, Neighbour, UnmappedError
 from support.oracle.engine import CheckedEngine
-from support.oracle.memory import WrongReadError, continuation
+from support.oracle.memory import continuation
 from support.oracle.traffic import random_engine
 
 pytestmark = pytest.mark.usefixtures("ledger")
@@ -122,39 +119,3 @@ def test_the_oracle_catches_a_source_that_is_unmapped_before_its_copy():
     device.controller.poll(has_work=False)
     with pytest.raises(UnmappedError):
         engine.worker.apply_ops(step)
-
-
-# vLLM's own offloading, beside which nothing moves
-
-
-def offloading_traffic(name, seed):
-    extra = {"cpu_bytes_to_use": 200 * BLOCK_BYTES}
-    transfer = KVTransferConfig(name, kv_role="kv_both", kv_connector_extra_config=extra)
-    chosen = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": {"memory": "elastic"}}
-    engine = random_engine(
-        "dense", seed, pool_factors=(2,), kv_transfer_config=transfer, additional_config=chosen
-    )
-    worker = transfers.Offloading if name == "OffloadingConnector" else transfers.SimpleOffloading
-    worker(engine).chance_of_ending = 0.1
-    traffic = CrowdedTraffic(engine)
-    traffic.most_idle_steps = 200
-    return traffic
-
-
-@pytest.mark.parametrize("name", ["OffloadingConnector", "SimpleCPUOffloadConnector"])
-def test_vllms_offloading_touches_only_mapped_memory(name, pytestconfig):
-    seen = Counter()
-    for seed in range(pytestconfig.getoption("--oracle-seeds") // 4):
-        traffic = offloading_traffic(name, seed)
-        seen += traffic.run(500) + traffic.engine.transfers.seen
-    assert min(seen["unmaps"], seen["blocks stored"], seen["blocks loaded"]) > 0
-
-
-def test_the_oracle_catches_an_unmap_under_a_store_without_the_fence():
-    def run(seed):
-        traffic = offloading_traffic("OffloadingConnector", seed)
-        traffic.scheduler._fence = None
-        traffic.run(500)
-
-    with pytest.raises((UnmappedError, WrongReadError)):
-        list(map(run, range(8)))

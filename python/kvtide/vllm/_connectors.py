@@ -6,6 +6,8 @@ ones, and if the connector will not name them later.
 - NIXL and Mooncake use the blocks of a request only before it runs, or after it has ended.
 - vLLM's two offloading connectors store those of running requests, from their own copy of the
   rows. `_cache.fence` waits for their stores, and corrects that copy.
+- The Mooncake store takes a request's current rows for each store, and pins them. The core merges
+  no block that is pinned.
 - Any other may use any block at any time, for all that kvtide knows, so both are off.
 
 A class is known only if it is vLLM's own. A subclass may do anything.
@@ -142,10 +144,10 @@ def _why_rows_must_stay(connector: Connector) -> str | None:
     elif connector.is_one_of(*_MOONCAKE):
         if connector.option("transfer_mode") == "layerwise":
             return f'{name} sends blocks while their request runs. Drop "transfer_mode" to have it'
-    elif not connector.is_one_of(OFFLOADING, SIMPLE_OFFLOADING):
+    elif not connector.is_one_of(OFFLOADING, SIMPLE_OFFLOADING, "MooncakeStoreConnector"):
         return (
             f'{name} may use a running request\'s blocks at any time. Use the option "host", '
-            "vLLM's own offloading, NIXL or MooncakeConnector to have it"
+            "vLLM's own offloading, NIXL or Mooncake to have it"
         )
     return None
 

@@ -13,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import Offlo
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 
+from kvtide.vllm._cache import remaps
 from support.oracle.memory import Sequence, fingerprints
 from support.oracle.recurrent import CachedState
 
@@ -80,16 +81,27 @@ class Offloading(Transfers):
             self.seen["flushes"] += 1
             self.under_way.pop(number)()
 
+    def _places(self, device, host):
+        """Each device block's chunk on the host, and its place in that."""
+        extra = self.engine.config.kv_transfer_config.kv_connector_extra_config
+        size, chunks = extra.get("blocks_per_chunk", 1), iter(host.block_ids.tolist())
+        for num_blocks, first in zip(device.group_sizes, device.block_indices, strict=True):
+            for column in range(first, first + num_blocks):
+                if column == first or column % size == 0:
+                    chunk = next(chunks)
+                yield chunk, column % size
+
     def _end(self, number, job, is_store):
-        ids = job.src_spec.block_ids.tolist(), job.dst_spec.block_ids.tolist()
+        device, host = (job.src_spec, job.dst_spec) if is_store else (job.dst_spec, job.src_spec)
+        blocks, places = device.block_ids.tolist(), list(self._places(device, host))
         has_failed = not is_store and self.engine.rng.random() < self.failure_rate
         if is_store:
-            self._store(*ids)
+            self._store(blocks, places)
         elif has_failed:
             self._report.failed_recving.add(job.req_id)
             self.seen["failed loads"] += 1
         else:
-            self._load(*ids)
+            self._load(places, blocks)
         if not is_store:
             self._report.finished_recving.add(job.req_id)
         self._tell(
@@ -111,6 +123,11 @@ class SimpleOffloading(Transfers):
             self.under_way["store", it.store_event] = store
         if it.load_gpu_blocks:
             self.under_way["load", it.load_event] = load
+        # Its loads wait for no step.
+        for earlier in self.engine._in_flight:
+            if not remaps.waits_for_copies(earlier.step):
+                written = {block for _, block in earlier.step.kv_cache_block_copies or ()}
+                assert written.isdisjoint(it.load_gpu_blocks), "a load raced with a move"
 
 
 class NoTransfers(Transfers):

@@ -23,12 +23,14 @@ from kvtide._errors import BlocksInUseError
 from kvtide._native import Admission, DeferredFree, LookupCursor, Manager
 from kvtide.vllm._cache import remaps
 from kvtide.vllm._cache.adapters import Adapter, Adapters
+from kvtide.vllm._cache.fence import Fence
 from kvtide.vllm._cache.hints import ClientHint, hint_of, priority_of, read_hint
 from kvtide.vllm._cache.layout import describe
 from kvtide.vllm._cache.pool import PoolView
 from kvtide.vllm._cache.views import Blocks, CoordinatorView, NoBlocks
 from kvtide.vllm._clock import wall_clock
-from kvtide.vllm._host.config import block_bytes, users_connectors
+from kvtide.vllm._connectors import describe_connectors
+from kvtide.vllm._host.config import block_bytes
 from kvtide.vllm._options import Options
 
 if TYPE_CHECKING:
@@ -97,17 +99,22 @@ class CacheManager:
         self.block_pool = PoolView(self.core, layout, hash_block_size, len(digest))
         self.empty_kv_cache_blocks = NoBlocks(self.block_pool, tuple([] for _ in layout.groups))
         self.coordinator = CoordinatorView(self.block_pool, kv_cache_config, layout)
-        self.has_users_connector = bool(users_connectors(config))
+        self.connectors = describe_connectors(config, kv_cache_config)
+        self.has_users_connector = bool(self.connectors.names)
         self._has_connector = self.has_users_connector or config.aux_output_config.enabled
         if self._has_connector:
             self.core.enable_connector()
         self.uses_dedup = Options.of(config.additional_config).dedup and self.enable_caching
+        self.why_no_dedup: str | None = None
+        """The cause and the remedy, if dedup is wanted and cannot be on."""
+        self.why_no_moves: str | None = None
+        """The cause and the remedy, if an elastic pool cannot move some of its blocks, or any."""
+        self._can_move = self._can_patch_rows = False
+        self._fence: Fence | None = None
         # A pipeline stage updates a state some steps late, so it would miss a move.
-        is_late = num_states and config.parallel_config.pipeline_parallel_size > 1
-        self._can_patch_rows = not (self._has_connector or is_late)
-        # A connector's loads are ordered with no step, so one could be overtaken by a move.
-        if not self._has_connector:
-            self.core.enable_moves(self._can_patch_rows)
+        self._updates_states_late = num_states and config.parallel_config.pipeline_parallel_size > 1
+        if not self.has_users_connector:
+            self._enable_moves()
         self.adapters = Adapters()
         self.num_admitted = 0
         self._heeds_requests = self.core.heeds_requests
@@ -340,7 +347,14 @@ class CacheManager:
     # A step
 
     def new_step_starts(self) -> None:
-        self.core.begin_step()
+        fence = self._fence if self.controller is not None else None
+        if fence is not None and self.core.num_leaving_extents:
+            fence.update()
+            self.core.begin_step()
+            # Blocks have moved, and outgrown ones that a connector still lists will be unmapped.
+            fence.correct_rows()
+        else:
+            self.core.begin_step()
         if self._has_had_ttls:
             self.core.expire_ttl_pins(int(self.clock() * 1e9))
 
@@ -351,8 +365,14 @@ class CacheManager:
         no tokens continues none, which matters since it is answered before a GPU makes its writes.
         """
         continued = set(output.scheduled_cached_reqs.req_ids)
+        if self._fence is not None:
+            self._fence.update()
         patches = self.core.take_patches(continued)
-        remaps.attach(output, remaps.StepMetadata(step_id, patches))
+        if self._fence is not None:
+            self._fence.correct_rows({patch.request_id for patch in patches})
+        # A connector's load can be ordered with no step, and so be overwritten by an earlier move.
+        waits = self.has_users_connector and self.core.has_moves and output.kv_cache_block_copies
+        remaps.attach(output, remaps.StepMetadata(step_id, patches, waits_for_copies=bool(waits)))
 
     def take_new_block_ids(self) -> list[int]:
         return self.core.take_blocks_to_zero()
@@ -374,6 +394,20 @@ class CacheManager:
         return by_group, [deferred]
 
     # Connectors
+
+    def bind_connector(self, connector: object) -> Fence | None:
+        """Turns on what is safe beside the scheduler's connector. It is for start-up.
+
+        Returns the fence, if there is one, for an elastic engine to update as each step ends.
+        """
+        if self.uses_dedup and self.connectors.why_no_dedup:
+            self.uses_dedup, self.why_no_dedup = False, self.connectors.why_no_dedup
+        if self.connectors.why_no_moves:
+            self.why_no_moves = self.connectors.why_no_moves
+        else:
+            self._enable_moves()
+        self._fence = Fence.around(connector, self.core)
+        return self._fence
 
     def get_computed_blocks_for_connector(
         self, request: Request, max_cache_hit_length: int | None = None
@@ -458,17 +492,30 @@ class CacheManager:
 
     @property
     def needs_remaps(self) -> bool:
-        """Whether the workers must rewrite block tables, for dedup or for blocks that move."""
-        return self.uses_dedup or (self._can_patch_rows and self.controller is not None)
+        """Whether the workers must act on `StepMetadata`, for dedup or for blocks that move."""
+        moves = self._can_move and self.controller is not None
+        return self.uses_dedup or (moves and (self._can_patch_rows or self.has_users_connector))
 
     def disable_remaps(self, reason: str) -> None:
-        """Does without remaps, with a warning. It is for start-up, before any request."""
+        """Does without all that needs the workers. It is for start-up, before any request."""
         if self.uses_dedup:
-            logger.warning("kvtide will not merge duplicate blocks: %s.", reason)
-        if self._can_patch_rows and self.controller is not None:
-            logger.warning("kvtide will not move the blocks that requests use: %s.", reason)
+            self.why_no_dedup = reason
+        if self._can_move and self.has_users_connector:
+            self._can_move, self.why_no_moves = False, reason
+            self.core.disable_moves()
+        elif self._can_patch_rows:
+            self.why_no_moves = f"blocks in use stay where they are, since {reason}"
             self.core.enable_moves(can_patch_rows=False)
         self.uses_dedup = self._can_patch_rows = False
+
+    def _enable_moves(self) -> None:
+        self._can_move, self._can_patch_rows = True, not self._updates_states_late
+        self.core.enable_moves(self._can_patch_rows)
+        if self._updates_states_late:
+            self.why_no_moves = (
+                "blocks in use stay where they are, since a pipeline stage would miss the move of "
+                "a recurrent state. Drop --pipeline-parallel-size to move them too"
+            )
 
     def evict_blocks(self, block_ids: Iterable[int]) -> None:
         self.core.evict(block_ids)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from kvtide._core.messages import RowPatch
@@ -17,6 +18,8 @@ class StepMetadata(NamedTuple):
     step_id: int
     """The step that the workers' answer to this output acknowledges."""
     patches: list[RowPatch]
+    waits_for_copies: bool = False
+    """Whether the step's block copies must end before a worker goes on to start any load."""
 
 
 def attach(output: SchedulerOutput, metadata: StepMetadata) -> None:
@@ -26,6 +29,11 @@ def attach(output: SchedulerOutput, metadata: StepMetadata) -> None:
 def to_apply(output: SchedulerOutput) -> list[RowPatch]:
     metadata: StepMetadata | None = getattr(output, METADATA, None)
     return metadata.patches if metadata else []
+
+
+def waits_for_copies(output: SchedulerOutput) -> bool:
+    metadata: StepMetadata | None = getattr(output, METADATA, None)
+    return metadata is not None and metadata.waits_for_copies
 
 
 def why_not(worker: Any, additional_config: object) -> str | None:
@@ -57,3 +65,5 @@ def update_requests(
             )
         tables.block_tables[patch.group].stage_write(row, patch.column, patch.blocks)
     stock(output)
+    if waits_for_copies(output) and runner.device.type != "cpu":
+        torch.accelerator.current_stream(runner.device).synchronize()

@@ -266,7 +266,20 @@ CONNECTORS = Feature(
         "vllm.v1.kv_offload.cpu.spec:CPUOffloadingSpec.num_chunks",
         f"{_CONNECTOR}.multi_connector:MultiConnector.sub_connectors",
         f"{_CONNECTOR}.offloading_connector:OffloadingConnector.connector_scheduler",
-        f"{_CONNECTOR}.offloading.scheduler:OffloadingConnectorScheduler._block_id_to_pending_jobs",
+        *_of(
+            f"{_CONNECTOR}.offloading.scheduler:OffloadingConnectorScheduler",
+            "_job_statuses _req_status config",
+        ),
+        *_of(
+            f"{_CONNECTOR}.offloading.common:TransferJobStatus",
+            "deferred_fence_block_ids fenced_block_ids is_store req_id",
+        ),
+        *_of(
+            f"{_CONNECTOR}.offloading.state:RequestOffloadState",
+            "finished_signaled group_states req",
+        ),
+        "vllm.v1.simple_kv_offload.manager:SimpleCPUOffloadScheduler._reqs_to_store",
+        "vllm.v1.simple_kv_offload.manager:StoreRequestState.block_ids",
         *_of(
             "vllm.config:KVTransferConfig",
             "kv_connector kv_connector_extra_config kv_load_failure_policy",
@@ -291,6 +304,11 @@ CONNECTORS = Feature(
         ),
         *_of(_BLOCKS, "get_unhashed_block_ids get_unhashed_block_ids_all_groups"),
         f"{_SCHEDULER}._handle_invalid_blocks",
+        # What `_connectors` has concluded about the blocks that each connector can be using.
+        f"{_CONNECTOR}.offloading.scheduler:OffloadingConnectorScheduler._update_req_states",
+        f"{_CONNECTOR}.nixl.base_scheduler:NixlBaseConnectorScheduler.build_connector_meta",
+        f"{_CONNECTOR}.mooncake.mooncake_connector:MooncakeConnectorScheduler.build_connector_meta",
+        f"{_CONNECTOR}.mooncake_store.scheduler:MooncakeStoreScheduler._apply_current_save_block_ids",
     ),
 )
 
