@@ -10,9 +10,10 @@ from vllm.config import KVTransferConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from kvtide.vllm._cache import remaps
+from kvtide.vllm._cache.fence import Fence
 from support.bare_scheduler import BLOCK_BYTES, attention_group
 from support.oracle import transfers
-from support.oracle.elastic import CrowdedTraffic
+from support.oracle.elastic import CrowdedTraffic, Device
 from support.oracle.engine import CheckedEngine
 from support.oracle.memory import continuation
 from support.oracle.models import hybrid, window_group
@@ -74,6 +75,70 @@ def test_random_traffic_with_merges_and_moves_beside_offloading(name, model, pyt
         seen += run_elastic(name, model, seed)
     wanted = ("unmaps", "merges", "moves", "moves in use", "blocks stored", "blocks loaded")
     assert min(seen[key] for key in wanted) > 0, seen
+
+
+SIZES = {"block_size": 4, "max_model_len": 96, "max_num_batched_tokens": 96, "max_num_seqs": 4}
+
+
+def twins(**settings):
+    """Two requests that have each published the prompt's last block."""
+    engine = CheckedEngine("kvtide", 80, **SIZES, **settings)
+    for name in "ab":
+        engine.add(name, range(8), 40)
+    return engine
+
+
+def steps(engine, count):
+    for _ in range(count):
+        engine.step()
+
+
+@pytest.mark.parametrize("is_pinned", [True, False])
+def test_a_duplicate_is_merged_only_once_its_transfer_has_ended(is_pinned):
+    engine = twins()
+    engine.step()
+    core = engine.manager.core
+    canonical, duplicate = (core.blocks(name)[0][1] for name in "ab")
+    (core.pin if is_pinned else core.set_being_copied)([duplicate])
+    steps(engine, 10)
+    assert core.blocks("b")[0][1] == duplicate != canonical
+    core.unpin([duplicate]) if is_pinned else core.set_being_copied([])
+    steps(engine, 2)
+    assert core.blocks("b")[0][1] == canonical
+
+
+@pytest.mark.usefixtures("ledger")
+def test_a_block_in_use_moves_only_once_its_transfer_has_ended():
+    engine = CheckedEngine("kvtide", 120, **SIZES)
+    device = Device(engine, extent_size=4, budget=120)
+    for token, name in enumerate("abcd"):
+        engine.add(name, [token], 90 if name == "a" else 60)
+    steps(engine, 62)
+    (row,) = engine.manager.get_block_ids("a")
+    engine.manager.core.set_being_copied(row)
+    device.keep_at_most(28)
+    steps(engine, 6)
+    assert engine.held_by("a") >= set(row)
+    engine.manager.core.set_being_copied([])
+    steps(engine, 6)
+    assert not engine.held_by("a") >= set(row)
+
+
+def test_offloading_learns_of_merges_and_its_sources_are_fenced():
+    fields, worker = OFFLOADERS["in chunks"]
+    engine = twins(kv_transfer_config=KVTransferConfig(**fields))
+    (side := worker(engine)).chance_of_ending = 0
+    steps(engine, 14)
+    scheduler = engine.scheduler.connector.connector_scheduler
+    assert engine.manager.num_merged_blocks > 0
+    assert (
+        scheduler._req_status["b"].group_states[0].block_ids == engine.manager.core.blocks("b")[0]
+    )
+    assert side.under_way
+    told = []
+    core = SimpleNamespace(set_being_copied=told.extend)
+    Fence.around(engine.scheduler.connector, core)
+    assert set(engine.manager.core.blocks("a")[0][:4]) <= set(told)
 
 
 def test_a_worker_ends_a_steps_moves_before_any_load_can_start(monkeypatch):
