@@ -5,7 +5,7 @@ mod traffic;
 use std::alloc::System;
 
 use cap::Cap;
-use kvtide_core::Layout;
+use kvtide_core::{Layout, Tier};
 use traffic::{BLOCK_SIZE, Build, CACHES, POOL_SIZES, chain, full_cache, serve};
 
 #[global_allocator]
@@ -46,15 +46,16 @@ fn main() {
 /// The device is small, so that nearly all of the heap is the host tier's.
 fn bytes_per_host_block(build: Build, num_blocks: usize, request_blocks: usize) -> f64 {
     let before = HEAP.allocated();
-    let layout = Layout::dense(1_000, BLOCK_SIZE).and_then(|it| it.with_host(num_blocks));
+    let layout =
+        Layout::dense(1_000, BLOCK_SIZE).and_then(|it| it.with_tier(Tier::Host, num_blocks));
     let mut cache = build(layout.unwrap());
+    cache
+        .tiers()
+        .unwrap()
+        .configure(request_blocks * BLOCK_SIZE / 4, None, 0);
     for request in 0..2 * num_blocks / request_blocks {
         serve(&mut cache, &chain(request as u64, request_blocks));
-        let mut host = cache.host().unwrap();
-        host.set_reserve(request_blocks);
-        for store in host.take_transfers() {
-            host.finish(store.number).unwrap();
-        }
+        cache.tiers().unwrap().copy_at_once().unwrap();
     }
     (HEAP.allocated() - before) as f64 / num_blocks as f64
 }

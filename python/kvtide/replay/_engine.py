@@ -18,12 +18,8 @@ from itertools import count
 
 from kvtide._core.messages import Prompt, Step
 from kvtide._native import HostTier, Manager
-from kvtide._sizes import cdiv
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._prompts import TracePrompt
-
-# The steps for which a server with async scheduling keeps device blocks ready for the host tier.
-_RESERVE_STEPS = 4
 
 
 @dataclass(slots=True)
@@ -34,7 +30,7 @@ class _Request:
     """Its prompt and its output so far."""
     num_computed: int = 0
     hit: int | None = None
-    """The hit of its first admission."""
+    """The hit of its first start."""
     next_event: int = -1
     """The number of its event in the heap. A preemption leaves a stale one there."""
     is_enqueued: bool = False
@@ -47,12 +43,10 @@ class Engine:
         self._core = Manager(geometry.layout(num_blocks, policy, num_host_blocks))
         self._host = HostTier(self._core) if num_host_blocks else None
         if self._host is not None:
-            per_step = sum(cdiv(geometry.step_tokens, it.block_size) for it in geometry.groups)
-            self._host.set_reserve(_RESERVE_STEPS * per_step)
+            self._host.configure(geometry.step_tokens)
         self._hash_size, self._step_tokens = geometry.hash_size, geometry.step_tokens
         # Stock vLLM keeps duplicate blocks.
         self._skips_dedup = policy == "lru"
-        self._has_states = geometry.has_states
         self._waiting: deque[_Request] = deque()
         self._running: dict[str, _Request] = {}
         self._events: list[tuple[float, int, _Request]] = []
@@ -107,7 +101,7 @@ class Engine:
         self._core.enqueue(request.name, hashes, request.length, 0)
 
     def _start(self, request: _Request) -> None:
-        """Admits and prefills the head of the queue, if it fits."""
+        """Starts and prefills the head of the queue, if it fits."""
         core, name, hashes, length = self._core, request.name, request.traced.hashes, request.length
         core.begin_step()
         if not self._load(request):
@@ -144,7 +138,7 @@ class Engine:
         request.hit = hit.num_tokens if request.hit is None else request.hit
         request.num_computed = step[1]
         core.publish(name, hashes, step[1])
-        self._end_step(request)
+        self._core.answer_at_once(request.name)
         while request.num_computed < length:
             core.begin_step()
             if not self._advance(request, chunk_from(request.num_computed)):
@@ -197,7 +191,7 @@ class Engine:
             if victim is request:
                 return False
         request.num_computed = step[1]
-        self._end_step(request)
+        self._core.answer_at_once(request.name)
         return True
 
     def _load(self, request: _Request) -> bool:
@@ -206,21 +200,16 @@ class Engine:
             return True
         lookup = request.name, request.traced.hashes, request.length - 1, request.length
         while (status := self._host.load(*lookup)) == "loading":
-            self._run_transfers(self._host)
+            self._host.copy_at_once()
         return status == "ready"
 
     def _wait_for_stores(self) -> bool:
         """Returns whether an allocation was refused only for want of stores, which are now done."""
         if self._host is None or not self._host.awaits_copies:
             return False
-        self._run_transfers(self._host)
+        self._host.copy_at_once()
         self._core.begin_step()
         return True
-
-    @staticmethod
-    def _run_transfers(host: HostTier) -> None:
-        for transfer in host.take_transfers():
-            host.finish(transfer.number)
 
     def _wait_for_room(self) -> None:
         if not self._running:
@@ -232,16 +221,3 @@ class Engine:
         core.finish_free(core.defer_free(request.name, request.num_computed, is_complete))
         del self._running[request.name]
         request.next_event = -1
-
-    def _end_step(self, request: _Request) -> None:
-        """Answers for the worker: its copies, checkpoints and remaps are done."""
-        core = self._core
-        if self._has_states:
-            for taken in (core.take_copies(), core.take_checkpoints()):
-                if taken is not None:
-                    core.finish_free(taken[1])
-        if (step_id := core.step_to_ack) is not None:
-            core.take_patches({request.name})
-            core.ack(step_id)
-        if self._host is not None:
-            self._run_transfers(self._host)

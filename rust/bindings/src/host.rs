@@ -1,6 +1,6 @@
 //! A manager's host tier.
 
-use kvtide_core::{Cache, Host, LoadStatus};
+use kvtide_core::{Cache, LoadStatus, Tier, Tiers};
 use pyo3::prelude::*;
 
 use crate::arguments::{Count, Hashes};
@@ -8,7 +8,7 @@ use crate::errors::{InvalidArgumentError, OrRaise};
 use crate::manager::Manager;
 use crate::messages::{self, Message, each};
 
-/// The core's `Host`, private to `kvtide`. The core documents each method.
+/// The core's `Tiers`, private to `kvtide`. The core documents each method.
 #[pyclass(module = "kvtide._native", frozen)]
 pub struct HostTier(Py<Manager>);
 
@@ -16,76 +16,71 @@ pub struct HostTier(Py<Manager>);
 impl HostTier {
     #[new]
     fn new(manager: Bound<'_, Manager>) -> PyResult<Self> {
-        match manager.borrow().0.layout().num_host_blocks() {
-            0 => Err(InvalidArgumentError::new_err(
-                "the layout has no host blocks",
-            )),
-            _ => Ok(Self(manager.clone().unbind())),
+        match manager.borrow().0.layout().has_tiers() {
+            true => Ok(Self(manager.clone().unbind())),
+            false => Err(InvalidArgumentError::new_err("the layout has no tier")),
         }
     }
 
-    fn set_reserve(&self, py: Python<'_>, num_blocks: Count) {
-        self.with_host(py, |mut it| it.set_reserve(num_blocks.0));
+    #[pyo3(signature = (step_tokens, steps_in_flight = None, block_bytes = 0))]
+    fn configure(
+        &self,
+        py: Python<'_>,
+        step_tokens: usize,
+        steps_in_flight: Option<usize>,
+        block_bytes: usize,
+    ) {
+        let call =
+            |mut tiers: Tiers<'_>| tiers.configure(step_tokens, steps_in_flight, block_bytes);
+        self.with(py, call);
     }
 
+    #[pyo3(signature = (request_id, hashes, max_tokens, length, reserved = None))]
     fn load(
         &self,
         request_id: &str,
         hashes: Hashes<'_>,
         max_tokens: Count,
         length: Count,
+        reserved: Option<usize>,
     ) -> PyResult<&'static str> {
-        let load = |mut it: Host<'_>| it.load(request_id, &hashes, max_tokens.0, length.0);
-        Ok(match self.with_host(hashes.py(), load).or_raise()? {
+        let lengths = (max_tokens.0, length.0);
+        let load = |mut tiers: Tiers<'_>| tiers.load(request_id, &hashes, lengths, reserved);
+        Ok(match self.with(hashes.py(), load).or_raise()? {
             LoadStatus::Ready => "ready",
             LoadStatus::Loading => "loading",
             LoadStatus::NoRoom => "no room",
         })
     }
 
-    fn load_early(
-        &self,
-        request_id: &str,
-        hashes: Hashes<'_>,
-        max_tokens: Count,
-        length: Count,
-        headroom: Count,
-    ) -> PyResult<()> {
-        let (max_tokens, length, headroom) = (max_tokens.0, length.0, headroom.0);
-        let load =
-            |mut it: Host<'_>| it.load_early(request_id, &hashes, max_tokens, length, headroom);
-        self.with_host(hashes.py(), load).or_raise()
+    fn take_prefetch_turn(&self, py: Python<'_>, now: f64) -> bool {
+        self.with(py, |mut tiers| tiers.take_prefetch_turn(now))
     }
 
     fn num_loaded(&self, py: Python<'_>, request_id: &str) -> PyResult<usize> {
-        self.with_cache(py, |it| it.num_loaded(request_id))
-            .or_raise()
+        self.with_cache(py, |cache| cache.num_loaded(request_id).or_raise())
     }
 
-    fn take_transfers<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let transfers = self.with_host(py, |mut it| it.take_transfers());
+    fn take_transfers<'py>(&self, py: Python<'py>, now: f64) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let transfers = self.with(py, |mut tiers| tiers.take_transfers(now));
         each(py, transfers, messages::transfer)
     }
 
-    fn finish(&self, py: Python<'_>, number: u64) -> PyResult<()> {
-        self.with_host(py, |mut it| it.finish(number)).or_raise()
+    fn end(&self, py: Python<'_>, number: u64, has_succeeded: bool) -> PyResult<()> {
+        self.with(py, |mut tiers| tiers.end(number, has_succeeded).or_raise())
     }
 
-    fn fail(&self, py: Python<'_>, number: u64) -> PyResult<()> {
-        self.with_host(py, |mut host| host.fail(number)).or_raise()
+    fn copy_at_once(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, |mut tiers| tiers.copy_at_once().or_raise())
     }
 
     fn withhold(&self, hashes: Hashes<'_>, start: Count, drops_copies: bool) -> PyResult<()> {
-        let withhold = |mut host: Host<'_>| host.withhold(&hashes, start.0, drops_copies);
-        self.with_host(hashes.py(), withhold).or_raise()
-    }
-
-    fn set_stalled(&self, py: Python<'_>, is_stalled: bool) {
-        self.with_host(py, |mut it| it.set_stalled(is_stalled));
+        let withhold = |mut tiers: Tiers<'_>| tiers.withhold(&hashes, start.0, drops_copies);
+        self.with(hashes.py(), withhold).or_raise()
     }
 
     fn flush(&self, py: Python<'_>) {
-        self.with_host(py, |mut it| it.flush());
+        self.with(py, |mut tiers| tiers.flush());
     }
 
     fn reset_device(&self, py: Python<'_>) -> PyResult<()> {
@@ -93,18 +88,28 @@ impl HostTier {
     }
 
     #[getter]
+    fn is_stalled(&self, py: Python<'_>) -> bool {
+        self.with(py, |tiers| tiers.is_stalled())
+    }
+
+    #[getter]
+    fn due_time(&self, py: Python<'_>) -> Option<f64> {
+        self.with(py, |tiers| tiers.due_time())
+    }
+
+    #[getter]
     fn has_work(&self, py: Python<'_>) -> bool {
-        self.with_host(py, |it| it.has_work())
+        self.with(py, |tiers| tiers.has_work())
     }
 
     #[getter]
     fn awaits_copies(&self, py: Python<'_>) -> bool {
-        self.with_cache(py, |it| it.awaits_copies())
+        self.with_cache(py, |cache| cache.awaits_copies())
     }
 
     #[getter]
     fn stats<'py>(&self, py: Python<'py>) -> Message<'py> {
-        messages::host_stats(py, self.with_host(py, |it| it.stats()))
+        messages::host_stats(py, self.with(py, |tiers| tiers.stats(Tier::Host)))
     }
 }
 
@@ -113,9 +118,7 @@ impl HostTier {
         call(&mut self.0.borrow_mut(py).0)
     }
 
-    fn with_host<T>(&self, py: Python<'_>, call: impl FnOnce(Host<'_>) -> T) -> T {
-        self.with_cache(py, |it| {
-            call(it.host().expect("the constructor has checked"))
-        })
+    fn with<T>(&self, py: Python<'_>, call: impl FnOnce(Tiers<'_>) -> T) -> T {
+        self.with_cache(py, |cache| call(cache.tiers().expect("`new` has checked")))
     }
 }

@@ -1,6 +1,6 @@
 //! Builds a cache from the dataclasses of `kvtide._core.layout`.
 
-use kvtide_core::{Cache, Group, LayerKind, Layout, Settings, StateRetention, Window};
+use kvtide_core::{Cache, Group, LayerKind, Layout, Settings, StateRetention, Tier, Window};
 use pyo3::prelude::*;
 
 use crate::arguments::Count;
@@ -60,8 +60,8 @@ impl LayoutArgument {
             max_blocks_per_request: it.max_blocks_per_request.map(|count| count.0),
             same_step_hits: it.same_step_hits,
         });
-        let layout = Layout::new(self.num_blocks.0, groups.collect(), settings);
-        let layout = (layout.and_then(|it| it.with_host(self.num_host_blocks.0))).or_raise()?;
+        let layout = Layout::new(self.num_blocks.0, groups.collect(), settings).or_raise()?;
+        let layout = (layout.with_tier(Tier::Host, self.num_host_blocks.0)).or_raise()?;
         Ok(Cache::with_history(layout, eviction))
     }
 }

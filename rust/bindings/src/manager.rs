@@ -89,7 +89,7 @@ impl Manager {
             ("given_away", misses.given_away),
             ("unaligned_tail", misses.unaligned_tail),
         ];
-        if self.0.layout().num_host_blocks() > 0 {
+        if self.0.layout().has_tiers() {
             by_cause.extend([
                 ("not_stored", misses.not_stored),
                 ("not_loaded", misses.not_loaded),
@@ -347,6 +347,10 @@ impl Manager {
 
     fn ack(&mut self, step_id: u64) {
         self.0.ack(StepId(step_id));
+    }
+
+    fn answer_at_once(&mut self, request_id: &str) -> PyResult<()> {
+        self.0.answer_at_once(request_id).or_raise()
     }
 
     fn take_blocks_to_zero(&mut self) -> Vec<BlockId> {

@@ -1,8 +1,8 @@
 //! The core's structs as the named tuples of `kvtide._core.messages`, in both directions.
 
 use kvtide_core::{
-    BlockHashes, Checkpoint, Command, Error, Event, Hint, Hit, HostStats, NewBlocks, Prompt,
-    RowPatch, SavedState, Step, Transfer,
+    BlockHashes, Checkpoint, Command, Error, Event, Hint, Hit, NewBlocks, Prompt, RowPatch,
+    SavedState, Step, Tier, TierStats, Transfer,
 };
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -108,11 +108,11 @@ pub fn command(py: Python<'_>, it: Command) -> Message<'_> {
 pub fn transfer(py: Python<'_>, it: Transfer) -> Message<'_> {
     named!(
         py,
-        Transfer(it.number, it.request, it.device_blocks, it.host_blocks)
+        Transfer(it.number, it.request, it.device_blocks, it.tier_blocks)
     )
 }
 
-pub fn host_stats(py: Python<'_>, it: HostStats) -> Message<'_> {
+pub fn host_stats(py: Python<'_>, it: TierStats) -> Message<'_> {
     let (in_both, only) = (it.usage.in_use, it.usage.evictable);
     named!(py, HostStats(in_both, only, it.num_stored, it.num_loaded))
 }
@@ -122,7 +122,8 @@ pub fn event(py: Python<'_>, it: Event) -> Message<'_> {
         Event::Stored { group, position } => named!(py, Stored(group, position)),
         Event::Removed { group, hash } => named!(py, Removed(group, hash)),
         Event::Loaded { group, hash } => named!(py, Loaded(group, hash)),
-        Event::Host {
+        Event::InTier {
+            tier: Tier::Host,
             group,
             hash,
             is_stored,

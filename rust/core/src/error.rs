@@ -19,7 +19,7 @@ pub enum Error {
     #[error("out of blocks: {needed} needed, {available} available")]
     OutOfBlocks { needed: usize, available: usize },
 
-    #[error("the blocks will be free once copies to or from the host have ended")]
+    #[error("the blocks will be free once copies to or from a tier have ended")]
     AwaitsCopies { needed: usize },
 
     #[error("cannot reuse {wanted} tokens: only {cached} are cached now, so look them up again")]

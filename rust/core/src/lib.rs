@@ -12,7 +12,7 @@
 //! | `history` | A ghost cache of past requests, reuse statistics, and the causes of misses |
 //! | `eviction` | The policies that choose which cached block to evict |
 //! | `admission` | The order in which waiting requests are tried, and which of them are held |
-//! | `host` | The host tier: which blocks are stored to host memory, and loaded from it |
+//! | `tiers` | Which blocks are stored to the tiers below the device, and loaded from them |
 //! | `store` | The one place where a block changes state. It joins `blocks`, `index` and `eviction` |
 //! | `clock`, `dedup`, `elastic`, `pins`, `worker_ops` | One feature each, with its own state |
 //! | `cache` | A request's life, on top of all these |
@@ -34,13 +34,13 @@ mod error;
 mod eviction;
 mod hasher;
 mod history;
-mod host;
 mod ids;
 mod index;
 mod pins;
 mod requests;
 mod ring;
 mod store;
+mod tiers;
 mod worker_ops;
 
 pub use admission::{Admission, AdmissionSettings, AdmissionStats, Arrival, Seconds};
@@ -51,7 +51,7 @@ pub use cache::{
 pub use chain::{BlockHash, Chain};
 pub use clock::StepId;
 pub use config::{
-    Group, LayerKind, Layout, Prompt, Settings, StateRetention, Step, Window, aligned_split,
+    Group, LayerKind, Layout, Prompt, Settings, StateRetention, Step, Tier, Window, aligned_split,
 };
 pub use dedup::{Dedup, RowPatch};
 pub use elastic::{Elastic, Movable};
@@ -59,7 +59,7 @@ pub use error::{Error, Result};
 pub use eviction::{Eviction, Hint};
 pub use hasher::{Algorithm, BlockHasher};
 pub use history::{LRU_SCALES, Misses};
-pub use host::{Host, HostStats, LoadStatus, Transfer};
 pub use ids::{AdapterId, BlockId, GroupId, NULL_BLOCK, Weights};
 pub use index::{Event, Hit, LookupCursor};
+pub use tiers::{LoadStatus, TierStats, Tiers, Transfer};
 pub use worker_ops::{BlockCopy, Checkpoint, SavedState};

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use kvtide_core::{
     AllocRequest, BlockHash, BlockId, Cache, Chain, Ending, Error, Group, LayerKind, Layout,
-    LookupCursor, Movable, Settings,
+    LoadStatus, LookupCursor, Movable, Settings, Tier,
 };
 
 const BLOCK_SIZE: usize = 4;
@@ -188,19 +188,25 @@ fn an_estimate_follows_the_end_of_a_hit_and_is_cheap_while_that_stands_still() {
 
 #[test]
 fn a_load_that_outlives_the_devices_memory_is_never_found() {
-    let mut cache = Cache::new(Layout::dense(2, BLOCK_SIZE).unwrap().with_host(4).unwrap());
+    let mut cache = Cache::new(
+        Layout::dense(2, BLOCK_SIZE)
+            .unwrap()
+            .with_tier(Tier::Host, 4)
+            .unwrap(),
+    );
     for text in ["a", "b"] {
         serve(&mut cache, text);
-        let mut host = cache.host().unwrap();
-        let store = host.take_transfers().remove(0);
-        host.finish(store.number).unwrap();
+        let mut tiers = cache.tiers().unwrap();
+        let store = tiers.take_transfers(0.0).remove(0);
+        tiers.end(store.number, true).unwrap();
     }
-    let mut host = cache.host().unwrap();
-    host.load("a", &chain("a")[..], BLOCK_SIZE, BLOCK_SIZE)
+    let mut tiers = cache.tiers().unwrap();
+    tiers
+        .load("a", &chain("a")[..], (BLOCK_SIZE, BLOCK_SIZE), None)
         .unwrap();
-    let load = host.take_transfers().remove(0);
+    let load = tiers.take_transfers(0.0).remove(0);
     cache.reset_device().unwrap();
-    cache.host().unwrap().finish(load.number).unwrap();
+    cache.tiers().unwrap().end(load.number, true).unwrap();
     assert_eq!(found(&cache, "a"), []);
     cache.check_integrity().unwrap();
 }
@@ -228,18 +234,67 @@ fn a_moved_blocks_source_is_neither_unmapped_nor_reused_before_its_step_has_run(
 
 #[test]
 fn a_flush_waits_for_the_room_that_stores_under_way_are_about_to_leave() {
-    let mut cache = Cache::new(Layout::dense(9, BLOCK_SIZE).unwrap().with_host(2).unwrap());
+    let mut cache = Cache::new(
+        Layout::dense(9, BLOCK_SIZE)
+            .unwrap()
+            .with_tier(Tier::Host, 2)
+            .unwrap(),
+    );
     serve(&mut cache, "ab");
-    let mut stores = cache.host().unwrap().take_transfers();
+    let mut stores = cache.tiers().unwrap().take_transfers(0.0);
     serve(&mut cache, "cd");
     serve(&mut cache, "ef");
-    let mut host = cache.host().unwrap();
-    host.flush();
-    while host.has_work() {
-        let started = host.take_transfers();
-        (stores.iter()).for_each(|it| host.finish(it.number).unwrap());
+    let mut tiers = cache.tiers().unwrap();
+    tiers.flush();
+    while tiers.has_work() {
+        let started = tiers.take_transfers(0.0);
+        (stores.iter()).for_each(|it| tiers.end(it.number, true).unwrap());
         stores = started;
     }
     cache.reset_device().unwrap();
-    assert_eq!(cache.host().unwrap().stats().usage.evictable, 2);
+    assert_eq!(cache.tiers().unwrap().stats(Tier::Host).usage.evictable, 2);
+}
+
+/// A cache whose host has "a" and "b", and whose blocks each take 10 seconds on the slowest link.
+fn with_two_on_the_host() -> Cache {
+    let layout = Layout::dense(3, BLOCK_SIZE).unwrap();
+    let mut cache = Cache::new(layout.with_tier(Tier::Host, 8).unwrap());
+    cache.tiers().unwrap().configure(0, None, 40_000_000_000);
+    for text in ["a", "b", "c", "d"] {
+        serve(&mut cache, text);
+        cache.tiers().unwrap().copy_at_once().unwrap();
+    }
+    cache
+}
+
+#[test]
+fn a_steps_loads_are_overdue_together_once_their_time_and_their_steps_have_passed() {
+    for (num_steps, now, is_overdue) in [(17, 21.5, true), (17, 20.5, false), (16, 1e6, false)] {
+        let mut cache = with_two_on_the_host();
+        let mut tiers = cache.tiers().unwrap();
+        for text in ["a", "b"] {
+            let status = tiers.load(text, &chain(text)[..], (BLOCK_SIZE, BLOCK_SIZE), None);
+            assert_eq!(status, Ok(LoadStatus::Loading));
+        }
+        let loads = tiers.take_transfers(0.0);
+        assert_eq!((loads.len(), tiers.due_time()), (2, Some(21.0)));
+        (0..num_steps).for_each(|_| assert_eq!(tiers.take_transfers(now), []));
+        assert_eq!(tiers.is_stalled(), is_overdue);
+        (loads.iter()).for_each(|load| tiers.end(load.number, true).unwrap());
+        assert!(!tiers.is_stalled());
+        cache.check_integrity().unwrap();
+    }
+}
+
+#[test]
+fn a_prefetch_is_tried_ten_times_a_second_and_never_past_a_refused_request() {
+    let mut cache = with_two_on_the_host();
+    let mut tiers = cache.tiers().unwrap();
+    let turns = [0.0, 0.05, 0.1].map(|now| tiers.take_prefetch_turn(now));
+    assert_eq!(turns, [true, false, true]);
+    let too_long = AllocRequest::tokens(0, 3 * BLOCK_SIZE);
+    assert!(cache.allocate("long", &too_long, &[]).is_err());
+    assert!(!cache.tiers().unwrap().take_prefetch_turn(1.0));
+    cache.begin_step();
+    assert!(cache.tiers().unwrap().take_prefetch_turn(1.0));
 }

@@ -1,10 +1,9 @@
 """The scheduler's side of the host tier: the core's transfers as messages to vLLM's workers."""
 
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm.logger import init_logger
 from vllm.v1.core.sched.interface import PauseState
@@ -25,24 +24,11 @@ logger = init_logger("vllm.kvtide")
 # Workers report a load by its requests' ids. The tier gives them a name of its own instead, so that
 # no other connector's load, and no later request with the same id, can be taken for it.
 _LOAD_NAME = "kvtide-load-{}"
-# A copy has stalled if it takes this long, plus its time on a link this slow, plus these steps.
-_STALL_SECONDS = 1.0
-_SLOWEST_BYTES_PER_SECOND = 4e9
-_STALL_STEPS = 16
 # A pause or a sleep waits for a copy until it is overdue, and this much longer.
 _GRACE_SECONDS = 2.0
-# A store starts after its own step, and is reported with the next one's answer.
-_STEPS_FOR_A_STORE = 2
-_SECONDS_BETWEEN_EARLY_LOADS = 0.1
 
-
-class _Event(NamedTuple):
-    """The transfers that went to the workers together, in one direction."""
-
-    transfers: list[tuple[int, Request | None]]
-    """Each transfer's number, and for a load its request."""
-    due_time: float
-    due_step: int
+_Event = list[tuple[int, Request | None]]
+"""The transfers that go to the workers together: each one's number, and a load's request."""
 
 
 class Tier:
@@ -52,7 +38,7 @@ class Tier:
         """The time in seconds. It looks the function up anew, since simulations replace it."""
         self.hints = OffloadHints(self.core)
         self.num_hit_tokens = self.num_failed_copies = 0
-        self.is_stalled = False
+        self._was_stalled = False
         self.survives_resets = False
         """Whether a reset is only to empty the device, as for a sleep that keeps the weights."""
         self._request_without_room: Request | None = None
@@ -61,17 +47,13 @@ class Tier:
         self._num_workers_done = Counter[int]()
         self._failed: set[int] = set()
         """The events that some worker has failed, until all have ended them."""
-        self._num_steps, self._next_early_load = 0, 0.0
 
     def bind(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         config = scheduler.vllm_config
         self._num_workers = config.parallel_config.world_size
-        self._step_blocks = sum(
-            scheduler.kv_cache_manager.blocks_for(scheduler.max_num_scheduled_tokens)
-        )
-        num_steps = _STEPS_FOR_A_STORE + config.max_concurrent_batches
-        self.core.set_reserve(num_steps * self._step_blocks)
+        step_tokens = scheduler.max_num_scheduled_tokens
+        self.core.configure(step_tokens, config.max_concurrent_batches, self.block_bytes)
         # No load may take a block that a step in flight uses. vLLM 0.35 goes by the role for this.
         scheduler.defer_block_free |= config.max_concurrent_batches > 1
 
@@ -128,23 +110,23 @@ class Tier:
     # A step
 
     def start_transfers(self, output: SchedulerOutput) -> SimpleCPUOffloadMetadata:
-        self._num_steps += 1
-        if self._stores or self._loads:
-            self._check_for_stall()
+        now = self.clock()
         if self._scheduler.waiting:
-            self._load_early()
+            self._prefetch(now)
         if self.hints.limits:
             self.hints.withhold()
         metadata = SimpleCPUOffloadMetadata()
-        if transfers := self.core.take_transfers():
-            if stores := [it for it in transfers if it.request_id is None]:
+        if transfers := self.core.take_transfers(now):
+            if stores := [store for store in transfers if store.request_id is None]:
                 event = self._send(stores, self._stores)
                 metadata.store_event, metadata.store_gpu_blocks, metadata.store_cpu_blocks = event
-            if loads := [it for it in transfers if it.request_id is not None]:
+            if loads := [load for load in transfers if load.request_id is not None]:
                 event = self._send(loads, self._loads)
                 metadata.load_event, metadata.load_gpu_blocks, metadata.load_cpu_blocks = event
+        elif self._stores or self._loads:
+            self._log_stall()
         if self._loads:
-            metadata.load_event_to_reqs = {it: [_LOAD_NAME.format(it)] for it in self._loads}
+            metadata.load_event_to_reqs = {load: [_LOAD_NAME.format(load)] for load in self._loads}
             # The workers then watch for a load's end while the step runs.
             output.has_pending_kv_transfers = True
         return metadata
@@ -163,18 +145,19 @@ class Tier:
             output.finished_recving = arrived - names.keys()
             for number in sorted(names[name] for name in arrived & names.keys()):
                 self._finish(number, self._loads.pop(number))
-        if self.is_stalled:
-            self._check_for_stall()
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.core.is_stalled
 
     @property
     def is_copying(self) -> bool:
-        return any(it.transfers for it in (*self._stores.values(), *self._loads.values()))
+        return self.core.due_time is not None
 
     def end_copies(self, executor: Any) -> None:
         """Waits for the copies under way, for a bounded time. A later step still reports them."""
-        if not self.is_copying:
+        if (due_time := self.core.due_time) is None:
             return
-        due_time = max(event.due_time for event in (*self._stores.values(), *self._loads.values()))
         timeout_s = max(due_time - self.clock(), 0) + _GRACE_SECONDS
         answers = executor.collective_rpc(wait_for_copies, args=(timeout_s,))
         for events in (self._stores, self._loads):
@@ -185,8 +168,7 @@ class Tier:
                 if not all(outcomes):
                     self._failed.add(number)
                 self._finish(number, event)
-                events[number] = _Event([], due_time=0, due_step=sys.maxsize)
-        self._check_for_stall()
+                events[number] = []
 
     def unless_copying(self, release: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         """Hooks a call that takes the device's memory away, after `end_copies` has been tried.
@@ -204,53 +186,40 @@ class Tier:
         self, transfers: list[Transfer], events: dict[int, _Event]
     ) -> tuple[int, list[int], list[int]]:
         """Makes one event of some transfers. Returns its number, and its device and host blocks."""
-        on_device = [block for it in transfers for block in it.device_blocks]
-        on_host = [block for it in transfers for block in it.host_blocks]
-        # The workers copy one event after another.
-        start = max([self.clock() + _STALL_SECONDS, *(it.due_time for it in events.values())])
-        events[transfers[0].number] = _Event(
-            [(it.number, self._scheduler.requests.get(it.request_id)) for it in transfers],
-            due_time=start + len(on_device) * self.block_bytes / _SLOWEST_BYTES_PER_SECOND,
-            due_step=self._num_steps + _STALL_STEPS,
-        )
+        on_device = [block for transfer in transfers for block in transfer.device_blocks]
+        on_host = [block for transfer in transfers for block in transfer.host_blocks]
+        requests = self._scheduler.requests
+        events[transfers[0].number] = [(number, requests.get(id_)) for number, id_, *_ in transfers]
         return transfers[0].number, on_device, on_host
 
     def _finish(self, event_number: int, event: _Event) -> None:
         has_failed = event_number in self._failed
         self._failed.discard(event_number)
-        self.num_failed_copies += has_failed and bool(event.transfers)
-        for number, request in event.transfers:
-            (self.core.fail if has_failed else self.core.finish)(number)
+        self.num_failed_copies += has_failed and bool(event)
+        for number, request in event:
+            self.core.end(number, not has_failed)
             self._scheduler.kv_cache_manager.collect_events(request)
+        self._log_stall()
 
-    def _check_for_stall(self) -> None:
-        now, events = self.clock(), (*self._stores.values(), *self._loads.values())
-        is_stalled = any(it.due_time < now and it.due_step < self._num_steps for it in events)
-        if is_stalled == self.is_stalled:
-            return
-        self.is_stalled = is_stalled
-        self.core.set_stalled(is_stalled)
-        if is_stalled:
+    def _log_stall(self) -> None:
+        was_stalled, self._was_stalled = self._was_stalled, self.is_stalled
+        if self._was_stalled and not was_stalled:
             logger.warning("kvtide serves without its host tier, since a copy is overdue")
-        else:
+        elif was_stalled and not self._was_stalled:
             logger.info("kvtide uses its host tier again")
 
-    def _load_early(self) -> None:
-        """Starts the next request's load, if all that it lacks is a slot or a share of the step."""
-        scheduler, now = self._scheduler, self.clock()
-        if (
-            now < self._next_early_load
-            or scheduler.kv_cache_manager.refused_request is not None
-            or scheduler.pause_state != PauseState.UNPAUSED
-            # vLLM's store of routed experts must be told of a load, as `is_loading` does.
-            or scheduler.aux_output_connector is not None
-        ):
+    def _prefetch(self, now: float) -> None:
+        """Names the next request in line to the core, which may load it before its turn."""
+        scheduler = self._scheduler
+        # vLLM's store of routed experts must be told of a load, as `is_loading` does.
+        may_load = scheduler.aux_output_connector is None
+        may_load &= scheduler.pause_state == PauseState.UNPAUSED
+        if not (may_load and self.core.take_prefetch_turn(now)):
             return
-        self._next_early_load = now + _SECONDS_BETWEEN_EARLY_LOADS
         admission = scheduler.admission
         request = admission.next_in_line() if admission else scheduler.waiting.peek_request()
         # A streamed session's hashes can be out of date until its turn.
         if request is not None and not request.resumable:
-            headroom = scheduler._inflight_prefill_reserved_blocks() + self._step_blocks
+            reserved = scheduler._inflight_prefill_reserved_blocks()
             name, hashes, length = request.request_id, request.block_hashes, request.num_tokens
-            self.core.load_early(name, hashes, self._longest_hit(request), length, headroom)
+            self.core.load(name, hashes, self._longest_hit(request), length, reserved)

@@ -10,13 +10,14 @@
 //!
 //! A block's keys are a part of its state, `Empty` has no field for them, and `recycle` is the only
 //! way out of the states that have. So a block that returns to the allocator has no hash. In an
-//! elastic pool, an empty block can also become `Unmapped`, and then empty again. The host tier's
-//! blocks have the same states, and a stack of their own.
+//! elastic pool, an empty block can also become `Unmapped`, and then empty again. Each tier's blocks
+//! have the same states, and a stack of their own.
 
 use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
+use crate::config::{Tier, TierIds};
 use crate::error::{Error, Result, ensure};
 use crate::ids::{BlockId, Keys};
 
@@ -63,10 +64,21 @@ enum Place {
     Device,
     /// In an extent that is not mapped, or is about to be unmapped.
     Draining,
-    Host,
+    Tier(Tier),
 }
 
-/// How many of a tier's blocks are in each state. The null block is in none.
+impl Place {
+    #[inline(always)]
+    fn index(self) -> usize {
+        match self {
+            Self::Device => 0,
+            Self::Draining => 1,
+            Self::Tier(tier) => 2 + tier as usize,
+        }
+    }
+}
+
+/// How many of the device's or a tier's blocks are in each state. The null block is in none.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Usage {
     /// Blocks that a request, a connector or a step holds a reference to.
@@ -88,37 +100,33 @@ impl Usage {
 
 pub struct Blocks {
     slots: Vec<Slot>,
-    /// Each block's place. A fixed pool with no host tier has no entries.
+    /// Each block's place. A fixed pool with no tier has no entries.
     places: Vec<Place>,
     num_device_blocks: usize,
+    tiers: TierIds,
     /// The device's empty blocks. The latest is used first, since it is likeliest to be in the
     /// device's caches.
     empty: VecDeque<BlockId>,
-    empty_on_host: Vec<BlockId>,
+    empty_in_tier: [Vec<BlockId>; Tier::ALL.len()],
     /// The number of evictable blocks in each place.
-    num_evictable: [usize; 3],
+    num_evictable: [usize; 2 + Tier::ALL.len()],
     num_unmapped: usize,
 }
 
 impl Blocks {
-    pub fn new(num_device_blocks: usize, num_host_blocks: usize) -> Self {
-        let num_blocks = num_device_blocks + num_host_blocks;
-        let mut slots = vec![Slot::Empty; num_blocks];
+    pub fn new(tiers: TierIds) -> Self {
+        let Range { start, end } = tiers.all();
+        let mut slots = vec![Slot::Empty; end as usize];
         slots[0] = Slot::Null;
-        let mut places = Vec::new();
-        if num_host_blocks > 0 {
-            places = vec![Place::Host; num_blocks];
-            places[..num_device_blocks].fill(Place::Device);
-        }
+        let place = |block| tiers.tier_of(block).map_or(Place::Device, Place::Tier);
         Self {
             slots,
-            places,
-            num_device_blocks,
-            empty: (1..num_device_blocks as BlockId).rev().collect(),
-            empty_on_host: (num_device_blocks as BlockId..num_blocks as BlockId)
-                .rev()
-                .collect(),
-            num_evictable: [0; 3],
+            places: (0..if start < end { end } else { 0 }).map(place).collect(),
+            num_device_blocks: start as usize,
+            tiers,
+            empty: (1..start).rev().collect(),
+            empty_in_tier: Tier::ALL.map(|tier| tiers.of(tier).rev().collect()),
+            num_evictable: [0; _],
             num_unmapped: 0,
         }
     }
@@ -126,7 +134,7 @@ impl Blocks {
     /// The device's usage.
     #[inline]
     pub fn usage(&self) -> Usage {
-        let (empty, evictable) = (self.empty.len(), self.num_evictable[Place::Device as usize]);
+        let (empty, evictable) = (self.empty.len(), self.num_evictable[Place::Device.index()]);
         let unmapped = self.num_unmapped + self.num_cached_draining();
         Usage {
             in_use: self.num_device_blocks - 1 - empty - evictable - unmapped,
@@ -136,21 +144,19 @@ impl Blocks {
         }
     }
 
-    /// The host's usage. A copy of a block that the device has counts as in use.
-    pub fn host_usage(&self) -> Usage {
-        let (empty, evictable) = (
-            self.empty_on_host.len(),
-            self.num_evictable[Place::Host as usize],
-        );
+    /// A tier's usage. A copy of a block that the device has counts as in use.
+    pub fn usage_of(&self, tier: Tier) -> Usage {
+        let empty = self.empty_in_tier[tier as usize].len();
+        let evictable = self.num_evictable[Place::Tier(tier).index()];
         Usage {
-            in_use: self.slots.len() - self.num_device_blocks - empty - evictable,
+            in_use: self.tiers.of(tier).len() - empty - evictable,
             evictable,
             empty,
             unmapped: 0,
         }
     }
 
-    /// The blocks of both tiers, with the null block.
+    /// The blocks of the device and the tiers, with the null block.
     pub fn ids(&self) -> Range<BlockId> {
         0..self.slots.len() as BlockId
     }
@@ -163,7 +169,7 @@ impl Blocks {
     /// The number of evictable blocks in draining extents. To evict one frees no room.
     #[inline]
     pub fn num_cached_draining(&self) -> usize {
-        self.num_evictable[Place::Draining as usize]
+        self.num_evictable[Place::Draining.index()]
     }
 
     /// Checks a block id that comes from the engine, which knows only the device's.
@@ -204,8 +210,12 @@ impl Blocks {
     }
 
     #[inline]
-    pub fn is_on_host(&self, block: BlockId) -> bool {
-        block as usize >= self.num_device_blocks
+    pub fn is_on_device(&self, block: BlockId) -> bool {
+        (block as usize) < self.num_device_blocks
+    }
+
+    pub fn tier_of(&self, block: BlockId) -> Option<Tier> {
+        self.tiers.tier_of(block)
     }
 
     pub fn num_in_use_among(&self, blocks: Range<BlockId>) -> usize {
@@ -224,11 +234,11 @@ impl Blocks {
         block
     }
 
-    /// Gives an empty host block its first reference, if there is one.
-    pub fn alloc_on_host(&mut self) -> Option<BlockId> {
-        let block = self.empty_on_host.pop()?;
+    /// Gives a tier's next empty block its first reference. There must be one.
+    pub fn alloc_in(&mut self, tier: Tier) -> BlockId {
+        let block = (self.empty_in_tier[tier as usize].pop()).expect("a block is empty");
         self.slots[block as usize] = Slot::Private { refs: 1 };
-        Some(block)
+        block
     }
 
     /// Gives this very block, which is empty, its first reference.
@@ -246,7 +256,7 @@ impl Blocks {
             Slot::Private { ref mut refs } | Slot::Published { ref mut refs, .. } => *refs += 1,
             Slot::Evictable { keys } => {
                 *slot = Slot::Published { refs: 1, keys };
-                self.num_evictable[self.place(block) as usize] -= 1;
+                self.num_evictable[self.place(block).index()] -= 1;
                 return true;
             }
             other => unreachable!("block {block} is to be shared, but it is {other:?}"),
@@ -262,7 +272,7 @@ impl Blocks {
             Slot::Private { refs: 1 } => _ = self.recycle(block),
             Slot::Published { refs: 1, keys } => {
                 *slot = Slot::Evictable { keys };
-                self.num_evictable[self.place(block) as usize] += 1;
+                self.num_evictable[self.place(block).index()] += 1;
                 return true;
             }
             Slot::Private { ref mut refs } | Slot::Published { ref mut refs, .. } => *refs -= 1,
@@ -290,7 +300,7 @@ impl Blocks {
     /// Returns an evictable block to the allocator, and reports the keys that it loses.
     pub fn evict(&mut self, block: BlockId) -> Keys {
         assert!(self.is_evictable(block), "block {block} is not evictable");
-        self.num_evictable[self.place(block) as usize] -= 1;
+        self.num_evictable[self.place(block).index()] -= 1;
         self.recycle(block).expect("an evictable block has keys")
     }
 
@@ -301,8 +311,8 @@ impl Blocks {
         assert!(is_new, "block {to} is not new");
         self.slots[to as usize] = self.slots[from as usize];
         if self.is_evictable(to) {
-            self.num_evictable[self.place(from) as usize] -= 1;
-            self.num_evictable[self.place(to) as usize] += 1;
+            self.num_evictable[self.place(from).index()] -= 1;
+            self.num_evictable[self.place(to).index()] += 1;
         }
         self.recycle(from);
     }
@@ -314,7 +324,7 @@ impl Blocks {
         match self.place(block) {
             Place::Device => self.empty.push_back(block),
             Place::Draining => self.mark_unmapped(block),
-            Place::Host => self.empty_on_host.push(block),
+            Place::Tier(tier) => self.empty_in_tier[tier as usize].push(block),
         }
         old.keys()
     }
@@ -356,14 +366,14 @@ impl Blocks {
     fn set_place(&mut self, block: BlockId, place: Place) {
         let old = mem::replace(&mut self.places[block as usize], place);
         if self.is_evictable(block) {
-            self.num_evictable[old as usize] -= 1;
-            self.num_evictable[place as usize] += 1;
+            self.num_evictable[old.index()] -= 1;
+            self.num_evictable[place.index()] += 1;
         }
     }
 
     /// Checks each block against the references and keys that others count for it.
     pub fn check_integrity(&self, refs: &[u32], keys: &[Option<Keys>]) -> Result<()> {
-        let (mut empty, mut num_evictable, mut num_unmapped) = (Vec::new(), [0; 3], 0);
+        let (mut empty, mut num_evictable, mut num_unmapped) = (Vec::new(), [0; _], 0);
         for (block, &slot) in (0..).zip(&self.slots) {
             let (refs, keys) = (refs[block as usize], keys[block as usize]);
             ensure!(
@@ -377,15 +387,11 @@ impl Blocks {
                 "block {block} is {slot:?}, which does not suit its extent"
             );
             empty.extend(self.is_empty(block).then_some(block));
-            num_evictable[self.place(block) as usize] += usize::from(self.is_evictable(block));
+            num_evictable[self.place(block).index()] += usize::from(self.is_evictable(block));
             num_unmapped += usize::from(self.is_unmapped(block));
         }
-        let mut stacked: Vec<_> = self
-            .empty
-            .iter()
-            .chain(&self.empty_on_host)
-            .copied()
-            .collect();
+        let mut stacked = self.empty_in_tier.concat();
+        stacked.extend(&self.empty);
         stacked.sort_unstable();
         ensure!(
             (stacked, self.num_evictable, self.num_unmapped)
@@ -409,7 +415,7 @@ mod tests {
             |blocks| blocks.num_evictable[0] += 1,
         ];
         for damage in damages {
-            let mut blocks = Blocks::new(4, 0);
+            let mut blocks = Blocks::new(TierIds::new(4));
             assert_eq!(blocks.check_integrity(&[0; 4], &[None; 4]), Ok(()));
             damage(&mut blocks);
             let error = blocks.check_integrity(&[0; 4], &[None; 4]).unwrap_err();

@@ -105,7 +105,7 @@ impl Cache {
         if let Some(admission) = &mut self.admission {
             admission.on_admit(&self.layout, request, id, asked.num_reused);
         }
-        let num_loaded = self.host.loads.release(request, &mut self.store);
+        let num_loaded = self.tiers.loads.release(request, &mut self.store);
         self.tables[id].num_loaded += num_loaded.min(asked.num_reused);
         self.dequeue(request);
         self.dedup.on_allocate(id, asked.skips_dedup);
@@ -116,18 +116,14 @@ impl Cache {
         Ok(self.grow(id, &asked.step, asked.unzeroed_groups))
     }
 
-    /// Has the host tier's loads give way, if they may be why a request was refused. Otherwise the
-    /// refusal stands.
+    /// Frees the blocks of loads, if they may be why a request was refused. Otherwise it refuses.
     #[cold]
     pub(super) fn make_room(&mut self, is_running: bool, refusal: Error) -> Result<()> {
-        let outcome = self
-            .host
-            .loads
-            .give_way(is_running, refusal, &mut self.store);
-        outcome.inspect_err(|refusal| self.step.note_refusal(refusal))
+        let outcome = (self.tiers.loads).give_way(is_running, refusal, &mut self.store);
+        outcome.inspect_err(|refusal| self.step.note_refusal(is_running, refusal))
     }
 
-    /// How many tokens of a request's hit the host tier loaded for it.
+    /// How many tokens of a request's hit were loaded from a tier for it.
     pub fn num_loaded(&self, request: &str) -> Result<usize> {
         Ok(self.tables[self.tables.require(request)?].num_loaded)
     }
@@ -205,7 +201,7 @@ impl Cache {
         let (length, reused) = (asked.step.length, asked.num_reused);
         let reusable = self.layout.longest_reusable(length).max(reused);
         let (mut hit, mut cached) = (reused, reused);
-        let is_stalled = self.store.host().is_some_and(|it| it.is_stalled);
+        let is_stalled = self.store.is_stalled();
         if self.layout.groups.len() > 1 || is_stalled {
             let path = self.path(chain, reusable, length)?;
             cached = cached.max(path.longest_shared());
@@ -228,7 +224,7 @@ impl Cache {
         let (request, id) = (name.name, self.tables.open(name));
         let outcome = history.on_admit(&self.layout, request, id, comparison);
         if let Some(estimates) = &mut self.lru_estimates {
-            let usage = self.host.loads.usage_without(self.store.blocks());
+            let usage = self.tiers.usage_without_loads(self.store.blocks());
             estimates.on_admit((&self.layout, usage), id, chain, admission);
         }
         let (evictor, context) = self.store.evictor_mut();
@@ -251,15 +247,16 @@ impl Cache {
         let extra = Extra {
             num_own: starts.iter().filter(owns_last).count(),
             num_evictable: (shared().filter(|&it| self.store.blocks().is_evictable(it))).count(),
-            num_stored: (self.store.host())
-                .map_or(0, |host| shared().filter(|&it| host.is_stored(it)).count()),
+            num_stored: self.store.copies().map_or(0, |copies| {
+                shared().filter(|&block| copies.is_stored(block)).count()
+            }),
         };
         let room = self.require_room(asked, extra, |it| starts[it].size());
         if let Err(Error::AwaitsCopies { .. }) = room {
             // Storing the request's own hit would make no room for it.
             shared()
                 .rev()
-                .for_each(|it| self.store.host_mut().renew(it));
+                .for_each(|block| self.store.copies_mut().renew(block));
         }
         room?;
 
@@ -385,13 +382,13 @@ impl Cache {
             }
         }
         let at_peak = for_step.saturating_add(asked.reserved).max(for_prefill);
-        let besides = extra.num_own + extra.num_evictable + self.host.loads.num_promised();
+        let besides = extra.num_own + extra.num_evictable + self.tiers.loads.num_promised();
         (self.store).require_free(
             at_peak
                 .saturating_add(besides)
                 .saturating_add(asked.headroom),
         )?;
-        let num_queued = self.host.loads.num_queued();
+        let num_queued = self.tiers.loads.num_queued();
         (self.store).require_ready(for_step + extra.num_own + extra.num_stored + num_queued)
     }
 }
@@ -403,7 +400,7 @@ struct Extra {
     num_own: usize,
     /// Blocks of its hit that are evictable.
     num_evictable: usize,
-    /// Those of them that the host has a copy of, and that so count as ready.
+    /// Those of them that a tier has a copy of, and that so count as ready.
     num_stored: usize,
 }
 

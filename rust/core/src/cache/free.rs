@@ -87,7 +87,7 @@ impl Cache {
     #[inline]
     pub fn finish_free(&mut self, DeferredFree { table: id, ending }: DeferredFree) {
         if let Some(estimates) = &mut self.lru_estimates {
-            let usage = self.host.loads.usage_without(self.store.blocks());
+            let usage = self.tiers.usage_without_loads(self.store.blocks());
             estimates.on_free((&self.layout, usage), id);
         }
         if self.history.as_ref().is_some_and(|it| it.follows(id)) {
@@ -117,7 +117,7 @@ impl Cache {
         let (table, tree) = (&self.tables[id], self.store.tree());
         let history = self.history.as_mut().expect("the caller has checked");
         let path = tree.path_to(table.last_node);
-        let num_free = self.store.blocks().usage().free() + self.layout.num_host_blocks;
+        let num_free = self.store.blocks().usage().free() + self.layout.tiers.all().len();
         let room = self.layout.tokens_in(num_free);
         let segments = history.on_free(id, path.len(), room, |depth| tree.hash(path[depth]));
         let request = EndedRequest {

@@ -78,7 +78,7 @@ impl Cache {
         if let Some(admission) = &mut self.admission {
             admission.on_dequeue(request);
         }
-        self.host.loads.release(request, &mut self.store);
+        self.tiers.loads.release(request, &mut self.store);
         self.forget_wait(request);
     }
 

@@ -11,12 +11,12 @@ use crate::elastic::{Elastic, ElasticState};
 use crate::error::{Error, Result};
 use crate::eviction::Eviction;
 use crate::history::{History, LRU_SCALES, LruEstimates, Misses};
-use crate::host::{Host, HostState};
 use crate::ids::{BlockId, Weights};
 use crate::index::Event;
 use crate::pins::Pins;
 use crate::requests::{Conversations, Table, Tables};
 use crate::store::Store;
+use crate::tiers::{TierState, Tiers};
 use crate::worker_ops::{Offers, PendingOps};
 
 /// A paged KV cache with prefix sharing.
@@ -57,7 +57,7 @@ pub struct Cache {
     pub(super) dedup: DedupState,
     pub(super) pins: Pins,
     pub(super) elastic: ElasticState,
-    pub(super) host: HostState,
+    pub(super) tiers: TierState,
 }
 
 /// What the cache knows of the step being built.
@@ -71,9 +71,11 @@ pub struct StepInProgress {
     pub shortfall: usize,
     /// Whether any request was refused blocks in the step before.
     pub was_short: bool,
+    /// Whether a waiting request was refused in this step.
+    pub has_refused_waiter: bool,
     /// The most ready blocks that any request has waited for.
     pub num_awaited: usize,
-    /// Whether the latest refusal will end by itself, once the host tier's copies have.
+    /// Whether the latest refusal will end by itself, once transfers have.
     pub awaits_copies: bool,
     /// The blocks that are still to move out of draining extents.
     pub num_unmoved: usize,
@@ -81,7 +83,8 @@ pub struct StepInProgress {
 
 impl StepInProgress {
     #[cold]
-    pub fn note_refusal(&mut self, error: &Error) {
+    pub fn note_refusal(&mut self, is_running: bool, error: &Error) {
+        self.has_refused_waiter |= !is_running;
         self.awaits_copies = matches!(error, Error::AwaitsCopies { .. });
         match *error {
             Error::OutOfBlocks { needed, .. } => self.shortfall = self.shortfall.max(needed),
@@ -120,7 +123,7 @@ impl Cache {
             dedup: DedupState::default(),
             pins: Pins::default(),
             elastic: ElasticState::default(),
-            host: HostState::default(),
+            tiers: TierState::default(),
             layout,
         }
     }
@@ -141,7 +144,7 @@ impl Cache {
         self.store.num_evicted()
     }
 
-    /// How many cached blocks allocations have taken from the device. The host may still have them.
+    /// How many cached blocks allocations have taken from the device. A tier may still have them.
     pub fn num_displaced(&self) -> u64 {
         self.store.num_displaced()
     }
@@ -178,15 +181,16 @@ impl Cache {
         self.step.was_short = self.step.shortfall > 0;
         (self.step.num_prefill_tokens, self.step.shortfall) = (0, 0);
         (self.step.num_awaited, self.step.num_unmoved) = (0, 0);
+        self.step.has_refused_waiter = false;
         let step = self.clock.next_step();
         if self.elastic.is_draining() {
-            self.host.loads.release_draining(&mut self.store);
+            self.tiers.loads.release_draining(&mut self.store);
             self.step.num_unmoved = self.elastic().move_out();
         }
         step
     }
 
-    /// Whether the latest request to be refused should wait for the host tier, and preempt no other.
+    /// Whether the latest request to be refused should wait for transfers, and preempt no other.
     pub fn awaits_copies(&self) -> bool {
         self.step.awaits_copies
     }
@@ -251,16 +255,16 @@ impl Cache {
             layout: &self.layout,
             store: &mut self.store,
             tables: &mut self.tables,
-            host: &self.host,
+            tiers: &self.tiers,
             pins: &self.pins,
             clock: &self.clock,
         }
     }
 
-    /// The operations on the host tier, if the layout has one.
-    pub fn host(&mut self) -> Option<Host<'_>> {
-        (self.layout.num_host_blocks > 0).then_some(Host {
-            state: &mut self.host,
+    /// The operations on the tiers, if the layout has any.
+    pub fn tiers(&mut self) -> Option<Tiers<'_>> {
+        self.layout.has_tiers().then_some(Tiers {
+            state: &mut self.tiers,
             layout: &self.layout,
             store: &mut self.store,
             step: &mut self.step,
@@ -287,28 +291,23 @@ impl Cache {
         Ok(())
     }
 
-    /// Forgets every cached prefix, in both tiers. No block may be in use, other than by the host
-    /// tier or the steps that it defers frees for. They keep their blocks, but nothing finds those.
+    /// Forgets every cached prefix, wherever it lies. No block may be in use, other than by the
+    /// tiers or the steps that they defer frees for. Those keep their blocks, which nothing finds.
     pub fn reset(&mut self) -> Result<()> {
         self.require_no_users()?;
         self.invalidate(Weights::Model);
-        self.host().iter_mut().for_each(Host::evict_device);
+        self.tiers().iter_mut().for_each(Tiers::empty_device);
         Ok(())
     }
 
-    /// Empties the device, and keeps what the host has. [Flush](Host::flush) the device first.
+    /// Empties the device, and keeps what the tiers have. [Flush](Tiers::flush) the device first.
     pub fn reset_device(&mut self) -> Result<()> {
-        if self.layout.num_host_blocks == 0 {
+        if !self.layout.has_tiers() {
             return self.reset();
         }
         self.require_no_users()?;
-        self.host.loads.release_all(&mut self.store);
-        self.host().iter_mut().for_each(Host::evict_device);
+        self.tiers().iter_mut().for_each(Tiers::empty_device);
         (self.lru_estimates.iter_mut()).for_each(LruEstimates::on_reset);
-        // What a load in flight brings would be found after the device has lost it.
-        let in_flight: Vec<_> = self.host.loads.sources().collect();
-        let on_device = 0..self.layout.num_blocks as BlockId;
-        (on_device.chain(in_flight)).for_each(|block| self.store.unpublish(block));
         Ok(())
     }
 
@@ -317,7 +316,7 @@ impl Cache {
         let has_users = requests.chain(self.pins.blocks()).next().is_some();
         match self.usage().in_use {
             0 => Ok(()),
-            _ if self.layout.num_host_blocks > 0 && !has_users => Ok(()),
+            _ if self.layout.has_tiers() && !has_users => Ok(()),
             in_use => Err(Error::BlocksInUse(in_use)),
         }
     }
@@ -328,7 +327,7 @@ impl Cache {
             .chain(self.dedup.blocks())
             .chain(self.pending.blocks())
             .chain(self.pins.blocks())
-            .chain(self.host.blocks());
+            .chain(self.tiers.blocks());
         let node_refs = self.tables.iter().map(|table| table.last_node);
         self.store.check_integrity(block_refs, node_refs)?;
         self.elastic.check_integrity(self.store.blocks())

@@ -1,12 +1,12 @@
 //! Changes of weights. A block is right only for the weights that computed it, and its hash does
 //! not name them.
 //!
-//! So a change unpublishes what the old weights computed, in both tiers. That also voids the stores
+//! So a change unpublishes what the old weights computed, wherever it lies. That also voids the stores
 //! and loads of those blocks. A request that runs across the change is *stale*: it goes on with the
 //! blocks that it has, and publishes no more, since all that it computes depends on them.
 //!
 //! A caller can have the device's blocks *kept* instead. They are hit as before, but neither they
-//! nor the blocks that continue them are ever stored to the host.
+//! nor the blocks that continue them are ever stored to a tier.
 
 use super::state::Cache;
 use crate::history::{History, LruEstimates};
@@ -35,7 +35,7 @@ impl Cache {
     /// # Ok::<(), kvtide_core::Error>(())
     /// ```
     pub fn invalidate(&mut self, weights: Weights) {
-        self.host.loads.release_all(&mut self.store);
+        self.tiers.loads.release_all(&mut self.store);
         self.store.unpublish_computed_by(weights);
         self.mark_stale(|table| weights.affect(table.adapter));
         if weights == Weights::Model {
@@ -46,7 +46,7 @@ impl Cache {
 
     /// Lets later requests hit what these weights have computed so far, but only on the device.
     pub fn keep(&mut self, weights: Weights) {
-        self.host.loads.release_all(&mut self.store);
+        self.tiers.loads.release_all(&mut self.store);
         self.store.keep_on_device(weights);
         // These have no node from which their later blocks would inherit that they are kept.
         self.mark_stale(|table| weights.affect(table.adapter) && table.last_node == ROOT);

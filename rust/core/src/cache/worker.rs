@@ -6,6 +6,7 @@ use super::free::DeferredFree;
 use super::state::Cache;
 use crate::error::Result;
 use crate::ids::{BlockId, NULL_BLOCK};
+use crate::tiers::Tiers;
 use crate::worker_ops::{BlockCopy, Checkpoint};
 
 /// What the worker must do besides running the step, from [`Cache::worker_ops`].
@@ -18,6 +19,21 @@ impl Cache {
     /// The operations that the step being built needs from the worker.
     pub fn worker_ops(&mut self) -> WorkerOps<'_> {
         WorkerOps(self)
+    }
+
+    /// Answers the step being built, which runs one request, as workers that take no time would.
+    pub fn answer_at_once(&mut self, request: &str) -> Result<()> {
+        if let Some((_, blocks)) = self.worker_ops().take_copies() {
+            self.finish_free(blocks);
+        }
+        if let Some((_, blocks)) = self.worker_ops().take_checkpoints() {
+            self.finish_free(blocks);
+        }
+        if let Some(step) = self.step_to_ack() {
+            self.take_patches(|name| name == request);
+            self.ack(step);
+        }
+        (self.tiers().iter_mut()).try_for_each(Tiers::copy_at_once)
     }
 }
 

@@ -3,6 +3,7 @@
 use super::kinds::{Group, LayerKind};
 use super::settings::{Settings, StateRetention};
 use super::step::{Prompt, Step, floor_to};
+use super::tiers::{Tier, TierIds};
 use crate::error::{Result, ensure};
 use crate::ids::GroupId;
 
@@ -14,7 +15,7 @@ const MAX_GROUPS: usize = GroupId::MAX as usize;
 #[derive(Debug, Clone)]
 pub struct Layout {
     pub(crate) num_blocks: usize,
-    /// The blocks of the host tier. Their ids follow the device's.
+    pub(crate) tiers: TierIds,
     pub(crate) num_host_blocks: usize,
     pub(crate) groups: Vec<Group>,
     pub(crate) settings: Settings,
@@ -52,6 +53,7 @@ impl Layout {
         check_retention(settings.retention, common_boundary)?;
         let mut layout = Self {
             num_blocks,
+            tiers: TierIds::new(num_blocks),
             num_host_blocks: 0,
             common_boundary,
             alignment: match settings.partial_hash_hits {
@@ -77,27 +79,26 @@ impl Layout {
         Self::new(num_blocks, vec![group], Settings::new(block_size))
     }
 
-    /// The same layout with a [host tier](crate::Host) of this many blocks.
-    pub fn with_host(self, num_host_blocks: usize) -> Result<Self> {
+    /// The same layout with a tier of this many blocks. With 0, it does not have that tier.
+    pub fn with_tier(mut self, tier: Tier, num_blocks: usize) -> Result<Self> {
         ensure!(
-            num_host_blocks <= MAX_BLOCKS,
+            num_blocks <= MAX_BLOCKS,
             InvalidArgument,
-            "a host tier has at most {MAX_BLOCKS} blocks, got {num_host_blocks}"
+            "a tier has at most {MAX_BLOCKS} blocks, got {num_blocks}"
         );
-        Ok(Self {
-            num_host_blocks,
-            ..self
-        })
+        self.tiers.set_capacity(tier, num_blocks);
+        self.num_host_blocks = self.tiers.all().len();
+        Ok(self)
     }
 
-    /// How many blocks the host tier has. With 0, there is none.
-    pub fn num_host_blocks(&self) -> usize {
-        self.num_host_blocks
+    /// Whether there is any tier below the device.
+    pub fn has_tiers(&self) -> bool {
+        !self.tiers.all().is_empty()
     }
 
-    /// How many blocks both tiers have together.
-    pub(crate) fn num_blocks_with_host(&self) -> usize {
-        self.num_blocks + self.num_host_blocks
+    /// How many blocks the device and the tiers have together.
+    pub(crate) fn total_blocks(&self) -> usize {
+        self.tiers.all().end as usize
     }
 
     /// How many blocks the device has, the null block among them.

@@ -8,6 +8,7 @@ mod retention;
 mod settings;
 mod split;
 mod step;
+mod tiers;
 
 pub use checkpoints::Snapshot;
 pub use kinds::{Group, LayerKind, Window};
@@ -15,3 +16,4 @@ pub use layout::Layout;
 pub use settings::{Settings, StateRetention};
 pub use split::aligned_split;
 pub use step::{Prompt, Step, floor_to, prefill_end};
+pub use tiers::{Tier, TierIds};

@@ -97,7 +97,7 @@ impl Elastic<'_> {
     }
 
     /// Moves what it can out of the draining extents. Returns the number of blocks that it has
-    /// left for lack of room, which the host tier should make.
+    /// left for lack of room, which stores should make.
     pub(crate) fn move_out(&mut self) -> usize {
         if self.state.moves.movable == Movable::Nothing {
             self.evict_unmovable();

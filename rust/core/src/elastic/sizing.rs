@@ -11,11 +11,11 @@ use crate::blocks::{Blocks, Command, ExtentState, Extents};
 use crate::clock::{StepClock, StepId};
 use crate::config::Layout;
 use crate::error::{Error, Result, ensure};
-use crate::host::HostState;
 use crate::ids::BlockId;
 use crate::pins::Pins;
 use crate::requests::Tables;
 use crate::store::Store;
+use crate::tiers::TierState;
 
 use ExtentState::{Draining, Mapped, Mapping, Retiring, Unmapped, Unmapping};
 
@@ -79,7 +79,7 @@ pub struct Elastic<'a> {
     pub(crate) layout: &'a Layout,
     pub(crate) store: &'a mut Store,
     pub(crate) tables: &'a mut Tables,
-    pub(crate) host: &'a HostState,
+    pub(crate) tiers: &'a TierState,
     pub(crate) pins: &'a Pins,
     pub(crate) clock: &'a StepClock,
 }
@@ -210,7 +210,7 @@ impl Elastic<'_> {
         let mut safe: Vec<_> = state.extents.select(&[Retiring]).filter(has_run).collect();
         if !safe.is_empty() {
             let by_connector = self.pins.being_copied.iter().flatten().copied();
-            let being_read = self.host.blocks_being_stored().chain(by_connector);
+            let being_read = self.tiers.blocks_being_stored().chain(by_connector);
             let extent_size = state.extents.extent_size();
             let busy: HashSet<_> = being_read.map(|it| it as usize / extent_size).collect();
             safe.retain(|extent| !busy.contains(extent));
@@ -253,7 +253,7 @@ impl Elastic<'_> {
         let mut places = vec![0; extents.states().len()];
         if self.state.moves.movable == Movable::Nothing {
             let order = self.store.evictor().order().into_iter().zip(1..);
-            for (block, place) in order.filter(|it| !blocks.is_on_host(it.0)) {
+            for (block, place) in order.filter(|&(block, _)| blocks.is_on_device(block)) {
                 places[block as usize / extents.extent_size()] += place;
             }
         }

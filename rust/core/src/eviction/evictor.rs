@@ -44,7 +44,7 @@ pub enum Evictor {
 impl Evictor {
     pub fn new(eviction: Eviction, layout: &Layout) -> Self {
         match eviction {
-            Eviction::Lru => Self::Lru(Lru::new(layout.num_blocks_with_host())),
+            Eviction::Lru => Self::Lru(Lru::new(layout.total_blocks())),
             Eviction::Adaptive => Self::Adaptive(Box::new(Adaptive::new(layout))),
         }
     }

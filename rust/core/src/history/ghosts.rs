@@ -76,7 +76,7 @@ impl GhostCache {
     pub fn new(layout: &Layout) -> Self {
         let hash_block_size = layout.settings.hash_block_size;
         let sizes = layout.cached_groups().map(|(_, group)| group.block_size);
-        let num_hashes = sizes.max().unwrap_or(0) / hash_block_size * layout.num_blocks_with_host();
+        let num_hashes = sizes.max().unwrap_or(0) / hash_block_size * layout.total_blocks();
         let remembered = num_hashes.saturating_mul(POOLS_REMEMBERED);
         let stride = (INDEX_SPACING / hash_block_size)
             .min(remembered / MIN_INDEX_SLOTS)

@@ -18,9 +18,9 @@ pub struct Misses {
     pub state_missing: u64,
     /// Tokens that were evicted because an elastic pool gave their memory away.
     pub given_away: u64,
-    /// Tokens that the device lost before the host had a copy.
+    /// Tokens that the device lost before a tier had a copy.
     pub not_stored: u64,
-    /// Tokens that the host had, but that were not loaded.
+    /// Tokens that a tier had, but that were not loaded.
     pub not_loaded: u64,
     /// Tokens past the last position where a hit can end.
     pub unaligned_tail: u64,

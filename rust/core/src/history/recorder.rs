@@ -20,7 +20,7 @@ pub struct Found {
     pub length: usize,
     /// The length of its hit over both tiers.
     pub hit: usize,
-    /// The part of that hit which it starts without, because it was not loaded from the host.
+    /// The part of that hit which it starts without, because it was not loaded from its tier.
     pub not_loaded: usize,
     /// The length of the prefix that full attention has. It is at least the hit.
     pub cached: usize,

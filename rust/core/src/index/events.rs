@@ -5,39 +5,25 @@
 use std::mem;
 
 use crate::chain::BlockHash;
+use crate::config::Tier;
 use crate::ids::GroupId;
 
 /// One change to what lookups can find.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the summaries say it")]
 pub enum Event {
-    /// A prefix of the request being published has gained its first device block in a group.
-    Stored {
-        /// The block's group.
+    /// The first `position` tokens of the request being published have gained their first device
+    /// block in a group.
+    Stored { group: GroupId, position: usize },
+    /// The prefix with this hash has lost its last device block in a group.
+    Removed { group: GroupId, hash: BlockHash },
+    /// The prefix with this hash has gained its first device block in a group, by a load.
+    Loaded { group: GroupId, hash: BlockHash },
+    /// A tier has gained or lost the block whose longest prefix has this hash.
+    InTier {
+        tier: Tier,
         group: GroupId,
-        /// The prefix's length.
-        position: usize,
-    },
-    /// A prefix has lost its last device block in a group.
-    Removed {
-        /// The block's group.
-        group: GroupId,
-        /// The prefix's hash.
         hash: BlockHash,
-    },
-    /// A prefix has gained its first device block in a group, by a load from the host.
-    Loaded {
-        /// The block's group.
-        group: GroupId,
-        /// The prefix's hash.
-        hash: BlockHash,
-    },
-    /// The host has gained or lost a block.
-    Host {
-        /// The block's group.
-        group: GroupId,
-        /// The hash of the block's longest prefix.
-        hash: BlockHash,
-        /// Whether the host has it now.
         is_stored: bool,
     },
     /// The cache was reset.

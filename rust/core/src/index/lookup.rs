@@ -64,11 +64,12 @@ impl LookupCursor {
 pub struct Path<'a> {
     layout: &'a Layout,
     tree: &'a PrefixTree,
-    nodes: Vec<NodeId>,
+    /// The root, and then the node of each hash.
+    pub nodes: Vec<NodeId>,
     /// The request's length.
     length: usize,
-    /// Whether the host's blocks count as cached.
-    includes_host: bool,
+    /// Whether the tiers' blocks count as cached.
+    includes_tiers: bool,
 }
 
 impl<'a> Path<'a> {
@@ -92,14 +93,14 @@ impl<'a> Path<'a> {
             tree,
             nodes,
             length,
-            includes_host: true,
+            includes_tiers: true,
         })
     }
 
     /// The same path, on which only the device's blocks count as cached.
     pub fn on_device(self) -> Self {
         Self {
-            includes_host: false,
+            includes_tiers: false,
             ..self
         }
     }
@@ -112,7 +113,7 @@ impl<'a> Path<'a> {
         self.nodes[self.layout.depth_of(position)]
     }
 
-    /// The hit on the device. A prefix that only the host has is a junction all the same.
+    /// The hit on the device. A prefix that only a tier has is a junction all the same.
     pub fn hit(self) -> Hit {
         let (shared, path) = (self.longest_shared(), self.on_device());
         let num_tokens = path.longest_agreed(path.layout.cached_groups(), shared);
@@ -204,7 +205,7 @@ impl<'a> Path<'a> {
                 node: self.node_at(position),
                 group: id,
             };
-            let block = match self.includes_host {
+            let block = match self.includes_tiers {
                 true => self.tree.block(key),
                 false => self.tree.device_block(key),
             };

@@ -17,7 +17,7 @@ use super::events::{Event, EventLog};
 use super::hash_index::HashIndex;
 use super::origins::Origins;
 use crate::chain::BlockHash;
-use crate::config::Layout;
+use crate::config::{Layout, TierIds};
 use crate::error::{Error, Result, ensure};
 use crate::ids::{BlockId, GroupId, Key, Keys, NodeId, ROOT};
 use crate::ring::{Links, Ring};
@@ -40,13 +40,13 @@ pub struct PrefixTree {
     vacant: Vec<NodeId>,
     forks: HashTable<NodeId>,
     fork_hasher: DefaultHashBuilder,
-    /// The blocks of each node and group: the device's from the oldest, and then the host's.
+    /// The blocks of each node and group: the device's from the oldest, and then each tier's.
     /// Requests that compute the same prefix side by side each publish a copy.
     copies: Vec<Ring>,
     /// The links of `copies`. A block's partial key is linked under its id plus `num_blocks`.
     links: Links,
     num_blocks: BlockId,
-    first_host_block: BlockId,
+    tiers: TierIds,
     num_groups: usize,
     hash_index: Option<HashIndex>,
     origins: Origins,
@@ -55,7 +55,7 @@ pub struct PrefixTree {
 
 impl PrefixTree {
     pub fn new(layout: &Layout) -> Self {
-        let (num_blocks, num_groups) = (layout.num_blocks_with_host(), layout.groups.len());
+        let (num_blocks, num_groups) = (layout.total_blocks(), layout.groups.len());
         let keys_per_block = 1 + usize::from(layout.settings.partial_hash_hits);
         Self {
             nodes: vec![Node::default()],
@@ -65,7 +65,7 @@ impl PrefixTree {
             copies: vec![Ring::EMPTY; num_groups],
             links: Links::new(num_blocks * keys_per_block),
             num_blocks: num_blocks as BlockId,
-            first_host_block: layout.num_blocks as BlockId,
+            tiers: layout.tiers,
             num_groups,
             hash_index: None,
             origins: Origins::default(),
@@ -216,30 +216,30 @@ impl PrefixTree {
         }
     }
 
-    /// The device's oldest block with these contents, or else the host's.
+    /// The device's oldest block with these contents, or else that of the cheapest tier.
     pub fn block(&self, key: Key) -> Option<BlockId> {
         let link = self.copies[self.ring_index(key)].oldest()?;
         Some(self.block_of(link))
     }
 
     pub fn device_block(&self, key: Key) -> Option<BlockId> {
-        self.block(key).filter(|&it| it < self.first_host_block)
+        (self.block(key)).filter(|&block| self.tiers.tier_of(block).is_none())
     }
 
-    pub fn host_block(&self, key: Key) -> Option<BlockId> {
-        self.first_host_link(key).map(|link| self.block_of(link))
+    /// The block with these contents in the cheapest tier that has one.
+    pub fn tier_block(&self, key: Key) -> Option<BlockId> {
+        let link = self.first_link_from(key, self.tiers.all().start)?;
+        Some(self.block_of(link))
     }
 
-    fn first_host_link(&self, key: Key) -> Option<BlockId> {
-        if self.first_host_block == self.num_blocks {
+    /// A key's first link that is in a tier, and in none cheaper than that of `block`.
+    fn first_link_from(&self, key: Key, block: BlockId) -> Option<BlockId> {
+        if self.tiers.all().is_empty() {
             return None;
         }
+        let tier_of = |link| self.tiers.tier_of(self.block_of(link));
         let mut links = self.links.iter(self.copies[self.ring_index(key)]);
-        links.find(|&link| self.is_on_host(link))
-    }
-
-    fn is_on_host(&self, link: BlockId) -> bool {
-        self.block_of(link) >= self.first_host_block
+        links.find(|&link| tier_of(link).is_some() && tier_of(link) >= tier_of(block))
     }
 
     fn block_of(&self, link: BlockId) -> BlockId {
@@ -269,18 +269,19 @@ impl PrefixTree {
         if from == to {
             return;
         }
+        let block = self.block_of(link);
         if from != ROOT {
             let key = Key { node: from, group };
             let ring = self.ring_index(key);
             self.links.remove(&mut self.copies[ring], link);
-            if !self.is_on_host(link) && self.device_block(key).is_none() {
+            if self.tiers.tier_of(block).is_none() && self.device_block(key).is_none() {
                 self.record(from, |hash| Event::Removed { group, hash });
             }
         }
         if to != ROOT {
             let key = Key { node: to, group };
             let ring = self.ring_index(key);
-            match self.first_host_link(key) {
+            match self.first_link_from(key, block) {
                 Some(next) => self.links.insert_before(&mut self.copies[ring], next, link),
                 None => self.links.push(&mut self.copies[ring], link),
             }

@@ -18,7 +18,7 @@ pub struct Table {
     pub is_near_capacity: bool,
     /// The number of leading tokens that came from the cache.
     pub num_reused: usize,
-    /// How many of those the host tier loaded for it.
+    /// How many of those were loaded from a tier for it.
     pub num_loaded: usize,
     /// The number of leading tokens that are in the tree, the reused ones included.
     pub num_published: usize,

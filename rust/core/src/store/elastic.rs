@@ -17,8 +17,8 @@ impl Store {
         self.blocks.mark_mapped(blocks);
     }
 
-    /// Gives up one of the device's cached blocks: the least valued, or with a host tier one that
-    /// the host has. Returns false if there is none, or none until more have been stored.
+    /// Gives up one of the device's cached blocks: the least valued, or with tiers one that has
+    /// a copy. Returns false if there is none, or none until more have been stored.
     pub fn give_away_one(&mut self) -> bool {
         let usage = self.blocks.usage();
         if usage.evictable + self.blocks.num_cached_draining() == 0
@@ -26,7 +26,7 @@ impl Store {
         {
             return false;
         }
-        if self.host.is_some() {
+        if self.copies.is_some() {
             self.evict_from_device();
         } else {
             let victim = self.choose_victim();
@@ -35,20 +35,22 @@ impl Store {
         true
     }
 
-    /// Gives up this very block, which is evictable. If the host lacks it, it is stored next.
+    /// Gives up this very block, which is evictable. If no tier has it yet, it is stored next.
     pub fn give_away(&mut self, block: BlockId) {
-        match &self.host {
+        match &self.copies {
             None => self.lose(block, Loss::GivenAway),
-            Some(host) if host.is_stalled || host.is_stored(block) => self.leave_to_host(block),
-            Some(_) => self.host_mut().hasten(block),
+            Some(copies) if copies.is_stalled || copies.is_stored(block) => {
+                self.leave_device(block)
+            }
+            Some(_) => self.copies_mut().hasten(block),
         }
     }
 
     /// Moves a block to an empty one, which it returns. The caller points its tables there.
     pub fn move_block(&mut self, source: BlockId) -> BlockId {
         let destination = self.blocks.alloc();
-        if let Some(host) = &mut self.host {
-            host.replace(source, destination);
+        if let Some(copies) = &mut self.copies {
+            copies.replace(source, destination);
         }
         self.transfer(source, destination);
         self.moves.insert(destination, source);

@@ -4,20 +4,22 @@
 //! agree. So the store owns all three, lets others only read them, and changes them together. The
 //! policy names victims, but the store evicts them, so no policy can leave a stale hash behind.
 
+mod copies;
 mod elastic;
-mod host;
+mod tiers;
 mod weights;
 
 use std::collections::BTreeMap;
 use std::mem;
 
+use self::copies::Copies;
+pub use self::copies::List;
 use crate::blocks::Blocks;
 use crate::chain::BlockHash;
 use crate::config::Layout;
 use crate::error::{Error, Result, ensure};
 use crate::eviction::{Batch, Context, Eviction, Evictor, FreePlan, Queue};
 use crate::history::Loss;
-use crate::host::HostCopies;
 use crate::ids::{BlockId, Key, Keys, NodeId};
 use crate::index::{EventLog, PrefixTree};
 
@@ -25,8 +27,8 @@ pub struct Store {
     blocks: Blocks,
     tree: PrefixTree,
     evictor: Evictor,
-    /// The device blocks that the host has a copy of, if there is a host tier.
-    host: Option<HostCopies>,
+    /// The device blocks that a tier has a copy of, if there are tiers.
+    copies: Option<Copies>,
     /// The source of each block that the step being built moves, by its destination.
     moves: BTreeMap<BlockId, BlockId>,
     num_evicted: u64,
@@ -38,10 +40,10 @@ pub struct Store {
 impl Store {
     pub fn new(layout: &Layout, eviction: Eviction) -> Self {
         Self {
-            blocks: Blocks::new(layout.num_blocks, layout.num_host_blocks),
+            blocks: Blocks::new(layout.tiers),
             tree: PrefixTree::new(layout),
             evictor: Evictor::new(eviction, layout),
-            host: (layout.num_host_blocks > 0).then(|| HostCopies::new(layout.num_blocks)),
+            copies: layout.has_tiers().then(|| Copies::new(layout.num_blocks)),
             moves: BTreeMap::new(),
             num_evicted: 0,
             num_displaced: 0,
@@ -81,7 +83,7 @@ impl Store {
         self.num_evicted
     }
 
-    /// How many cached blocks allocations have taken from the device. The host may still have them.
+    /// How many cached blocks allocations have taken from the device. A tier may still have them.
     pub fn num_displaced(&self) -> u64 {
         self.num_displaced
     }
@@ -105,7 +107,7 @@ impl Store {
     #[inline(always)]
     pub fn alloc(&mut self) -> BlockId {
         while self.blocks.usage().empty == 0 {
-            match self.host {
+            match self.copies {
                 None => self.evict_for_room(),
                 Some(_) => self.evict_from_device(),
             }
@@ -194,10 +196,10 @@ impl Store {
         let new = Some(old.map_or(added, |old| old.and(added)));
         self.blocks.set_keys(block, new);
         self.tree.rekey(block, old, new);
-        if self.host.is_some() {
-            self.supersede_on_host(block, old, added.longest());
+        if self.copies.is_some() {
+            self.supersede_in_tiers(block, old, added.longest());
             if self.tree.origins().is_kept(added.longest().node) {
-                self.bar_from_host(block);
+                self.bar_from_tiers(block);
             }
         }
     }
@@ -223,7 +225,7 @@ impl Store {
 
     #[inline(never)]
     fn remove_keys(&mut self, block: BlockId, keys: Keys) {
-        self.drop_host_copy(block, keys);
+        self.drop_copy(block, keys);
         self.tree.rekey(block, Some(keys), None);
         let (evictor, context) = self.evictor_mut();
         evictor.on_node_released(keys.full, &context);
@@ -251,7 +253,7 @@ impl Store {
         }
     }
 
-    /// Hides every block of both tiers from lookups. Subscribers get one event for it all.
+    /// Hides every block from lookups, wherever it lies. Subscribers get one event for it all.
     fn unpublish_all(&mut self) {
         let was_recording = self.events().stop();
         let (evictor, mut context) = self.evictor_mut();
@@ -266,7 +268,7 @@ impl Store {
         }
     }
 
-    /// Evicts the block that the policy values least, from every tier that has it.
+    /// Evicts the block that the policy values least, from the device and every tier.
     #[inline(never)]
     pub fn evict_for_room(&mut self) {
         let victim = self.choose_victim();
@@ -314,9 +316,9 @@ impl Store {
     ) -> Result<()> {
         let num_blocks = self.blocks.ids().len();
         let mut refs = vec![0; num_blocks];
-        let host_copies = self.host.iter().flat_map(HostCopies::stored_blocks);
+        let copies = self.copies.iter().flat_map(Copies::stored_blocks);
         block_refs
-            .chain(host_copies)
+            .chain(copies)
             .for_each(|block| refs[block as usize] += 1);
         let node_refs: Vec<_> = node_refs.chain(self.evictor.node_refs()).collect();
         let mut keys = vec![None::<Keys>; num_blocks];
@@ -340,7 +342,7 @@ impl Store {
             Corrupt,
             "the eviction policy's blocks are not the evictable blocks"
         );
-        (self.host.iter()).try_for_each(|it| it.check_integrity(&self.blocks))?;
+        (self.copies.iter()).try_for_each(|copies| copies.check_integrity(&self.blocks))?;
         self.check_kept_blocks()?;
         self.evictor.check_integrity(&self.blocks, &self.tree)
     }

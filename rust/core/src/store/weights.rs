@@ -1,8 +1,8 @@
 //! What becomes of the blocks when weights change.
 
 use super::Store;
+use super::copies::TierCopy;
 use crate::error::{Result, ensure};
-use crate::host::HostCopy;
 use crate::ids::{AdapterId, BlockId, Keys, NodeId, Weights};
 
 impl Store {
@@ -11,7 +11,7 @@ impl Store {
         self.tree.origins_mut().set_adapter(node, adapter);
     }
 
-    /// Hides the blocks that these weights computed from lookups, in both tiers.
+    /// Hides the blocks that these weights computed from lookups, wherever they lie.
     pub fn unpublish_computed_by(&mut self, weights: Weights) {
         match weights {
             Weights::Model => self.unpublish_all(),
@@ -24,36 +24,37 @@ impl Store {
         self.set_kept(weights, false);
     }
 
-    /// Takes the blocks that these weights computed from the host, and keeps the device's there.
+    /// Takes the blocks that these weights computed from the tiers, and keeps the device's there.
     pub fn keep_on_device(&mut self, weights: Weights) {
         for (block, keys) in self.blocks_computed_by(weights) {
-            if self.blocks.is_on_host(block) {
+            if !self.blocks.is_on_device(block) {
                 self.unpublish(block);
             } else {
-                self.drop_host_copy(block, keys);
-                self.bar_from_host(block);
+                self.drop_copy(block, keys);
+                self.bar_from_tiers(block);
             }
         }
         self.set_kept(weights, true);
     }
 
-    pub(super) fn bar_from_host(&mut self, block: BlockId) {
-        if let Some(host) = &mut self.host {
-            host.set_copy(block, HostCopy::Barred);
+    pub(super) fn bar_from_tiers(&mut self, block: BlockId) {
+        if let Some(copies) = &mut self.copies {
+            copies.set_copy(block, TierCopy::Barred);
         }
     }
 
-    /// Checks that no kept block is on the host, or could get there.
+    /// Checks that no kept block is in a tier, or could get there.
     pub(super) fn check_kept_blocks(&self) -> Result<()> {
-        let Some(host) = &self.host else {
+        let Some(copies) = &self.copies else {
             return Ok(());
         };
         for (block, keys) in self.blocks_computed_by(Weights::Model) {
             ensure!(
                 !self.tree.origins().is_kept(keys.longest().node)
-                    || (!self.blocks.is_on_host(block) && host.copy_of(block) == HostCopy::Barred),
+                    || (self.blocks.is_on_device(block)
+                        && copies.copy_of(block) == TierCopy::Barred),
                 Corrupt,
-                "block {block} was kept across a change of weights, but is not barred from the host"
+                "block {block} was kept across a change of weights, but is not barred from tiers"
             );
         }
         Ok(())

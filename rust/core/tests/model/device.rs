@@ -68,7 +68,7 @@ impl Device {
     }
 
     pub fn transfer(&mut self, transfer: &Transfer) {
-        for (&on_device, &on_host) in transfer.device_blocks.iter().zip(&transfer.host_blocks) {
+        for (&on_device, &on_host) in transfer.device_blocks.iter().zip(&transfer.tier_blocks) {
             if transfer.request.is_some() {
                 *self.block(on_device) = self.host.get(&on_host).copied().unwrap_or_default();
             } else {

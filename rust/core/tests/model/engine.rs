@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use kvtide_core::{
     AllocRequest, BlockHash, BlockId, Cache, Command, DeferredFree, Ending, Error, Eviction, Group,
     Hint, LayerKind, Layout, LoadStatus, LookupCursor, Movable, NULL_BLOCK, Prompt, Result,
-    Settings, StateRetention, Step, StepId, Transfer, Weights, Window,
+    Settings, StateRetention, Step, StepId, Tier, Transfer, Weights, Window,
 };
 
 use crate::device::{Device, Text, View};
@@ -154,6 +154,7 @@ pub struct Engine {
     commands: Vec<Command>,
     pinned: Vec<usize>,
     transfers: Vec<Transfer>,
+    now: f64,
     /// The notable things that have happened.
     seen: BTreeSet<&'static str>,
 }
@@ -183,7 +184,7 @@ impl Engine {
         let num_blocks = 2 + usize::from(bytes[6] / 2);
         let layout = Layout::new(num_blocks, groups.collect(), settings).ok()?;
         let layout = layout
-            .with_host(pick(&[0, 0, 5, 60], bytes[0] >> 5))
+            .with_tier(Tier::Host, pick(&[0, 0, 5, 60], bytes[0] >> 5))
             .unwrap();
         let (mut cache, mut device) = (
             Cache::with_history(layout, eviction),
@@ -211,6 +212,7 @@ impl Engine {
             commands: Vec::new(),
             pinned: Vec::new(),
             transfers: Vec::new(),
+            now: 0.0,
             seen: BTreeSet::new(),
         })
     }
@@ -248,7 +250,7 @@ impl Engine {
             (cache.usage().evictable, cache.check_integrity()),
             (0, Ok(()))
         );
-        let on_host = cache.host().map(|it| it.stats().usage);
+        let on_host = cache.tiers().map(|it| it.stats(Tier::Host).usage);
         assert!(on_host.is_none_or(|it| it.in_use + it.evictable == 0));
         self.seen
     }
@@ -295,7 +297,9 @@ impl Engine {
                 oldest.for_each(|it| cache.finish_free(it));
             }
             (Operation::NextStep, ..) => {
-                let started = cache.host().map(|mut it| it.take_transfers());
+                let started = cache
+                    .tiers()
+                    .map(|mut tiers| tiers.take_transfers(self.now));
                 self.transfers.extend(started.into_iter().flatten());
                 cache.begin_step();
                 if let Some((moves, deferred)) = cache.worker_ops().take_copies() {
@@ -335,7 +339,14 @@ impl Engine {
             }
             (Operation::Sleep, ..) => cache.reset_device()?,
             (Operation::Stall, ..) => {
-                (cache.host().iter_mut()).for_each(|it| it.set_stalled(other < 32));
+                // The transfers under way stay so, for enough time and steps to be overdue.
+                if let Some(mut tiers) = cache.tiers() {
+                    for _ in 0..20 {
+                        self.now += 1.0;
+                        self.transfers.extend(tiers.take_transfers(self.now));
+                    }
+                    self.seen.extend(tiers.is_stalled().then_some("stall"));
+                }
             }
             (Operation::FinishTransfer, ..) if !self.transfers.is_empty() => {
                 self.finish_transfer(number % self.transfers.len());
@@ -358,7 +369,11 @@ impl Engine {
     fn finish_transfer(&mut self, index: usize) {
         let transfer = self.transfers.remove(index);
         self.device.transfer(&transfer);
-        self.cache.host().unwrap().finish(transfer.number).unwrap();
+        self.cache
+            .tiers()
+            .unwrap()
+            .end(transfer.number, true)
+            .unwrap();
         self.seen.extend(transfer.request.map(|_| "load"));
     }
 
@@ -377,8 +392,8 @@ impl Engine {
     fn admit(&mut self, name: &str, num_offered: usize, choices: u8) -> Result<()> {
         let (cache, request) = (&mut self.cache, self.requests.get_mut(name).unwrap());
         let (chain, length) = (request.chain(), request.length);
-        if let Some(mut host) = cache.host()
-            && host.load(name, &chain, length - 1, length)? != LoadStatus::Ready
+        if let Some(mut tiers) = cache.tiers()
+            && tiers.load(name, &chain, (length - 1, length), None)? != LoadStatus::Ready
         {
             return Ok(());
         }

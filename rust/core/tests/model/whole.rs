@@ -32,6 +32,7 @@ fn no_order_of_calls_gives_a_wrong_read_or_leaks_a_block() {
         "unmap",
         "move",
         "load",
+        "stall",
     ] {
         assert!(seen.contains(event), "no {event:?} in {seen:?}");
     }

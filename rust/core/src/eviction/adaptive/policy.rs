@@ -48,7 +48,7 @@ impl Adaptive {
     pub fn new(layout: &Layout) -> Self {
         Self {
             layout: layout.clone(),
-            runs: Runs::new(layout.num_blocks_with_host()),
+            runs: Runs::new(layout.total_blocks()),
             ranking: Ranking::default(),
             recency: Recency::default(),
             extras_in_use: HashMap::new(),
@@ -122,7 +122,7 @@ impl Adaptive {
             ranking.scores.hit_density = history.hit_density();
         }
         ranking.scores.horizon = history.horizon();
-        ranking.pool_blocks = self.layout.num_blocks_with_host() - context.blocks.usage().unmapped;
+        ranking.pool_blocks = self.layout.total_blocks() - context.blocks.usage().unmapped;
         if let Some(outcome) = outcome {
             ranking.num_reuses += u64::from(outcome.reused > 0);
             ranking.scores.lru_lifetime = outcome.lru_lifetime;

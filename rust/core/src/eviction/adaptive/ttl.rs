@@ -31,7 +31,7 @@ impl Adaptive {
         let hit = end.depth * hash_block_size;
         let needed = (self.layout.cached_groups()).map(|(_, it)| it.needed_by_hit(hit, hit + 1));
         let num_blocks: usize = needed.map(|columns| columns.len()).sum();
-        let max_blocks = (self.layout.num_blocks_with_host() - context.blocks.usage().unmapped) / 2;
+        let max_blocks = (self.layout.total_blocks() - context.blocks.usage().unmapped) / 2;
         if end.node == ROOT || num_blocks > max_blocks {
             return;
         }

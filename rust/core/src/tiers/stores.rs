@@ -1,7 +1,8 @@
-//! Stores, which keep enough device blocks ready.
+//! Stores to the host, which keep enough device blocks ready.
 //!
 //! ```text
 //! wanted = reserve + what a refused request asked for + queued loads + blocks that must move
+//! reserve = the blocks that a step can take * (STEPS_FOR_A_STORE + steps in flight)
 //! ```
 //!
 //! While the host has empty blocks, every evictable block is stored. Once it is full, blocks are
@@ -15,15 +16,19 @@
 //! A store does not pin its source, or a stalled one would take the device's blocks from everyone.
 //! If the source is reused before the store ends, the result is thrown away.
 
-use super::copies::List;
-use super::state::{Host, Transfer};
+use super::state::Tiers;
+use super::transfers::Transfer;
+use crate::config::Tier;
 use crate::ids::BlockId;
+use crate::store::List;
 
 /// The reserve is at most this part of the device. It is memory that the tiers spend twice.
 const RESERVE_DIVISOR: usize = 8;
+/// A store starts after its own step, and is reported with the next one's answer.
+const STEPS_FOR_A_STORE: usize = 2;
 const STORE_BLOCKS: usize = 1024;
 
-impl Host<'_> {
+impl Tiers<'_> {
     pub(super) fn start_stores(&mut self) -> Option<Transfer> {
         self.make_room();
         let (mut copies, most) = (Vec::new(), self.num_wanted().max(STORE_BLOCKS));
@@ -35,15 +40,10 @@ impl Host<'_> {
             if self.store.tree().has_copies(keys.longest()) {
                 self.store.unpublish(block);
             } else {
-                copies.push(self.store.start_store(block));
+                copies.push(self.store.start_store(block, Tier::Host));
             }
         }
-        if copies.is_empty() {
-            return None;
-        }
-        let transfer = self.state.issue(self.layout, None, &copies);
-        self.state.stores.insert(transfer.number, copies);
-        Some(transfer)
+        (!copies.is_empty()).then(|| self.state.transfers.start(self.layout, None, copies))
     }
 
     /// Whether a block is to be stored now.
@@ -53,11 +53,11 @@ impl Host<'_> {
 
     /// Evicts until the host has, or is about to have, an empty block for each that is due.
     fn make_room(&mut self) {
-        let num_copying: usize = self.state.stores.values().map(Vec::len).sum();
+        let num_copying = self.state.transfers.stores().count();
         // A store whose source is no longer evictable ends as an empty block or as a spare copy.
         while self.num_empty() + num_copying - self.len(List::Storing) < self.num_due() {
             let num_draining = self.store.blocks().num_cached_draining();
-            if !self.store.drop_spare_host_copy() {
+            if !self.store.drop_spare_copy() {
                 self.store.evict_for_room();
             }
             let num_gone = num_draining - self.store.blocks().num_cached_draining();
@@ -77,16 +77,21 @@ impl Host<'_> {
 
     fn num_wanted(&self) -> usize {
         let usage = self.store.blocks().usage();
-        let reserve = (self.state.reserve).min((usage.in_use + usage.free()) / RESERVE_DIVISOR);
+        let reserve = self.state.step_blocks * (STEPS_FOR_A_STORE + self.state.steps_in_flight);
+        let reserve = reserve.min((usage.in_use + usage.free()) / RESERVE_DIVISOR);
         let for_requests = self.step.num_awaited.max(self.state.loads.num_queued());
         reserve + for_requests + self.step.num_unmoved
     }
 
     fn oldest_unstored(&self) -> Option<BlockId> {
-        self.store.host()?.oldest(List::Unstored)
+        self.store.copies()?.oldest(List::Unstored)
+    }
+
+    fn len(&self, list: List) -> usize {
+        self.store.copies().map_or(0, |copies| copies.len(list))
     }
 
     fn num_empty(&self) -> usize {
-        self.store.blocks().host_usage().empty
+        self.store.blocks().usage_of(Tier::Host).empty
     }
 }

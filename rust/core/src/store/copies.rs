@@ -1,4 +1,4 @@
-//! Which device blocks the host has a copy of, in the orders in which the tier needs them.
+//! Which device blocks have a copy in a tier, in the orders in which stores and evictions need them.
 
 use std::mem;
 
@@ -7,9 +7,9 @@ use crate::error::{Result, ensure};
 use crate::ids::BlockId;
 use crate::ring::{Links, Ring};
 
-/// The host block that has, or is getting, a device block's contents.
+/// The block of a tier that has, or is getting, a device block's contents.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum HostCopy {
+pub enum TierCopy {
     #[default]
     None,
     Storing(BlockId),
@@ -31,40 +31,40 @@ pub enum List {
     Storing,
     /// Evictable, with a copy or not to have one. These leave the device next.
     Stored,
-    /// In use, with a copy. The host drops these copies before it evicts anything.
+    /// In use, with a copy. A tier drops these copies before it evicts anything.
     InUse,
 }
 
 #[derive(Default, Clone, Copy)]
 struct Entry {
-    copy: HostCopy,
+    copy: TierCopy,
     is_evictable: bool,
 }
 
 impl Entry {
     fn list(self) -> Option<List> {
         match (self.copy, self.is_evictable) {
-            (HostCopy::None, true) => Some(List::Unstored),
-            (HostCopy::Storing(_), true) => Some(List::Storing),
-            (HostCopy::Stored(_) | HostCopy::Withheld | HostCopy::Barred, true) => {
+            (TierCopy::None, true) => Some(List::Unstored),
+            (TierCopy::Storing(_), true) => Some(List::Storing),
+            (TierCopy::Stored(_) | TierCopy::Withheld | TierCopy::Barred, true) => {
                 Some(List::Stored)
             }
-            (HostCopy::Stored(_), false) => Some(List::InUse),
+            (TierCopy::Stored(_), false) => Some(List::InUse),
             (_, false) => None,
         }
     }
 }
 
-pub struct HostCopies {
+pub struct Copies {
     entries: Vec<Entry>,
     links: Links,
     rings: [Ring; 4],
     lengths: [usize; 4],
-    /// Whether the copies under way are overdue. Nothing then waits for a copy, and none starts.
+    /// Whether a transfer is overdue. Nothing then waits for a transfer, and none starts.
     pub is_stalled: bool,
 }
 
-impl HostCopies {
+impl Copies {
     pub fn new(num_device_blocks: usize) -> Self {
         Self {
             entries: vec![Entry::default(); num_device_blocks],
@@ -83,7 +83,7 @@ impl HostCopies {
         self.rings[list as usize].oldest()
     }
 
-    pub fn copy_of(&self, block: BlockId) -> HostCopy {
+    pub fn copy_of(&self, block: BlockId) -> TierCopy {
         self.entries[block as usize].copy
     }
 
@@ -93,14 +93,14 @@ impl HostCopies {
     }
 
     /// Returns the copy that the block had before.
-    pub fn set_copy(&mut self, block: BlockId, copy: HostCopy) -> HostCopy {
+    pub fn set_copy(&mut self, block: BlockId, copy: TierCopy) -> TierCopy {
         let old = self.entries[block as usize];
         self.set(block, Entry { copy, ..old }).copy
     }
 
     pub fn set_evictable(&mut self, block: BlockId, is_evictable: bool) {
         let copy = match self.copy_of(block) {
-            HostCopy::Withheld if !is_evictable => HostCopy::None,
+            TierCopy::Withheld if !is_evictable => TierCopy::None,
             copy => copy,
         };
         self.set(block, Entry { copy, is_evictable });
@@ -126,8 +126,8 @@ impl HostCopies {
 
     /// Gives `new` the copy and the place of `old`. A store that still reads `old` becomes void.
     pub fn replace(&mut self, old: BlockId, new: BlockId) {
-        if matches!(self.copy_of(old), HostCopy::Storing(_)) {
-            self.set_copy(old, HostCopy::None);
+        if matches!(self.copy_of(old), TierCopy::Storing(_)) {
+            self.set_copy(old, TierCopy::None);
         }
         let entry = mem::take(&mut self.entries[old as usize]);
         self.entries[new as usize] = entry;
@@ -136,11 +136,11 @@ impl HostCopies {
         }
     }
 
-    /// The host blocks that device blocks hold a reference to.
+    /// The tiers' blocks that device blocks hold a reference to.
     pub fn stored_blocks(&self) -> impl Iterator<Item = BlockId> {
-        self.entries.iter().filter_map(|it| match it.copy {
-            HostCopy::Stored(block) => Some(block),
-            HostCopy::None | HostCopy::Storing(_) | HostCopy::Withheld | HostCopy::Barred => None,
+        self.entries.iter().filter_map(|entry| match entry.copy {
+            TierCopy::Stored(block) => Some(block),
+            TierCopy::None | TierCopy::Storing(_) | TierCopy::Withheld | TierCopy::Barred => None,
         })
     }
 
@@ -149,22 +149,21 @@ impl HostCopies {
         for (block, entry) in (0..).zip(&self.entries) {
             ensure!(
                 entry.is_evictable == blocks.is_evictable(block)
-                    && (entry.copy == HostCopy::None || blocks.is_published(block)),
+                    && (entry.copy == TierCopy::None || blocks.is_published(block)),
                 Corrupt,
-                "block {block} has the host copy {:?}, which does not suit its state",
+                "block {block} has the copy {:?}, which does not suit its state",
                 entry.copy
             );
         }
         for list in [List::Unstored, List::Storing, List::Stored, List::InUse] {
             let mut listed: Vec<_> = self.links.iter(self.rings[list as usize]).collect();
             listed.sort_unstable();
-            let members = (0..)
-                .zip(&self.entries)
-                .filter(|it| it.1.list() == Some(list));
+            let members =
+                ((0..).zip(&self.entries)).filter(|(_, entry)| entry.list() == Some(list));
             ensure!(
                 listed.len() == self.len(list) && members.map(|(block, _)| block).eq(listed),
                 Corrupt,
-                "the host tier's list {list:?} disagrees with its blocks"
+                "the list of copies {list:?} disagrees with its blocks"
             );
         }
         Ok(())
