@@ -172,7 +172,7 @@ impl Cache {
             ..Extra::default()
         };
         self.require_room(asked, extra, |it| RowSize::of(&groups[it], &rows[it]))?;
-        self.elastic.moves.forget_patches(id);
+        self.elastic.forget_patches(id);
         Ok(id)
     }
 

@@ -77,7 +77,7 @@ impl Cache {
             estimates.on_end(&self.layout, tree, ended, ending.num_confirmed);
         }
         self.dedup.on_end(table);
-        self.elastic.moves.forget_patches(table);
+        self.elastic.forget_patches(table);
         self.cancel_checkpoints(table, 0);
         self.offers.remove_those_of(table);
         Ok(DeferredFree { table, ending })

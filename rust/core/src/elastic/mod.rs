@@ -10,6 +10,6 @@
 
 mod moves;
 mod sizing;
+mod state;
 
-pub use moves::Movable;
-pub use sizing::{Elastic, ElasticState};
+pub use state::{Elastic, ElasticState, Movable};

@@ -7,60 +7,22 @@
 //! been acknowledged.
 
 use std::collections::BTreeMap;
+use std::iter::repeat;
 
-use super::sizing::Elastic;
+use super::state::{Cell, Elastic, Movable};
 use crate::blocks::ExtentState;
-use crate::clock::StepId;
 use crate::dedup::RowPatch;
-use crate::ids::{BlockId, GroupId};
+use crate::ids::BlockId;
 use crate::requests::TableId;
 
 /// A step moves at most this part of the pool, or `MIN_MOVES` blocks, so that it stays short.
 const MOVES_DIVISOR: usize = 16;
 const MIN_MOVES: usize = 1024;
 
-/// The blocks that an engine is able to move.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum Movable {
-    /// None, so a draining extent loses its cached blocks, and waits for those in use.
-    #[default]
-    Nothing,
-    /// Those that no request uses.
-    Cached,
-    /// Those that requests use too, since the worker can patch its rows.
-    All,
-}
-
-/// A column of a row.
-type Cell = (GroupId, usize);
-
-#[derive(Default)]
-pub struct Moves {
-    pub movable: Movable,
-    /// The latest step that has moved a block.
-    pub last_step: StepId,
-    /// The changes to each request's rows that the worker has not been sent.
-    unsent: BTreeMap<TableId, BTreeMap<Cell, BlockId>>,
-}
-
-impl Moves {
-    pub fn has_patches(&self) -> bool {
-        !self.unsent.is_empty()
-    }
-
-    /// Drops a request's patches, as it ends or as the worker is about to be sent its whole rows.
-    #[inline]
-    pub fn forget_patches(&mut self, table: TableId) {
-        if self.has_patches() {
-            self.unsent.remove(&table);
-        }
-    }
-}
-
 impl Elastic<'_> {
     /// Says which blocks the engine can move. At first it can move none.
     pub fn set_movable(&mut self, movable: Movable) {
-        self.state.moves.movable = movable;
+        self.state.movable = movable;
     }
 
     /// Whether cached blocks wait to be moved or stored, so that even an idle engine should step.
@@ -71,12 +33,10 @@ impl Elastic<'_> {
     /// The patches for the requests whose rows the worker can patch before this step.
     pub fn take_patches(&mut self, can_patch: impl Fn(&str) -> bool) -> Vec<(String, RowPatch)> {
         let mut patches = Vec::new();
-        self.state.moves.unsent.retain(|&table, cells| {
+        self.state.unsent.retain(|&table, cells| {
             let name = self.tables[table].name();
             if can_patch(name) {
-                let cells = cells
-                    .iter()
-                    .map(|(&(group, column), &it)| (group, column, it));
+                let cells = (cells.iter()).map(|(&(group, column), &block)| (group, column, block));
                 let own = RowPatch::covering(cells.collect()).into_iter();
                 patches.extend(own.map(|patch| (name.to_owned(), patch)));
             }
@@ -86,12 +46,12 @@ impl Elastic<'_> {
     }
 
     pub(super) fn are_moves_acked(&self) -> bool {
-        self.state.moves.last_step <= self.clock.acked()
+        self.state.last_move <= self.clock.acked()
     }
 
     /// Evicts the draining extents' cached blocks where they lie, if they cannot be moved.
     pub(super) fn evict_unmovable(&mut self) {
-        if self.state.moves.movable == Movable::Nothing {
+        if self.state.movable == Movable::Nothing {
             (self.cached_draining().into_iter()).for_each(|block| self.store.give_away(block));
         }
     }
@@ -99,7 +59,7 @@ impl Elastic<'_> {
     /// Moves what it can out of the draining extents. Returns the number of blocks that it has
     /// left for lack of room, which stores should make.
     pub(crate) fn move_out(&mut self) -> usize {
-        if self.state.moves.movable == Movable::Nothing {
+        if self.state.movable == Movable::Nothing {
             self.evict_unmovable();
             // Those that are left wait for a store, and no block that is ready can stand in.
             let num_left = self.store.blocks().num_cached_draining();
@@ -108,28 +68,20 @@ impl Elastic<'_> {
         let mut in_use = self.movable_in_use();
         // Each running request keeps room for its next blocks, or the move would preempt it.
         let for_growth = self.tables.num_named() * self.layout.groups.len();
-        let room = self
-            .store
-            .blocks()
-            .usage()
-            .free()
-            .saturating_sub(for_growth);
-        in_use.truncate(room);
-        let num_due = |it: &Self| in_use.len() + it.store.blocks().num_cached_draining();
+        let num_free = self.store.blocks().usage().free();
+        in_use.truncate(num_free.saturating_sub(for_growth));
+        let num_due = |this: &Self| in_use.len() + this.store.blocks().num_cached_draining();
         while self.store.blocks().usage().empty < num_due(self) && self.store.give_away_one() {}
 
         let most = MIN_MOVES.max(self.layout.num_blocks / MOVES_DIVISOR);
         let (num_due, num_moved) = (num_due(self), most.min(self.store.blocks().usage().empty));
-        let cached = self
-            .cached_draining()
-            .into_iter()
-            .map(|it| (it, Vec::new()));
+        let cached = self.cached_draining().into_iter().zip(repeat(Vec::new()));
         for (source, cells) in in_use.into_iter().chain(cached).take(num_moved) {
             let destination = self.store.move_block(source);
-            self.state.moves.last_step = self.clock.current();
+            self.state.last_move = self.clock.current();
             for (table, (group, column)) in cells {
                 self.tables[table].rows[group as usize].blocks[column] = destination;
-                let unsent = self.state.moves.unsent.entry(table).or_default();
+                let unsent = self.state.unsent.entry(table).or_default();
                 unsent.insert((group, column), destination);
             }
         }
@@ -139,7 +91,7 @@ impl Elastic<'_> {
     fn cached_draining(&self) -> Vec<BlockId> {
         let (extents, blocks) = (&self.state.extents, self.store.blocks());
         let draining = extents.select(&[ExtentState::Draining]);
-        let ids = draining.flat_map(|it| extents.blocks_of(it));
+        let ids = draining.flat_map(|extent| extents.blocks_of(extent));
         let cached = ids.filter(|&block| blocks.is_evictable(block));
         cached.take(blocks.num_cached_draining()).collect()
     }
@@ -147,15 +99,13 @@ impl Elastic<'_> {
     /// The draining blocks that only rows refer to, in order, each with those rows' columns.
     fn movable_in_use(&self) -> Vec<(BlockId, Vec<(TableId, Cell)>)> {
         let (blocks, mut users) = (self.store.blocks(), BTreeMap::<_, Vec<_>>::new());
-        if self.state.moves.movable == Movable::All {
+        if self.state.movable == Movable::All {
             for table in self.tables.named() {
                 for (group, row) in (0..).zip(&self.tables[table].rows) {
                     let columns = row.blocks.iter().copied().enumerate();
-                    for (column, block) in columns.filter(|it| blocks.is_draining(it.1)) {
-                        users
-                            .entry(block)
-                            .or_default()
-                            .push((table, (group, column)));
+                    for (column, block) in columns.filter(|&(_, block)| blocks.is_draining(block)) {
+                        let cells = users.entry(block).or_default();
+                        cells.push((table, (group, column)));
                     }
                 }
             }
