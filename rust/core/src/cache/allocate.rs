@@ -1,5 +1,7 @@
 //! Admitting a request: its hit, what a connector loads for it, and whether it all fits.
 
+use std::mem;
+
 use super::grow::{Growth, NewBlocks};
 use super::state::Cache;
 use crate::chain::Chain;
@@ -218,7 +220,7 @@ impl Cache {
             is_counted: !asked.is_uncounted,
         };
         let history = self.history.as_mut().expect("the caller has checked");
-        history.on_losses(&self.store.take_losses());
+        history.on_losses(mem::take(&mut self.store.losses));
         let comparison = history.compare(&self.layout, chain, admission)?;
 
         let (request, id) = (name.name, self.tables.open(name));

@@ -83,7 +83,7 @@ impl Cache {
         let blocks = self.publish_checkpoint(id, position);
         if let Some(history) = self.history.as_ref().filter(|_| !blocks.is_empty()) {
             let class = history.class_at(id, self.layout.depth_of(position));
-            let (prompt, rate) = (&self.tables[id].prompt, history.tail_edit_rate());
+            let (prompt, rate) = (&self.tables[id].prompt, history.ghosts.tail_edit_rate());
             let saving = self
                 .layout
                 .expected_saving(previous, position, prompt, rate);

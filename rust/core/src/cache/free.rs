@@ -126,7 +126,7 @@ impl Cache {
             segments: &segments,
             hint: ending.hint,
             session: ending.session,
-            are_answers_reused: history.are_answers_reused(),
+            are_answers_reused: history.ghosts.are_answers_reused(),
             has_pool_overflowed: history.has_overflowed(),
             is_pinned: &|block| self.pins.contains(block),
         };

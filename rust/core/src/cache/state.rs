@@ -141,12 +141,12 @@ impl Cache {
 
     /// How many cached blocks have been evicted to make room.
     pub fn num_evicted(&self) -> u64 {
-        self.store.num_evicted()
+        self.store.num_evicted
     }
 
     /// How many cached blocks allocations have taken from the device. A tier may still have them.
     pub fn num_displaced(&self) -> u64 {
-        self.store.num_displaced()
+        self.store.num_displaced
     }
 
     /// How many duplicates have been freed in favour of a canonical block.
@@ -156,7 +156,7 @@ impl Cache {
 
     /// What admitted requests have missed so far. Without a history, nothing is counted.
     pub fn misses(&self) -> Misses {
-        (self.history.as_ref().map(History::misses)).unwrap_or_default()
+        (self.history.as_ref().map(|history| history.misses)).unwrap_or_default()
     }
 
     /// Starts to estimate what LRU would hit. Without a history, it counts nothing.

@@ -6,7 +6,6 @@ use hashbrown::HashMap;
 
 use super::class::Class;
 use super::ghosts::{GhostCache, Matches};
-use super::hazard::HitDensity;
 use super::misses::{Loss, Losses, Misses};
 use super::segment::Segment;
 use crate::chain::{BlockHash, Chain};
@@ -61,9 +60,9 @@ struct Running {
 }
 
 pub struct History {
-    ghosts: GhostCache,
+    pub ghosts: GhostCache,
     losses: Losses,
-    misses: Misses,
+    pub misses: Misses,
     running: PerTable<Running>,
     /// The segments of preempted requests, by name. To resume is no sign of reuse, so a request
     /// keeps the classes of its first admission.
@@ -81,36 +80,9 @@ impl History {
         }
     }
 
-    /// The number of requests that have been admitted.
-    pub fn now(&self) -> u64 {
-        self.ghosts.now()
-    }
-
-    /// The age past which nothing is remembered.
-    pub fn horizon(&self) -> u32 {
-        self.ghosts.horizon()
-    }
-
-    pub fn hit_density(&mut self) -> HitDensity {
-        self.ghosts.hit_density()
-    }
-
     /// Whether the pool has ever been too small for all that has been requested.
     pub fn has_overflowed(&self) -> bool {
         self.ghosts.lru_lifetime().is_some()
-    }
-
-    pub fn are_answers_reused(&self) -> bool {
-        self.ghosts.are_answers_reused()
-    }
-
-    pub fn misses(&self) -> Misses {
-        self.misses
-    }
-
-    /// The share of recent next turns that changed the end of the prompt before them.
-    pub fn tail_edit_rate(&self) -> f32 {
-        self.ghosts.tail_edit_rate()
     }
 
     /// Hears that the cache has been emptied, as it would have been under LRU.
@@ -118,7 +90,7 @@ impl History {
         self.ghosts.fit_lru(0);
     }
 
-    pub fn on_losses(&mut self, losses: &[(BlockHash, Loss)]) {
+    pub fn on_losses(&mut self, losses: Vec<(BlockHash, Loss)>) {
         (losses.iter()).for_each(|(hash, loss)| self.losses.insert(hash, *loss));
     }
 
@@ -194,7 +166,10 @@ impl History {
             reused,
             hit: found.admission.cached.min(reused),
             lru_hit: tokens(self.ghosts.lru_depth(&found.matches)).min(reused),
-            lru_lifetime: self.ghosts.lru_lifetime().map_or(self.now(), u64::from),
+            lru_lifetime: self
+                .ghosts
+                .lru_lifetime()
+                .map_or(self.ghosts.now(), u64::from),
         }
     }
 
@@ -218,18 +193,14 @@ impl History {
 
     /// The class of a running request's tokens up to the depth `end`.
     pub fn class_at(&self, table: TableId, end: usize) -> Class {
-        let mut segments = self
-            .running
-            .get(table)
-            .into_iter()
-            .flat_map(|it| &it.segments);
+        let running = self.running.get(table);
+        let segments = running.map_or(&[][..], |running| &running.segments);
         // An answer that the next turn will repeat is as valuable as its prompt.
-        let joins_prompt = |it: &Segment| it.class == Class::ANSWER && self.are_answers_reused();
-        let own = segments.clone().rfind(|it| !joins_prompt(it));
-        let found = segments
-            .find(|it| it.end >= end)
-            .filter(|it| !joins_prompt(it));
-        found.or(own).map_or(Class::ANSWER, |it| it.class)
+        let is_own = |class: &Class| *class != Class::ANSWER || !self.ghosts.are_answers_reused();
+        let last_own = segments.iter().map(|segment| segment.class).rfind(is_own);
+        let found = segments.iter().find(|segment| segment.end >= end);
+        let class = found.map(|segment| segment.class).filter(is_own);
+        class.or(last_own).unwrap_or(Class::ANSWER)
     }
 
     /// Hears that a request is freed with `depth` hashes published, and returns its segments.

@@ -10,7 +10,6 @@ mod tiers;
 mod weights;
 
 use std::collections::BTreeMap;
-use std::mem;
 
 use self::copies::Copies;
 pub use self::copies::List;
@@ -31,10 +30,10 @@ pub struct Store {
     copies: Option<Copies>,
     /// The source of each block that the step being built moves, by its destination.
     moves: BTreeMap<BlockId, BlockId>,
-    num_evicted: u64,
-    num_displaced: u64,
-    /// The losses that the history has not yet heard of.
-    losses: Vec<(BlockHash, Loss)>,
+    pub num_evicted: u64,
+    pub num_displaced: u64,
+    /// The losses that the history has not yet recorded.
+    pub losses: Vec<(BlockHash, Loss)>,
 }
 
 impl Store {
@@ -76,20 +75,6 @@ impl Store {
 
     pub fn enable_hash_index(&mut self) -> Result<()> {
         self.tree.enable_hash_index()
-    }
-
-    /// How many blocks have been evicted to make room.
-    pub fn num_evicted(&self) -> u64 {
-        self.num_evicted
-    }
-
-    /// How many cached blocks allocations have taken from the device. A tier may still have them.
-    pub fn num_displaced(&self) -> u64 {
-        self.num_displaced
-    }
-
-    pub fn take_losses(&mut self) -> Vec<(BlockHash, Loss)> {
-        mem::take(&mut self.losses)
     }
 
     // References

@@ -117,11 +117,11 @@ impl Adaptive {
         outcome: Option<Outcome>,
         context: &Context<'_>,
     ) {
-        let (now, ranking) = (history.now(), &mut self.ranking);
+        let (now, ranking) = (history.ghosts.now(), &mut self.ranking);
         if now.is_multiple_of((now / 8 + 1).next_power_of_two().min(UPDATE_EVERY)) {
-            ranking.scores.hit_density = history.hit_density();
+            ranking.scores.hit_density = history.ghosts.hit_density();
         }
-        ranking.scores.horizon = history.horizon();
+        ranking.scores.horizon = history.ghosts.horizon();
         ranking.pool_blocks = self.layout.total_blocks() - context.blocks.usage().unmapped;
         if let Some(outcome) = outcome {
             ranking.num_reuses += u64::from(outcome.reused > 0);
