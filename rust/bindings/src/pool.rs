@@ -97,11 +97,8 @@ impl BlockPool {
             ("evicted", misses.evicted),
             ("unaligned_tail", misses.unaligned_tail),
         ];
-        (self
-            .cache
-            .heeds_requests()
-            .then(|| by_cause.into_py_dict(py)))
-        .transpose()
+        let has_history = self.cache.heeds_requests();
+        has_history.then(|| by_cause.into_py_dict(py)).transpose()
     }
 
     /// Say that a request of `num_tokens` waits, with the hashes of all its full blocks.
@@ -117,8 +114,7 @@ impl BlockPool {
                 self.block_size()
             )));
         }
-        let hashes = (0..num_hashes).map(|index| hashes.hash_at(index));
-        let hashes: Vec<_> = hashes.collect::<Result<_, _>>().or_raise()?;
+        let hashes = hashes.read(0..num_hashes).or_raise()?;
         (self.cache.enqueue(request_id, &hashes, num_tokens, 0)).or_raise()?;
         let was_preempted = (self.waiting.get(request_id)).is_some_and(|old| old.is_preempted);
         let waiting = Waiting {
@@ -126,11 +122,7 @@ impl BlockPool {
             hashes,
             is_preempted: was_preempted || self.cache.contains(request_id),
         };
-        if self
-            .waiting
-            .insert(request_id.to_owned(), waiting)
-            .is_none()
-        {
+        if (self.waiting.insert(request_id.to_owned(), waiting)).is_none() {
             self.headroom.note_arrival();
         }
         self.headroom.note_table(num_hashes, self.cache.usage());
@@ -222,10 +214,8 @@ impl BlockPool {
 
     /// Unpublish what the request published past its first `num_written` tokens.
     fn withdraw(&mut self, request_id: &str, num_written: Count) -> PyResult<()> {
-        (self
-            .cache_to_change(request_id)?
-            .withdraw(request_id, num_written.0))
-        .or_raise()
+        let cache = self.cache_to_change(request_id)?;
+        cache.withdraw(request_id, num_written.0).or_raise()
     }
 
     /// End a request, or its wait. What it published stays cached until the blocks are needed.
@@ -302,10 +292,8 @@ impl BlockPool {
 
     /// Requires the memory for a call that touches a request's own blocks, and `num_more`.
     fn require_memory(&self, request_id: &str, num_more: usize) -> PyResult<()> {
-        let num_announced = self
-            .waiting
-            .get(request_id)
-            .map_or(0, |waiting| waiting.hashes.len());
+        let waiting = self.waiting.get(request_id);
+        let num_announced = waiting.map_or(0, |waiting| waiting.hashes.len());
         let num_own = self.cache.table_length(request_id).max(num_announced);
         (self.headroom).require(num_more.saturating_add(num_own + request_id.len()))
     }
@@ -415,11 +403,8 @@ impl Remap {
 }
 
 fn starts_with(hashes: &[BlockHash], prefix: &dyn Chain) -> bool {
-    let is_same = |index| {
-        prefix
-            .hash_at(index)
-            .is_ok_and(|hash| hashes.get(index) == Some(&hash))
-    };
+    let is_same =
+        |index| (prefix.hash_at(index)).is_ok_and(|hash| hashes.get(index) == Some(&hash));
     (0..prefix.num_hashes()).all(is_same)
 }
 

@@ -1,5 +1,7 @@
 //! Block hashes, and the chains of them that name a request's prefixes.
 
+use std::ops::Range;
+
 use crate::error::Result;
 
 /// A digest of one block's tokens and of everything before them.
@@ -15,6 +17,11 @@ pub trait Chain {
 
     /// The hash at `index`, which is below [`Chain::num_hashes`].
     fn hash_at(&self, index: usize) -> Result<BlockHash>;
+
+    /// A copy of the hashes at these indices.
+    fn read(&self, indices: Range<usize>) -> Result<Vec<BlockHash>> {
+        indices.map(|index| self.hash_at(index)).collect()
+    }
 }
 
 impl<T: AsRef<[BlockHash]> + ?Sized> Chain for T {

@@ -142,11 +142,9 @@ impl DedupState {
 
     /// A request's duplicates that were published by this step or before.
     fn written(&self, table: TableId, step: StepId) -> impl Iterator<Item = &Duplicate> {
-        let duplicates = self
-            .progress
-            .get(table)
-            .map_or(&[][..], |it| &it.duplicates);
-        duplicates.iter().filter(move |it| it.published <= step)
+        let progress = self.progress.get(table).into_iter();
+        let duplicates = progress.flat_map(|progress| &progress.duplicates);
+        duplicates.filter(move |duplicate| duplicate.published <= step)
     }
 
     /// Only that very step counts, since one that was lost on its way has made no remap.

@@ -50,11 +50,8 @@ pub struct PendingOps {
 impl PendingOps {
     /// The blocks that the operations hold a reference to.
     pub fn blocks(&self) -> impl Iterator<Item = BlockId> {
-        let copied = self
-            .copies
-            .iter()
-            .flat_map(|it| [it.source, it.destination]);
-        copied.chain(self.checkpoints.iter().map(|it| it.checkpoint.block))
+        let copied = (self.copies.iter()).flat_map(|copy| [copy.source, copy.destination]);
+        copied.chain(self.checkpoints.iter().map(|due| due.checkpoint.block))
     }
 }
 

@@ -256,9 +256,7 @@ impl Cache {
         let room = self.require_room(asked, extra, |it| starts[it].size());
         if let Err(Error::AwaitsCopies { .. }) = room {
             // Storing the request's own hit would make no room for it.
-            shared()
-                .rev()
-                .for_each(|block| self.store.copies_mut().renew(block));
+            (shared().rev()).for_each(|block| self.store.copies_mut().renew(block));
         }
         room?;
 
@@ -385,11 +383,8 @@ impl Cache {
         }
         let at_peak = for_step.saturating_add(asked.reserved).max(for_prefill);
         let besides = extra.num_own + extra.num_evictable + self.tiers.loads.num_promised();
-        (self.store).require_free(
-            at_peak
-                .saturating_add(besides)
-                .saturating_add(asked.headroom),
-        )?;
+        let needed = at_peak.saturating_add(besides);
+        (self.store).require_free(needed.saturating_add(asked.headroom))?;
         let num_queued = self.tiers.loads.num_queued();
         (self.store).require_ready(for_step + extra.num_own + extra.num_stored + num_queued)
     }

@@ -57,9 +57,8 @@ impl Cache {
         let (table, unit) = (&self.tables[id], self.layout.state_block_size.unwrap_or(1));
         let end = ending.num_confirmed.min(table.num_published);
         let position = self.layout.last_boundary(end, unit);
-        let prompt_end = table
-            .num_reused
-            .max(self.layout.last_boundary(table.prompt.num_tokens, unit));
+        let last_boundary = self.layout.last_boundary(table.prompt.num_tokens, unit);
+        let prompt_end = last_boundary.max(table.num_reused);
         if ending.is_complete && position > prompt_end {
             self.publish_extra_checkpoint(id, prompt_end, position);
         } else if !ending.is_complete && position > table.num_reused {
@@ -84,9 +83,7 @@ impl Cache {
         if let Some(history) = self.history.as_ref().filter(|_| !blocks.is_empty()) {
             let class = history.class_at(id, self.layout.depth_of(position));
             let (prompt, rate) = (&self.tables[id].prompt, history.ghosts.tail_edit_rate());
-            let saving = self
-                .layout
-                .expected_saving(previous, position, prompt, rate);
+            let saving = (self.layout).expected_saving(previous, position, prompt, rate);
             let worth = saving / self.layout.tokens_in(blocks.len()).max(1) as f32;
             (self.store.evictor_mut().0).on_extra_checkpoint(&blocks, class, worth);
         }
@@ -100,16 +97,12 @@ impl Cache {
         }
         let groups = self.layout.checkpoint_groups();
         let each = groups.map(|(group, _)| self.unpublished(id, group, position));
-        let missing = each
-            .collect::<Option<Vec<_>>>()
-            .into_iter()
-            .flatten()
-            .flatten();
-        let publish = |it: Unpublished| {
-            self.publish_block(id, it.key, it.end, it.block);
-            it.block
+        let missing = each.collect::<Option<Vec<_>>>().unwrap_or_default();
+        let publish = |Unpublished { key, end, block }| {
+            self.publish_block(id, key, end, block);
+            block
         };
-        missing.map(publish).collect()
+        missing.into_iter().flatten().map(publish).collect()
     }
 
     /// The blocks that a hit at `position` lacks in one group, or `None` if the request lacks one
@@ -120,11 +113,8 @@ impl Cache {
         group: GroupId,
         position: usize,
     ) -> Option<Vec<Unpublished>> {
-        let (table, rule, tree) = (
-            &self.tables[id],
-            self.layout.group(group),
-            self.store.tree(),
-        );
+        let (table, tree) = (&self.tables[id], self.store.tree());
+        let rule = self.layout.group(group);
         let (mut node, mut missing) = (self.node_at(table, position), Vec::new());
         for column in rule.needed_by_hit(position, position + 1).rev() {
             let (key, end) = (Key { node, group }, (column + 1) * rule.block_size);

@@ -32,9 +32,7 @@ impl Cache {
 
     /// Whether a hit on any of these blocks must wait until the step being built has written it.
     pub fn any_unwritten(&self, ids: &[usize]) -> bool {
-        let mut blocks = ids
-            .iter()
-            .flat_map(|&id| self.store.blocks().checked_id(id));
+        let mut blocks = (ids.iter()).flat_map(|&id| self.store.blocks().checked_id(id));
         blocks.any(|block| self.step.unwritten.contains(&block))
     }
 
@@ -55,10 +53,9 @@ impl Cache {
         if !self.heeds_requests() || chain.num_hashes() == 0 {
             return Ok(());
         }
-        let hashes = (0..chain.num_hashes()).map(|depth| chain.hash_at(depth));
         let table = self.tables.find(request).ok();
         let waiting = WaitingRequest {
-            hashes: hashes.collect::<Result<_>>()?,
+            hashes: chain.read(0..chain.num_hashes())?,
             length,
             priority,
             is_preempted: table.is_some(),

@@ -141,8 +141,7 @@ impl Cache {
             InvalidArgument,
             "these hashes do not continue the {start} tokens that request {request:?} published"
         );
-        let hashes = depths.map(|depth| chain.hash_at(depth));
-        let hashes: Vec<_> = hashes.collect::<Result<_>>()?;
+        let hashes = chain.read(depths)?;
 
         let (mut node, mut position) = (last_node, start);
         for hash in &hashes {

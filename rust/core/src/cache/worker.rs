@@ -59,10 +59,8 @@ impl WorkerOps<'_> {
     /// The copies to make after the zeroing, if there are any. They can be made all at once, since
     /// none reads what another writes.
     pub fn take_copies(self) -> Option<(Vec<BlockCopy>, DeferredFree)> {
-        let (mut copies, moves) = (
-            mem::take(&mut self.0.pending.copies),
-            self.0.store.take_moves(),
-        );
+        let mut copies = mem::take(&mut self.0.pending.copies);
+        let moves = self.0.store.take_moves();
         if copies.is_empty() && moves.is_empty() {
             return None;
         }

@@ -163,9 +163,8 @@ impl Layout {
     }
 
     fn blocks_per_checkpoint(&self) -> usize {
-        let each = self
-            .checkpoint_groups()
-            .map(|(_, it)| it.blocks_for(it.lookback().unwrap_or(1)));
+        let groups = self.checkpoint_groups();
+        let each = groups.map(|(_, group)| group.blocks_for(group.lookback().unwrap_or(1)));
         each.fold(0, usize::saturating_add)
     }
 

@@ -110,9 +110,8 @@ impl History {
             true => 0..0,
             false => layout.depth_of(it.hit)..layout.depth_of(seen),
         };
-        let suspects = suspects.map(|depth| chain.hash_at(depth));
         Ok(Comparison {
-            maybe_lost: suspects.collect::<Result<_>>()?,
+            maybe_lost: chain.read(suspects)?,
             admission: it,
             matches,
             seen,

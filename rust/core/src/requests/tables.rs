@@ -105,11 +105,8 @@ impl Tables {
 
     /// Marks every table that has blocks, since the engine may have evicted one of them.
     pub fn note_eviction_by_id(&mut self) {
-        let open = self
-            .tables
-            .iter_mut()
-            .filter(|it| it.blocks().next().is_some());
-        open.for_each(|it| it.has_seen_eviction_by_id = true);
+        let open = (self.tables.iter_mut()).filter(|table| table.blocks().next().is_some());
+        open.for_each(|table| table.has_seen_eviction_by_id = true);
     }
 
     #[cold]

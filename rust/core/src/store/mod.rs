@@ -302,9 +302,7 @@ impl Store {
         let num_blocks = self.blocks.ids().len();
         let mut refs = vec![0; num_blocks];
         let copies = self.copies.iter().flat_map(Copies::stored_blocks);
-        block_refs
-            .chain(copies)
-            .for_each(|block| refs[block as usize] += 1);
+        (block_refs.chain(copies)).for_each(|block| refs[block as usize] += 1);
         let node_refs: Vec<_> = node_refs.chain(self.evictor.node_refs()).collect();
         let mut keys = vec![None::<Keys>; num_blocks];
         for (block, found) in self.tree.check_integrity(&node_refs)? {

@@ -49,9 +49,7 @@ impl Adaptive {
 
     /// Puts unpinned blocks where their requests would have, in whatever order they come back.
     pub fn on_unpin(&mut self, blocks: Vec<BlockId>) -> Vec<Batch> {
-        let with_places = blocks
-            .into_iter()
-            .map(|it| (self.late_blocks.remove(&it), it));
+        let with_places = (blocks.into_iter()).map(|id| (self.late_blocks.remove(&id), id));
         let mut sorted: Vec<_> = with_places.collect();
         sorted.sort_by_key(|&(late, _)| late);
 

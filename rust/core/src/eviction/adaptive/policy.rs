@@ -126,9 +126,8 @@ impl Adaptive {
         if let Some(outcome) = outcome {
             ranking.num_reuses += u64::from(outcome.reused > 0);
             ranking.scores.lru_lifetime = outcome.lru_lifetime;
-            ranking.window = self
-                .recency
-                .observe(&outcome, self.layout.tokens_in(ranking.pool_blocks));
+            let pool_tokens = self.layout.tokens_in(ranking.pool_blocks);
+            ranking.window = self.recency.observe(&outcome, pool_tokens);
         }
         self.runs.set_time(now);
     }

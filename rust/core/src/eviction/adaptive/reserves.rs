@@ -51,9 +51,8 @@ impl Reserves {
         }
         if let Some(reserve) = queue.reserve() {
             add(&mut self.by_reserve[reserve as usize]);
-            self.peak_early = self
-                .peak_early
-                .max(self.by_reserve[Reserve::Early as usize]);
+            let num_early = self.by_reserve[Reserve::Early as usize];
+            self.peak_early = self.peak_early.max(num_early);
         }
     }
 

@@ -58,10 +58,8 @@ impl Ranking {
         });
         let is_spared = |it: &Rank| lowest_ordinary.is_some() && self.outlasts_burst(runs, it.id);
         let prefix = prefixes.outside.filter(|it| !is_spared(it));
-        let lowest = [lowest_ordinary, prefix, checkpoints.outside]
-            .into_iter()
-            .flatten()
-            .min();
+        let outside = [lowest_ordinary, prefix, checkpoints.outside];
+        let lowest = outside.into_iter().flatten().min();
         lowest.or(prefixes.inside).map(|it| it.id)
     }
 
@@ -176,9 +174,8 @@ impl Ranking {
         let has_no_limit = (self.window.is_burst && lowest_level < 0) || self.trusts_priority(runs);
         let holds_level =
             |level| has_no_limit || runs.reserves().holds_level(level, self.pool_blocks);
-        let has_priority = queue
-            .level()
-            .is_some_and(|it| it > lowest_level && holds_level(it));
+        let is_important = |level| level > lowest_level && holds_level(level);
+        let has_priority = queue.level().is_some_and(is_important);
         !self.window.is_losing && (has_priority || queue.reserve().is_some_and(holds))
     }
 }
