@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from vllm.v1.request import RequestStatus
 
+from kvtide.vllm._admission.preemption import victim_for_urgent_request
 from support.bare_scheduler import attention_group
 from support.oracle.engine import CheckedEngine
 from support.oracle.memory import continuation
@@ -76,7 +77,7 @@ def test_the_least_prefill_goes_first(settings, order):
 
 
 def test_short_prompts_keep_their_order():
-    engine, lengths = engine_for(), [900, 30, 500, 7]
+    engine, lengths = engine_for(max_num_batched_tokens=1024), [900, 30, 500, 7]
     for length in lengths:
         engine.add(str(length), text(length, length), 1)
     engine.drain()
@@ -165,16 +166,16 @@ def urgent_request_without_a_slot():
 
 def test_an_urgent_request_takes_only_one_slot():
     scheduler, batch = urgent_request_without_a_slot()
-    assert scheduler.admission.victim_for_urgent_request(None) is batch
-    assert scheduler.admission.victim_for_urgent_request(None) is None
+    assert victim_for_urgent_request(scheduler, scheduler.admission.core) is batch
+    assert victim_for_urgent_request(scheduler, scheduler.admission.core) is None
 
 
 def test_an_urgent_request_waits_for_deferred_frees_before_it_preempts():
     scheduler, batch = urgent_request_without_a_slot()
     scheduler.deferred_frees.append((0, []))
-    assert scheduler.admission.victim_for_urgent_request(None) is None
+    assert victim_for_urgent_request(scheduler, scheduler.admission.core) is None
     scheduler.deferred_frees.clear()
-    assert scheduler.admission.victim_for_urgent_request(None) is batch
+    assert victim_for_urgent_request(scheduler, scheduler.admission.core) is batch
 
 
 def test_it_preempts_nobody_if_that_would_not_make_room():

@@ -1,6 +1,7 @@
 """Requests are held while that keeps returning contexts cached, and only then. Time is virtual."""
 
 import random
+import time
 from itertools import chain, count, islice, repeat
 from types import SimpleNamespace
 
@@ -10,7 +11,6 @@ from vllm.v1.request import RequestStatus
 
 from kvtide._elastic.controller import Supply
 from kvtide.replay._trace import digest
-from kvtide.vllm import _admission
 from support.virtual_server import BLOCK_SIZE, Turn, VirtualServer
 
 
@@ -29,13 +29,13 @@ def server_with(clients, **options):
 
 
 def seconds_held(server):
-    return server.scheduler.kv_cache_manager.core.admission_stats[1]
+    return server.scheduler.admission.core.held_seconds
 
 
 def holding(**options):
     """A server with six agents, of which three fit, as it holds some and runs none."""
     server = server_with(map(agent, range(6)), **options)
-    core = server.scheduler.kv_cache_manager.core
+    core = server.scheduler.admission.core
     while not core.num_held or server.scheduler.running:
         assert server.now < 3000, "nothing was held"
         server.step()
@@ -49,7 +49,7 @@ def test_contexts_that_exceed_the_pool_keep_hitting_and_nobody_waits_much_past_t
     assert ours.per_minute > 3 * stock.per_minute
     # Three requests can fall due together, and each takes under half a minute.
     assert 200 < ours.ttft(100) < 200 + 4 * 30
-    assert server.scheduler.kv_cache_manager.core.admission_stats[2] > ours.hit_tokens / 2
+    assert server.scheduler.admission.core.num_saved_tokens > ours.hit_tokens / 2
 
 
 @pytest.mark.parametrize(
@@ -119,8 +119,9 @@ def test_an_event_while_requests_are_held_leaks_nothing(event):
         scheduler.set_pause_state(PauseState.UNPAUSED)
         server.run(server.results.num_answered + 10)
     scheduler.finish_requests(list(scheduler.requests), RequestStatus.FINISHED_ABORTED)
-    assert (core.num_held, core.num_waiting, core.num_in_use) == (0, 0, 0)
-    core.check_integrity()
+    pool = scheduler.kv_cache_manager.core
+    assert (core.num_held, core.num_waiting, pool.num_in_use) == (0, 0, 0)
+    pool.check_integrity()
 
 
 @pytest.mark.parametrize("supply", [Supply.REFUSED, Supply.FLOWING])
@@ -130,14 +131,15 @@ def test_an_elastic_engine_asks_for_memory_and_holds_only_once_it_is_refused(sup
     server.scheduler.kv_cache_manager.controller = controller
     server.step()
     is_refused = supply is Supply.REFUSED
-    assert (core.num_held > 0, core.shortfall > core.num_free) == (is_refused, is_refused)
+    pool = server.scheduler.kv_cache_manager.core
+    assert (core.num_held > 0, pool.shortfall > pool.num_free) == (is_refused, is_refused)
 
 
 def test_an_engine_that_holds_every_request_naps_between_steps(monkeypatch):
     (server, _), naps = holding(), []
-    monkeypatch.setattr(_admission.time, "sleep", naps.append)
+    monkeypatch.setattr(time, "sleep", naps.append)
     for model_executed in (True, False):
-        server.scheduler.admission.post_step(lambda _: None, model_executed)
+        server.scheduler.admission.holding.post_step(lambda _: None, model_executed)
     assert naps == [0.01]
     assert server.scheduler.should_schedule()
 

@@ -7,6 +7,7 @@
 | A worker is created | `WorkerWrapperBase.worker`, then the worker's methods | Elastic memory |
 | The model is loaded | `EngineCore.model_executor` | The Gated DeltaNet kernels |
 | The scheduler is built | Its module's name `KVCacheManager` | The cache manager |
+| The same | Its queue `async_kv_waiting` | Admission |
 | The scheduler exists | `EngineCore.scheduler` | Metrics, admission, elastic memory, sleep, dedup |
 | The same | The engine's calls, each worker's LoRA manager | Changes of weights |
 | The hasher is made | `EngineCore.request_block_hasher` | Hashing in Rust |
@@ -176,16 +177,20 @@ def building_manager_with(factory: Callable[..., object]) -> Iterator[None]:
             yield
 
 
+def hook_load_queue(queue: object, admission: Any) -> None:
+    """Puts admission's choice at the head of vLLM's queue of the requests that may load KV."""
+    wrap(queue, "peek_request", admission.peek_load)
+    wrap(queue, "pop_request", admission.pop_load)
+
+
 def _on_scheduler(engine: Any, scheduler: Any) -> object:
     if not _has_kvtide(scheduler):
         return scheduler
-    chosen = scheduler.vllm_config.additional_config
-    if scheduler.collect_stats and _exports_metrics(chosen):
-        from kvtide.vllm._metrics import Reporter
+    from kvtide.vllm._in_force import log_features
 
-        wrap_all(scheduler, Reporter(scheduler.kv_cache_manager), "make_stats")
+    chosen = scheduler.vllm_config.additional_config
     if scheduler.admission is not None:
-        wrap_all(engine, scheduler.admission, "post_step")
+        wrap_all(engine, scheduler.admission.holding, "post_step")
     if (tier := scheduler.kv_cache_manager.host) is not None:
         from kvtide.vllm._host.sleep import SleepHooks
 
@@ -204,6 +209,11 @@ def _on_scheduler(engine: Any, scheduler: Any) -> object:
         reasons = engine.model_executor.collective_rpc(hook_remaps, args=(chosen,))
         for reason in filter(None, reasons):
             scheduler.kv_cache_manager.disable_remaps(reason)
+    features = log_features(scheduler, already_logged=scheduler.features)
+    if scheduler.collect_stats and _exports_metrics(chosen):
+        from kvtide.vllm._metrics import Reporter
+
+        wrap_all(scheduler, Reporter(scheduler.kv_cache_manager, features), "make_stats")
     return scheduler
 
 

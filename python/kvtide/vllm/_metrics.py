@@ -16,6 +16,7 @@ from vllm.v1.metrics.stats import SchedulerStats
 
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._compat import releases
+from kvtide.vllm._in_force import FeatureState
 
 logger = init_logger("vllm.kvtide")
 
@@ -44,6 +45,7 @@ _COUNTERS = {
     "host_hit_tokens": "Prompt tokens that hit once they had been loaded from the host tier.",
     "host_stored_blocks": "Blocks that were copied to the host tier.",
     "host_loaded_blocks": "Blocks that were copied from the host tier.",
+    "host_failed_copies": "Copies to or from the host tier that failed.",
 }
 # These counters have one more label each.
 _LABELLED_COUNTERS = {
@@ -58,17 +60,23 @@ _WAKE_SECONDS_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 class Reporter:
     """The engine's side. Counts travel as increments, since several front ends may share them."""
 
-    def __init__(self, manager: CacheManager) -> None:
+    def __init__(self, manager: CacheManager, features: list[FeatureState]) -> None:
+        # These never change, so they travel once.
+        self._unsent = {
+            f"feature_info:{name}:{cause}": int(is_on) for name, is_on, cause in features
+        }
         self._manager, config = manager, manager.kv_cache_config
         self._pool_bytes = releases.pool_bytes(config)
         self._block_bytes = self._pool_bytes // config.num_blocks
         self._sent = Counter[str]()
-        self._next_report = 0.0
+        self._next_report, self._num_external_hits = 0.0, 0
 
     def make_stats(
         self, stock: Callable[..., SchedulerStats], *args: Any, **kwargs: Any
     ) -> SchedulerStats:
         stats, now = stock(*args, **kwargs), time.monotonic()
+        if stats.connector_prefix_cache_stats is not None:
+            self._num_external_hits += stats.connector_prefix_cache_stats.hits
         # With nothing running, these statistics may be the last for a long time.
         if now >= self._next_report or not stats.num_running_reqs:
             self._next_report = now + _SECONDS_BETWEEN_REPORTS
@@ -81,6 +89,7 @@ class Reporter:
     def _figures(self) -> dict[str, int]:
         # A feature that is off reports 0, so that a query can add its figures to others.
         figures = dict.fromkeys((*_GAUGES, *_COUNTERS), 0) | self._gauges()
+        figures, self._unsent = figures | self._unsent, {}
         totals = self._totals()
         figures |= {name: total - self._sent[name] for name, total in totals.items()}
         self._sent = Counter(totals)
@@ -114,6 +123,7 @@ class Reporter:
         manager, core = self._manager, self._manager.core
         totals = {
             "prompt_tokens": manager.num_prompt_tokens,
+            "connector_hit_tokens": self._num_external_hits,
             "merged_blocks": manager.num_merged_blocks,
             "evicted_blocks": manager.num_evicted,
         }
@@ -124,6 +134,9 @@ class Reporter:
         totals |= {f"lru_hit_tokens:{scale}": it for scale, it in core.lru_hit_tokens.items()}
         totals |= {f"hints:{outcome}": it for outcome, it in manager.num_hints.items()}
         if (tier := manager.host) is not None:
+            # vLLM counts the tier's hits as a connector's, but kvtide has not missed them.
+            totals["connector_hit_tokens"] -= tier.num_hit_tokens
+            totals["host_failed_copies"] = tier.num_failed_copies
             totals["host_hit_tokens"] = tier.num_hit_tokens
             totals["host_stored_blocks"] = tier.core.stats.num_stored
             totals["host_loaded_blocks"] = tier.core.stats.num_loaded
@@ -138,6 +151,7 @@ class Exporter:
         self._metrics: dict[str, Any] = {}
         # These sums over all engines are for the log.
         self._num_prompt_tokens = self._num_logged_tokens = self._num_missed_tokens = 0
+        self._num_connector_hits = 0
         self._lru_hit_tokens = Counter[str]()
 
     def record(
@@ -162,16 +176,26 @@ class Exporter:
             return
         self._num_logged_tokens = total
         (_, same), *larger = ((scale, it / total) for scale, it in self._lru_hit_tokens.items())
+        own = 1 - self._num_missed_tokens / total
+        hits, lru = f"{own:.1%} of all prompt tokens", "LRU"
+        if loaded := self._num_connector_hits / total:
+            hits = f"{own + loaded:.1%} of all prompt tokens, {loaded:.1%} through the connector"
+            lru = "With no connector, LRU"
         logger.info(
-            "kvtide has hit %s of all prompt tokens. LRU would have hit %s with this pool, and %s",
-            f"{1 - self._num_missed_tokens / total:.1%}",
+            "kvtide has hit %s. %s would have hit %s with this pool, and %s",
+            hits,
+            lru,
             f"{same:.1%}",
             ", ".join(f"{rate:.1%} with {scale}x" for scale, rate in larger),
         )
 
     def _take(self, engine: int, name: str, detail: str, figure: int) -> None:
+        # vLLM exports these two counts itself.
         if name == "prompt_tokens":
-            self._num_prompt_tokens += figure  # vLLM exports this count itself.
+            self._num_prompt_tokens += figure
+            return
+        if name == "connector_hit_tokens":
+            self._num_connector_hits += figure
             return
         if name == "missed_tokens":
             self._num_missed_tokens += figure
@@ -188,6 +212,9 @@ class Exporter:
         elif name in _COUNTERS:
             # Figures are integers, so times travel in nanoseconds.
             metric.labels(*labels).inc(figure / 1e9 if name.endswith("_seconds") else figure)
+        elif name == "feature_info":
+            feature, _, cause = detail.partition(":")
+            metric.labels(*labels, feature, "on" if figure else "off", cause).set(1)
         elif name in _LABELLED_COUNTERS:
             metric.labels(*labels, detail).inc(figure)
         else:
@@ -213,6 +240,16 @@ class Exporter:
 
         for name, text in _GAUGES.items():
             self._metrics[name] = add(stock._gauge_cls, name, text, multiprocess_mode="mostrecent")
+        text = "Whether a feature is in force, with the cause if it is off against the options."
+        self._metrics["feature_info"] = add(
+            stock._gauge_cls,
+            "feature_info",
+            text,
+            "feature",
+            "state",
+            "cause",
+            multiprocess_mode="mostrecent",
+        )
         for name, text in _COUNTERS.items():
             self._metrics[name] = add(stock._counter_cls, name, text)
         for name, (label, text) in _LABELLED_COUNTERS.items():

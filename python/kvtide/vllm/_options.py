@@ -1,10 +1,25 @@
 """The backend's settings, as they travel in vLLM's `additional_config`."""
 
 import difflib
+import functools
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from dataclasses import asdict, dataclass, fields
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    PlainValidator,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StrictStr,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    with_config,
+)
 
 from kvtide._sizes import Size, parse_bytes
 
@@ -12,42 +27,47 @@ BACKEND_KEY = "kv_cache_backend"
 OPTIONS_KEY = "kv_cache_backend_config"
 # The plugin sets this private key, since vLLM's config cannot tell a 0 that was given from its own.
 INTERVAL_KEY = "_kvtide_retention_interval_is_set"
+# It sets this one to the ranks behind a front end, since vLLM has a dense model's rank forget them.
+RANKS_KEY = "_kvtide_num_ranks"
 
 # "default" lets a command line turn off what a config file turned on.
 BACKENDS = ("default", "kvtide")
 
 _KEYS = (BACKEND_KEY, OPTIONS_KEY)
-_CHOICES: dict[str, tuple[str, ...] | tuple[bool, ...]] = {
-    "eviction": ("adaptive", "lru"),
-    "admission": ("adaptive", "stock"),
-    "dedup": (True, False),
-    "memory": ("auto", "fixed", "elastic"),
-    "gdn": ("auto", "kvtide", "stock"),
-    "allow_untested_vllm": (True, False),
-}
 _MAX_SECONDS = 86_400
-_SECONDS = ("max_wait_s", "sleep_after_s")
-_NAMES = ("name", "pool", "record")
-_SIZES = ("budget", "min", "max", "host")
 
 
+def _checked_size(given: Any, field: ValidationInfo) -> Any:
+    # "host" takes no percentage, as the scheduler and the workers may be on unlike hosts.
+    size = Size.parse(given, allows_share=field.field_name != "host")
+    if not size.amount and field.field_name != "min":
+        raise ValueError(f"it must be more than nothing, got {given!r}")
+    return given
+
+
+_Size = Annotated[str | int | None, PlainValidator(_checked_size)]
+_Text = Annotated[StrictStr, Field(pattern=r"\S")]
+_Seconds = Annotated[StrictInt | StrictFloat, Field(ge=0, le=_MAX_SECONDS)]
+
+
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Options:
-    eviction: str = "adaptive"
-    dedup: bool = True
-    memory: str = "auto"
-    gdn: str = "auto"
-    name: str | None = None
-    pool: str | None = None
-    budget: str | int | None = None
-    min: str | int | None = None
-    max: str | int | None = None
-    allow_untested_vllm: bool = False
-    admission: str = "adaptive"
-    max_wait_s: float = 600
-    sleep_after_s: float | None = None
-    host: str | int | None = None
-    record: str | None = None
+    eviction: Literal["adaptive", "lru"] = "adaptive"
+    dedup: StrictBool = True
+    memory: Literal["auto", "fixed", "elastic"] = "auto"
+    gdn: Literal["auto", "kvtide", "stock"] = "auto"
+    name: _Text | None = None
+    pool: _Text | None = None
+    budget: _Size = None
+    min: _Size = None
+    max: _Size = None
+    allow_untested_vllm: StrictBool = False
+    admission: Literal["adaptive", "stock"] = "adaptive"
+    max_wait_s: _Seconds | Literal["auto"] = "auto"
+    sleep_after_s: _Seconds | None = None
+    host: _Size = None
+    record: _Text | None = None
 
     def __post_init__(self) -> None:
         if self.memory == "fixed" and self._asks_to_share:
@@ -60,6 +80,11 @@ class Options:
     def host_bytes(self) -> int:
         """The size of the host tier, or 0 if there is none."""
         return 0 if self.host is None else parse_bytes(self.host)
+
+    @property
+    def fixed_max_wait_s(self) -> float | None:
+        """The operator's bound on a wait, or None if each request's is worked out."""
+        return None if self.max_wait_s == "auto" else self.max_wait_s
 
     @property
     def is_elastic(self) -> bool:
@@ -85,24 +110,52 @@ class Options:
             return cls()
         if not isinstance(given, Mapping):
             raise ValueError(f"{OPTIONS_KEY} must be an object like '{cls()}', got {given!r}.")
-        for key, value in given.items():
-            _require_choice("kvtide option", key, (*_CHOICES, *_NAMES, *_SIZES, *_SECONDS))
-            if key in _CHOICES:
-                _require_choice(f"kvtide {key}", value, _CHOICES[key])
-            elif key in _SECONDS:
-                _require_seconds(key, value)
-            elif key in _SIZES:
-                _require_size(key, value)
-            elif not (isinstance(value, str) and value.strip()):
-                raise ValueError(f'kvtide\'s "{key}" must be some text, got {value!r}.')
-        return cls(**given)
+        try:
+            return _validator().validate_python(dict(given))  # type: ignore[return-value]
+        except ValidationError as error:
+            raise ValueError(_explain(error, given)) from None
 
-    @classmethod
-    def of(cls, additional_config: object) -> Self:
-        return cls.parse(_as_mapping(additional_config).get(OPTIONS_KEY))
+    @staticmethod
+    def of(additional_config: object) -> "Options":
+        """A config's options. vLLM copies configs freely, so they are remembered by their text."""
+        given = _as_mapping(additional_config).get(OPTIONS_KEY)
+        try:
+            text = given if isinstance(given, str) else json.dumps(given)
+        except (TypeError, ValueError, RecursionError):
+            return Options.parse(given)
+        return _parse_once(text)
 
     def __str__(self) -> str:
-        return json.dumps({key: it for key, it in asdict(self).items() if it is not None})
+        return json.dumps({key: value for key, value in asdict(self).items() if value is not None})
+
+
+_parse_once = functools.cache(Options.parse)
+
+
+@functools.cache
+def _validator() -> TypeAdapter[Options]:
+    return TypeAdapter(Options)
+
+
+def _explain(failure: ValidationError, given: Mapping[Any, object]) -> str:
+    """The first of pydantic's errors, in words that name the option and what it takes."""
+    error = failure.errors()[0]
+    if not error["loc"]:
+        return str(error["ctx"]["error"])
+    key, types = error["loc"][0], {field.name: field.type for field in fields(Options)}
+    if key not in types:
+        return _unknown("kvtide option", key, types)
+    kind, value = types[str(key)], given[key]
+    if kind is _Size:
+        return f'kvtide\'s "{key}": {error["ctx"]["error"]}.'
+    if _Text in get_args(kind):
+        return f'kvtide\'s "{key}" must be some text, got {value!r}.'
+    if _Seconds in get_args(kind):
+        or_auto = ', or "auto"' * (key == "max_wait_s")
+        return (
+            f'kvtide\'s "{key}" must be a number from 0 to {_MAX_SECONDS}{or_auto}, got {value!r}.'
+        )
+    return _unknown(f"kvtide {key}", value, (True, False) if kind is StrictBool else get_args(kind))
 
 
 def is_selected(additional_config: object) -> bool:
@@ -138,32 +191,17 @@ def _as_mapping(additional_config: object) -> Mapping[str, Any]:
     return additional_config if isinstance(additional_config, Mapping) else {}
 
 
-def _require_seconds(key: str, given: object) -> None:
-    is_number = isinstance(given, int | float) and not isinstance(given, bool)
-    if not (is_number and 0 <= given <= _MAX_SECONDS):  # type: ignore[operator]
-        raise ValueError(
-            f'kvtide\'s "{key}" must be a number from 0 to {_MAX_SECONDS}, got {given!r}.'
-        )
+def _require_choice(what: str, given: object, choices: Collection[str]) -> None:
+    if given not in choices:
+        raise ValueError(_unknown(what, given, choices))
 
 
-def _require_size(key: str, given: Any) -> None:
-    try:
-        # "host" takes no percentage, as the scheduler and the workers may be on unlike hosts.
-        size = Size.parse(given, allows_share=key != "host")
-    except ValueError as error:
-        raise ValueError(f'kvtide\'s "{key}": {error}.') from None
-    if not size.amount and key != "min":
-        raise ValueError(f'kvtide\'s "{key}" must be more than nothing, got {given!r}.')
-
-
-def _require_choice(what: str, given: object, choices: Collection[str | bool]) -> None:
-    if isinstance(given, str | bool) and given in choices:
-        return
-    names = {it if isinstance(it, str) else json.dumps(it): it for it in choices}
+def _unknown(what: str, given: object, choices: Collection[str | bool]) -> str:
+    names = {json.dumps(choice).strip('"'): choice for choice in choices}
     close = difflib.get_close_matches(str(given).lower(), names, n=1)
     hint = ""
     if close and isinstance(names[close[0]], bool):
         hint = f" Did you mean {close[0]}, with no quotes?"
     elif close:
         hint = f" Did you mean {close[0]!r}?"
-    raise ValueError(f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(names)}.")
+    return f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(names)}."

@@ -9,6 +9,7 @@ from vllm.v1.core.sched.interface import SchedulerInterface
 
 from kvtide.vllm import _install
 from kvtide.vllm._gdn import choice as gdn
+from kvtide.vllm._options import RANKS_KEY
 from kvtide.vllm._scheduler import AsyncScheduler, Scheduler
 from kvtide.vllm._support import require_supported_config
 
@@ -34,6 +35,7 @@ class KvtideSchedulerConfig(SchedulerConfig):
 def select_kvtide(config: VllmConfig) -> None:
     require_supported_config(config)
     _retype_scheduler_config(config, KvtideSchedulerConfig)
+    _remember_ranks(config)
     gdn.require_supported_config(config)
     _install.hook_front_end(config.additional_config)
     # This refuses a scheduler that cannot work now, and not after the weights have loaded.
@@ -42,6 +44,16 @@ def select_kvtide(config: VllmConfig) -> None:
 
 def select_stock(config: VllmConfig) -> None:
     _retype_scheduler_config(config, SchedulerConfig)
+
+
+def _remember_ranks(config: VllmConfig) -> None:
+    """Records how many ranks share the front end's limits on its queue."""
+    parallel, settings = config.parallel_config, config.scheduler_config
+    has_limit = settings.max_num_queued_reqs or settings.max_num_queued_tokens
+    is_local = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
+    num_ranks = parallel.data_parallel_size_local if is_local else parallel.data_parallel_size
+    if has_limit and num_ranks > 1 and isinstance(config.additional_config, dict):
+        config.additional_config = {RANKS_KEY: num_ranks} | config.additional_config
 
 
 def _retype_scheduler_config(config: VllmConfig, wanted: type[SchedulerConfig]) -> None:

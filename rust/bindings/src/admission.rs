@@ -14,11 +14,17 @@ pub struct Admission(Py<Manager>);
 #[pymethods]
 impl Admission {
     #[new]
-    fn new(manager: Bound<'_, Manager>, max_wait: f64) -> Self {
-        manager
-            .borrow_mut()
-            .0
-            .enable_admission(AdmissionSettings { max_wait });
+    fn new(
+        manager: Bound<'_, Manager>,
+        max_wait: Option<f64>,
+        max_queued_requests: Option<Count>,
+        max_queued_tokens: Option<Count>,
+    ) -> Self {
+        manager.borrow_mut().0.enable_admission(AdmissionSettings {
+            max_wait,
+            max_queued_requests: max_queued_requests.map(|max| max.0),
+            max_queued_tokens: max_queued_tokens.map(|max| max.0),
+        });
         Self(manager.unbind())
     }
 
@@ -58,8 +64,26 @@ impl Admission {
         self.with(py, |mut admission| admission.choose(may_hold))
     }
 
-    fn take(&self, py: Python<'_>, request_id: &str) {
-        self.with(py, |mut admission| admission.take(request_id));
+    fn take(&self, py: Python<'_>, request_id: &str) -> bool {
+        self.with(py, |mut admission| admission.take(request_id))
+    }
+
+    fn abort(&self, py: Python<'_>, request_id: &str, now: f64) {
+        self.with(py, |mut admission| admission.abort(request_id, now));
+    }
+
+    fn share_step(
+        &self,
+        py: Python<'_>,
+        prefills: Vec<(String, usize)>,
+        num_tokens: Count,
+        max_chunk: Count,
+        num_slots: Count,
+        may_hold: bool,
+    ) -> Option<usize> {
+        self.with(py, |mut admission| {
+            admission.share_step(&prefills, num_tokens.0, max_chunk.0, num_slots.0, may_hold)
+        })
     }
 
     fn end_holds(&self, py: Python<'_>) {
@@ -70,8 +94,17 @@ impl Admission {
         self.with(py, |admission| admission.junction(request_id, hit.0))
     }
 
-    fn blocks_to_admit(&self, py: Python<'_>, request_id: &str) -> usize {
-        self.with(py, |admission| admission.blocks_to_admit(request_id))
+    fn victim_for(
+        &self,
+        py: Python<'_>,
+        urgent_id: &str,
+        running_ids: Vec<String>,
+        lacks_slot: bool,
+        lacks_blocks: bool,
+    ) -> Option<String> {
+        self.with(py, |mut admission| {
+            admission.victim_for(urgent_id, &running_ids, lacks_slot, lacks_blocks)
+        })
     }
 
     #[getter]

@@ -184,6 +184,9 @@ class AutoSleep:
         # A streamed session keeps its blocks between its turns.
         may_sleep = not (is_paused_by_hand or scheduler.num_waiting_for_streaming_input)
         may_sleep &= not self._has_loop or self._engine.is_running()
+        # A sleep is refused under a stuck copy, and that error would end the engine's loop.
+        tier = scheduler.kv_cache_manager.host
+        may_sleep &= tier is None or not tier.is_stalled
         controller.may_sleep = may_sleep and self._has_loop
         if scheduler.requests or not may_sleep:
             self._last_request = now

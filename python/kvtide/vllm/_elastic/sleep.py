@@ -16,6 +16,8 @@ logger = init_logger("vllm.kvtide")
 
 # The least time that a wake-up waits for room, since a `max_wait_s` of 0 is meant for admission.
 _MIN_WAIT_SECONDS = 5
+# The time that it waits under "auto". Stock vLLM has no such wait to go by.
+_AUTO_WAIT_SECONDS = 600
 
 
 class SleepHooks:
@@ -69,7 +71,8 @@ class SleepHooks:
 
 
 def seconds_to_wait(options: Options) -> float:
-    return max(options.max_wait_s, _MIN_WAIT_SECONDS)
+    fixed = options.fixed_max_wait_s
+    return _AUTO_WAIT_SECONDS if fixed is None else max(fixed, _MIN_WAIT_SECONDS)
 
 
 def no_room_message(options: Options) -> str:

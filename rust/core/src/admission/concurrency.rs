@@ -13,7 +13,7 @@ pub struct Concurrency {
 }
 
 impl Concurrency {
-    /// Hears of an arrival, and how many requests are outstanding with it.
+    /// Records an arrival, and how many requests are outstanding with it.
     pub fn observe(&mut self, num_outstanding: usize) {
         self.num_arrivals += 1;
         if self.num_arrivals.is_multiple_of(PERIOD) {

@@ -28,8 +28,9 @@ pub struct Context {
     pub index: usize,
     pub hash: BlockHash,
     pub node: NodeId,
-    /// The blocks that it takes, without a start that many prompts share.
+    /// The blocks of its full attention, without a start that many prompts share.
     pub num_blocks: usize,
+    pub num_tokens: usize,
     pub priority: i64,
     pub cost: Seconds,
     pub expected_until: Seconds,
@@ -71,7 +72,7 @@ impl Contexts {
         Some(context.index + 1)
     }
 
-    /// Hears whether a context that came back in time was still cached when it was admitted.
+    /// Records whether a context that came back in time was still cached when it was admitted.
     pub fn on_return_admitted(&mut self, was_cached: bool) {
         self.thrashing_for = if was_cached {
             self.thrashing_for.saturating_sub(1)

@@ -14,19 +14,28 @@
 //! 2. It is *held*. It has little cached, and would displace [contexts] that are about to return.
 //! 3. It does not fit yet. Much smaller requests may then pass it for a while.
 //!
-//! None of this applies to a request that was preempted, or that has waited `max_wait`.
+//! Both passing and holding are bounded. A request that is [due](deadlines) goes first, a
+//! [hold](holds) ends by itself, and neither happens to a [retry](retries) or to a request that was
+//! preempted.
 //!
 //! For example, three agents of 90,000 tokens take turns in a pool of 300,000, and a fourth
 //! arrives. Let in at once, it would evict the first, which would evict the second, and every turn
 //! would be a full prefill. Held, it starts once one of the three pauses for long, and they all
 //! keep hitting.
+//!
+//! Admission also makes room: in a step [for short prefills](sharing), and in the pool
+//! [for urgent requests](preemption).
 
 mod choice;
 mod concurrency;
 mod contexts;
 mod cost;
+mod deadlines;
 mod holds;
+mod preemption;
 mod queue;
+mod retries;
+mod sharing;
 mod state;
 
 pub use queue::Arrival;

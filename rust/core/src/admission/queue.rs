@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use hashbrown::HashMap;
 
 use super::Seconds;
+use super::retries::PromptKey;
 use crate::chain::BlockHash;
 use crate::config::Layout;
 use crate::ids::Key;
@@ -48,11 +49,38 @@ pub struct Waiter {
     pub is_held: bool,
     /// The tokens that it had cached when it began to wait for a running prefill, if it has.
     pub followed_from: Option<usize>,
+    /// The length in hashes of the context that it continues, if it has come back in time.
+    pub continues: Option<usize>,
+    /// Whether its earlier attempt timed out.
+    pub is_retry: bool,
+    /// The tokens to compute of the later requests that have started before it.
+    pub passed_by: usize,
+    /// The time at which it would have been the oldest in vLLM's order, once that has come.
+    pub turn: Option<Seconds>,
     cursor: LookupCursor,
     looked_up_at: Option<Seconds>,
 }
 
 impl Waiter {
+    pub fn new(name: &str, arrival: Arrival, hashes: Vec<BlockHash>) -> Self {
+        Self {
+            name: name.to_owned(),
+            arrival,
+            hashes,
+            hit: 0,
+            cached: 0,
+            shared: 0,
+            is_held: false,
+            followed_from: None,
+            continues: None,
+            is_retry: false,
+            passed_by: 0,
+            turn: None,
+            cursor: LookupCursor::default(),
+            looked_up_at: None,
+        }
+    }
+
     /// Brings `hit`, `cached` and `shared` up to date. Mostly that takes constant time.
     pub fn refresh(&mut self, layout: &Layout, store: &Store, now: Seconds) {
         if self.hashes.is_empty() {
@@ -86,6 +114,15 @@ impl Waiter {
         (layout.peak_blocks(self.arrival.length)).saturating_sub(layout.blocks_for(self.shared))
     }
 
+    /// The tokens that its hit leaves.
+    pub fn num_to_compute(&self) -> usize {
+        self.arrival.length - self.hit
+    }
+
+    pub fn prompt_key(&self) -> PromptKey {
+        PromptKey(self.arrival.length, self.hashes.last().copied())
+    }
+
     /// Whether most of it is yet to be computed.
     pub fn is_cold(&self) -> bool {
         self.hit < self.arrival.length / 2
@@ -102,8 +139,8 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn add(&mut self, name: &str, arrival: Arrival, hashes: Vec<BlockHash>) {
-        self.remove(name);
+    pub fn add(&mut self, waiter: Waiter) {
+        let arrival = waiter.arrival;
         self.num_arrivals += 1;
         // vLLM resumes preempted requests first, and the latest of them first.
         let sign = if arrival.has_run { -1 } else { 1 };
@@ -112,19 +149,7 @@ impl Queue {
             arrival.order.unwrap_or(0),
             sign * self.num_arrivals,
         );
-        self.places.insert(name.to_owned(), place);
-        let waiter = Waiter {
-            name: name.to_owned(),
-            arrival,
-            hashes,
-            hit: 0,
-            cached: 0,
-            shared: 0,
-            is_held: false,
-            followed_from: None,
-            cursor: LookupCursor::default(),
-            looked_up_at: None,
-        };
+        self.places.insert(waiter.name.clone(), place);
         self.waiters.insert(place, waiter);
     }
 
@@ -132,11 +157,25 @@ impl Queue {
         self.waiters.get(self.places.get(name)?)
     }
 
+    /// Removes a request that starts on a hit of this length, and records whom it has passed.
+    pub fn admit(&mut self, name: &str, hit: usize) -> Option<Waiter> {
+        let (place, waiter) = self.remove_entry(name)?;
+        let num_tokens = waiter.arrival.length.saturating_sub(hit);
+        for (_, ahead) in self.waiters.range_mut(..place) {
+            ahead.passed_by += num_tokens;
+        }
+        Some(waiter)
+    }
+
     pub fn remove(&mut self, name: &str) -> Option<Waiter> {
+        self.remove_entry(name).map(|(_, waiter)| waiter)
+    }
+
+    fn remove_entry(&mut self, name: &str) -> Option<(Place, Waiter)> {
         let place = self.places.remove(name)?;
-        self.waiters.remove(&place).or_else(|| {
-            let index = self.taken.iter().position(|it| it.0 == place)?;
-            Some(self.taken.swap_remove(index).1)
+        self.waiters.remove_entry(&place).or_else(|| {
+            let index = self.taken.iter().position(|(taken, _)| *taken == place)?;
+            Some(self.taken.swap_remove(index))
         })
     }
 

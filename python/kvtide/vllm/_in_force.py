@@ -1,0 +1,76 @@
+"""What an engine really does, which can be less than its options ask for.
+
+The log says it at start-up, and `vllm:kvtide_feature_info` exports it.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from vllm.logger import init_logger
+
+from kvtide import __version__
+from kvtide.vllm._admission.settings import why_no_admission
+from kvtide.vllm._options import Options
+
+logger = init_logger("vllm.kvtide")
+
+_NO_CACHING = "prefix caching is off. Add --enable-prefix-caching, if the model can have it"
+
+
+class FeatureState(NamedTuple):
+    name: str
+    is_on: bool
+    cause: str = ""
+    """The cause and the remedy, if the feature is off although the options ask for it."""
+
+
+def features_of(scheduler: Any) -> list[FeatureState]:
+    manager, options = scheduler.kv_cache_manager, scheduler.options
+    no_caching = None if manager.enable_caching else _NO_CACHING
+    orders = options.admission == "adaptive"
+    if scheduler.admission is None:
+        no_admission = no_holds = why_no_admission(scheduler.vllm_config) if orders else None
+    else:
+        no_admission, no_holds = None, scheduler.admission.holding.why_off
+    return [
+        _state("prefix_caching", manager.enable_caching),
+        _state("adaptive_eviction", options.eviction == "adaptive", no_caching),
+        _state("admission", orders, no_admission),
+        _state("holds", orders and options.max_wait_s != 0, no_holds or no_caching),
+        _state("dedup", options.dedup, no_caching or manager.why_no_dedup),
+        _state("elastic_memory", options.is_elastic),
+        _state("moves", options.is_elastic, manager.why_no_moves),
+        _state("host_tier", manager.host is not None),
+    ]
+
+
+def _state(name: str, is_wanted: bool, why_off: str | None = None) -> FeatureState:
+    return FeatureState(name, is_wanted and not why_off, (is_wanted and why_off) or "")
+
+
+def log_features(scheduler: Any, already_logged: list[FeatureState]) -> list[FeatureState]:
+    """Logs what is in force, unless it is as `already_logged`. Returns what is in force."""
+    if (features := features_of(scheduler)) == already_logged:
+        return features
+    is_on = {feature.name: feature.is_on for feature in features}
+    options: Options = dataclasses.replace(
+        scheduler.options,
+        eviction="adaptive" if is_on["adaptive_eviction"] else "lru",
+        admission="adaptive" if is_on["admission"] else "stock",
+        dedup=is_on["dedup"],
+    )
+    logger.info(
+        "kvtide %s is the KV cache backend: %d blocks of %d tokens, prefix caching %s, "
+        "scheduler %s, options %s. In force: %s",
+        __version__,
+        scheduler.kv_cache_config.num_blocks,
+        scheduler.block_size,
+        "on" if is_on["prefix_caching"] else "off",
+        type(scheduler).__name__,
+        options,
+        ", ".join(name for name in is_on if is_on[name]) or "nothing",
+    )
+    for feature in features:
+        if feature.cause and feature not in already_logged:
+            logger.warning("kvtide runs without %s: %s.", feature.name, feature.cause)
+    return features
