@@ -108,19 +108,21 @@ def test_a_duplicate_is_merged_only_once_its_transfer_has_ended(is_pinned):
 
 
 @pytest.mark.usefixtures("ledger")
-def test_a_block_in_use_moves_only_once_its_transfer_has_ended():
+@pytest.mark.parametrize("is_copied", [True, False])
+def test_a_block_in_use_moves_only_once_its_transfer_has_ended(is_copied):
     engine = CheckedEngine("kvtide", 120, **SIZES)
     device = Device(engine, extent_size=4, budget=120)
     for token, name in enumerate("abcd"):
         engine.add(name, [token], 90 if name == "a" else 60)
     steps(engine, 62)
     (row,) = engine.manager.get_block_ids("a")
-    engine.manager.core.set_being_copied(row)
+    engine.manager.core.set_being_copied(row if is_copied else [])
     device.keep_at_most(28)
-    steps(engine, 6)
-    assert engine.held_by("a") >= set(row)
+    steps(engine, 18)
+    assert (engine.held_by("a") >= set(row)) == is_copied
     engine.manager.core.set_being_copied([])
     steps(engine, 6)
+    assert engine.held_by("a")
     assert not engine.held_by("a") >= set(row)
 
 
