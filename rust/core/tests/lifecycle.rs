@@ -3,8 +3,8 @@
 use std::cell::Cell;
 
 use kvtide_core::{
-    AllocRequest, BlockHash, BlockId, Cache, Chain, Ending, Error, Group, LayerKind, Layout,
-    LoadStatus, LookupCursor, Movable, Settings, Tier,
+    AdmissionSettings, AllocRequest, Arrival, BlockHash, BlockId, Cache, Chain, Ending, Error,
+    Group, LayerKind, Layout, LoadStatus, LookupCursor, Movable, Settings, Tier,
 };
 
 const BLOCK_SIZE: usize = 4;
@@ -297,4 +297,25 @@ fn a_prefetch_is_tried_ten_times_a_second_and_never_past_a_refused_request() {
     assert!(!cache.tiers().unwrap().take_prefetch_turn(1.0));
     cache.begin_step();
     assert!(cache.tiers().unwrap().take_prefetch_turn(1.0));
+}
+
+#[test]
+fn a_hit_on_the_device_passes_one_on_the_host_only_if_that_takes_long_to_load() {
+    for (block_bytes, first) in [(40_000_000_000, "d"), (40_000, "a")] {
+        let mut cache = with_two_on_the_host();
+        cache.tiers().unwrap().configure(0, None, block_bytes);
+        cache.enable_admission(AdmissionSettings::default());
+        let mut admission = cache.admission().unwrap();
+        for text in ["a", "d"] {
+            let arrival = Arrival {
+                length: BLOCK_SIZE + 1,
+                priority: 0,
+                order: None,
+                has_run: false,
+                time: 0.0,
+            };
+            admission.add(text, arrival, &chain(text)[..]).unwrap();
+        }
+        assert_eq!(admission.choose(false).as_deref(), Some(first));
+    }
 }

@@ -72,7 +72,7 @@ impl Contexts {
         Some(context.index + 1)
     }
 
-    /// Records whether a context that came back in time was still cached when it was admitted.
+    /// Records whether a context that came back in time was still cached when it started.
     pub fn on_return_admitted(&mut self, was_cached: bool) {
         self.thrashing_for = if was_cached {
             self.thrashing_for.saturating_sub(1)

@@ -1,11 +1,11 @@
 //! Admission: which waiting request the scheduler tries next, if any.
 //!
-//! The order is shortest job first with ageing, where a job is the prefill that a request's hit
-//! leaves. Among the most urgent requests near the head of the queue, the lowest of these goes
-//! first:
+//! The order is shortest job first with ageing, where a job is the load of a request's hit and the
+//! prefill that it leaves. Among the most urgent requests near the head of the queue, the lowest of
+//! these goes first:
 //!
 //! ```text
-//! rank = seconds of prefill + AGEING * time of arrival
+//! rank = seconds of load and prefill + AGEING * time of arrival
 //! ```
 //!
 //! Three things can make a request wait although its turn has come:

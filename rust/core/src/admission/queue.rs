@@ -11,6 +11,7 @@ use crate::config::Layout;
 use crate::ids::Key;
 use crate::index::{LookupCursor, Path};
 use crate::store::Store;
+use crate::tiers::TierState;
 
 /// The time after which a request's hit is looked up again, even if its end seems not to have
 /// moved.
@@ -41,6 +42,8 @@ pub struct Waiter {
     pub hashes: Vec<BlockHash>,
     /// The tokens that it would hit.
     pub hit: usize,
+    /// The time to load the part of its hit that is in the tiers.
+    pub load_time: Seconds,
     /// The tokens that full attention has cached, which is at least its hit.
     pub cached: usize,
     /// The leading tokens whose blocks running requests use, so that they would take no more room.
@@ -68,6 +71,7 @@ impl Waiter {
             arrival,
             hashes,
             hit: 0,
+            load_time: 0.0,
             cached: 0,
             shared: 0,
             is_held: false,
@@ -81,8 +85,8 @@ impl Waiter {
         }
     }
 
-    /// Brings `hit`, `cached` and `shared` up to date. Mostly that takes constant time.
-    pub fn refresh(&mut self, layout: &Layout, store: &Store, now: Seconds) {
+    /// Brings what it has cached up to date. Mostly that takes constant time.
+    pub fn refresh(&mut self, layout: &Layout, store: &Store, tiers: &TierState, now: Seconds) {
         if self.hashes.is_empty() {
             return;
         }
@@ -95,14 +99,17 @@ impl Waiter {
         }
         let path = Path::find(layout, tree, &self.hashes, limit, length).expect(infallible);
         (self.hit, self.cached, self.looked_up_at) = (path.hit_length(), cached, Some(now));
-        let dense = layout.cached_groups().find(|(_, it)| it.is_dense());
+        if layout.has_tiers() {
+            let blocks = path.rows(self.hit).into_iter().flatten();
+            let sources = blocks.filter_map(|block| layout.tiers.tier_of(block));
+            self.load_time = sources.map(|tier| tiers.time_to_load(tier)).sum();
+        }
+        let dense = layout.cached_groups().find(|(_, group)| group.is_dense());
         self.shared = dense.map_or(0, |(group, rule)| {
             let is_in_use = |end: &usize| {
-                let block = tree.block(Key {
-                    node: path.node_at(*end),
-                    group,
-                });
-                block.is_some_and(|it| !store.blocks().is_evictable(it))
+                let node = path.node_at(*end);
+                let block = tree.block(Key { node, group });
+                block.is_some_and(|block| !store.blocks().is_evictable(block))
             };
             let ends = (rule.block_size..=self.hit).step_by(rule.block_size);
             ends.take_while(is_in_use).last().unwrap_or(0)
@@ -158,7 +165,7 @@ impl Queue {
     }
 
     /// Removes a request that starts on a hit of this length, and records whom it has passed.
-    pub fn admit(&mut self, name: &str, hit: usize) -> Option<Waiter> {
+    pub fn start(&mut self, name: &str, hit: usize) -> Option<Waiter> {
         let (place, waiter) = self.remove_entry(name)?;
         let num_tokens = waiter.arrival.length.saturating_sub(hit);
         for (_, ahead) in self.waiters.range_mut(..place) {
@@ -179,7 +186,7 @@ impl Queue {
         })
     }
 
-    /// Sets a request aside until the next step, unless it has been admitted. That ends its hold,
+    /// Sets a request aside until the next step, unless it has started. That ends its hold,
     /// and this returns whether it had one.
     pub fn take(&mut self, name: &str) -> bool {
         let place = self.places.get(name);

@@ -233,6 +233,7 @@ impl Cache {
             layout: &self.layout,
             store: &self.store,
             tables: &self.tables,
+            tiers: &self.tiers,
             shortfall: &mut self.step.shortfall,
         })
     }

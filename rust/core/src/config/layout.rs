@@ -16,7 +16,6 @@ const MAX_GROUPS: usize = GroupId::MAX as usize;
 pub struct Layout {
     pub(crate) num_blocks: usize,
     pub(crate) tiers: TierIds,
-    pub(crate) num_host_blocks: usize,
     pub(crate) groups: Vec<Group>,
     pub(crate) settings: Settings,
     /// Every group ends a block at each multiple of this many tokens.
@@ -54,7 +53,6 @@ impl Layout {
         let mut layout = Self {
             num_blocks,
             tiers: TierIds::new(num_blocks),
-            num_host_blocks: 0,
             common_boundary,
             alignment: match settings.partial_hash_hits {
                 true => settings.hash_block_size,
@@ -87,7 +85,6 @@ impl Layout {
             "a tier has at most {MAX_BLOCKS} blocks, got {num_blocks}"
         );
         self.tiers.set_capacity(tier, num_blocks);
-        self.num_host_blocks = self.tiers.all().len();
         Ok(self)
     }
 

@@ -39,6 +39,11 @@ pub struct TierState {
 }
 
 impl TierState {
+    /// The usual time to load one block from a tier.
+    pub fn time_to_load(&self, tier: Tier) -> Seconds {
+        self.transfers.block_bytes / tier.bandwidth().end
+    }
+
     /// The device blocks that stores read. They can be reused, but not unmapped.
     pub fn blocks_being_stored(&self) -> impl Iterator<Item = BlockId> {
         self.transfers.stores().map(|copy| copy.source)
