@@ -14,11 +14,11 @@ from kvtide._core.messages import (
     Loaded,
     OnHost,
     Prompt,
+    Published,
     Removed,
     RowPatch,
     SavedState,
     Step,
-    Stored,
     Transfer,
 )
 
@@ -239,7 +239,7 @@ class Manager:
     def evict(self, block_ids: Iterable[SupportsIndex]) -> None: ...
     def reset(self) -> None: ...
     def record_events(self) -> None: ...
-    def take_events(self) -> list[Stored | Removed | Loaded | OnHost | Cleared]: ...
+    def take_events(self) -> list[Published | Removed | Loaded | OnHost | Cleared]: ...
     def check_integrity(self) -> None: ...
 
     # A change of weights

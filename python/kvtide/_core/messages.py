@@ -13,7 +13,7 @@ It crosses for every request at every step, and a plain tuple is the cheapest to
 
 
 class Prompt(NamedTuple):
-    """The facts about a request that stay the same from its admission to its free."""
+    """The facts about a request that stay the same from its start to its free."""
 
     num_tokens: int
     junction: int
@@ -99,7 +99,7 @@ class HostStats(NamedTuple):
     num_loaded: int
 
 
-class Stored(NamedTuple):
+class Published(NamedTuple):
     """The event that a prefix of the request being published has come onto the device."""
 
     group: int

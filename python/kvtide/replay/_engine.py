@@ -156,7 +156,7 @@ class Engine:
         return min(boundary, request.traced.final_length)
 
     def _schedule(self, request: _Request) -> None:
-        """Has the request go on when its answer reaches its next boundary, or its end."""
+        """Queues the request's next event, for when its answer reaches a boundary or ends."""
         traced, (_, start, time) = request.traced, request.traced.span
         if (num_left := traced.final_length - self._next_boundary(request)) > 0:
             time -= (time - start) * num_left / traced.num_decoded

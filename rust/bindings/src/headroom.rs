@@ -90,7 +90,7 @@ impl Headroom {
         self.require(num_touched.saturating_add(self.longest_table))
     }
 
-    /// Hears that a request has been given a table of this length, or has announced one.
+    /// Updates the peaks for a request that has, or is enqueued for, a table of this length.
     pub fn note_table(&mut self, length: usize, usage: Usage) {
         self.longest_table = self.longest_table.max(length);
         self.peak_used = self.peak_used.max(usage.in_use + usage.evictable);

@@ -119,7 +119,7 @@ pub fn host_stats(py: Python<'_>, it: TierStats) -> Message<'_> {
 
 pub fn event(py: Python<'_>, it: Event) -> Message<'_> {
     match it {
-        Event::Stored { group, position } => named!(py, Stored(group, position)),
+        Event::Published { group, position } => named!(py, Published(group, position)),
         Event::Removed { group, hash } => named!(py, Removed(group, hash)),
         Event::Loaded { group, hash } => named!(py, Loaded(group, hash)),
         Event::InTier {

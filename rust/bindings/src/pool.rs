@@ -29,7 +29,7 @@ pub struct BlockPool {
     headroom: Headroom,
 }
 
-/// The arguments of a request's `enqueue`, which are kept until its admission.
+/// The arguments of a request's `enqueue`, which are kept until it starts.
 struct Waiting {
     num_tokens: usize,
     hashes: Vec<BlockHash>,
@@ -178,7 +178,7 @@ impl BlockPool {
             let granted = self.cache.advance(request_id, &step).or_raise()?;
             PyTuple::new(py, granted.iter().next().unwrap_or_default())
         } else {
-            self.admit(py, request_id, num_tokens.0, reused)
+            self.start(py, request_id, num_tokens.0, reused)
         }?;
         self.headroom.note_table(length, self.cache.usage());
         Ok(new_blocks)
@@ -299,7 +299,7 @@ impl BlockPool {
     }
 
     /// A request's first allocation, which tells the policy all that is known of its prompt.
-    fn admit<'py>(
+    fn start<'py>(
         &mut self,
         py: Python<'py>,
         request_id: &str,

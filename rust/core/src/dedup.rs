@@ -16,12 +16,12 @@
 
 use std::collections::BTreeSet;
 
-use crate::clock::{StepClock, StepId};
 use crate::error::Result;
 use crate::ids::{BlockId, GroupId, Key, Keys, ROOT};
 use crate::pins::Pins;
+use crate::pool::Pool;
 use crate::requests::{PerTable, Table, TableId, Tables};
-use crate::store::Store;
+use crate::steps::{StepCounter, StepId};
 
 /// A change to a worker's block table: consecutive columns of one row get other blocks.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -115,16 +115,16 @@ impl DedupState {
 
     /// Frees the duplicates that a request's rows no longer name, now that no step can read them.
     #[inline]
-    pub fn on_free(&mut self, table: TableId, store: &mut Store) {
+    pub fn on_free(&mut self, table: TableId, pool: &mut Pool) {
         let replaced = &mut self.progress.entry(table).replaced;
-        replaced.iter().for_each(|&(_, block)| store.decref(block));
+        replaced.iter().for_each(|&(_, block)| pool.decref(block));
         replaced.clear();
     }
 
     /// Frees the duplicates whose remaps this step carried.
-    pub fn on_ack(&mut self, step: StepId, store: &mut Store) {
+    pub fn on_ack(&mut self, step: StepId, pool: &mut Pool) {
         for table in self.pending_tables() {
-            self.free_replaced(table, step, store);
+            self.free_replaced(table, step, pool);
         }
     }
 
@@ -148,10 +148,10 @@ impl DedupState {
     }
 
     /// Only that very step counts, since one that was lost on its way has made no remap.
-    fn free_replaced(&mut self, table: TableId, step: StepId, store: &mut Store) {
+    fn free_replaced(&mut self, table: TableId, step: StepId, pool: &mut Pool) {
         let replaced = &mut self.progress.entry(table).replaced;
         for (_, block) in replaced.extract_if(.., |&mut (carrier, _)| carrier == step) {
-            store.decref(block);
+            pool.decref(block);
             self.num_merged += 1;
         }
     }
@@ -183,16 +183,16 @@ impl DedupState {
 pub struct Dedup<'a> {
     pub(crate) state: &'a mut DedupState,
     pub(crate) pins: &'a Pins,
-    pub(crate) store: &'a mut Store,
+    pub(crate) pool: &'a mut Pool,
     pub(crate) tables: &'a mut Tables,
-    pub(crate) clock: &'a mut StepClock,
+    pub(crate) steps: &'a mut StepCounter,
 }
 
 impl Dedup<'_> {
     /// Remaps the duplicates that acknowledged steps have written, for the requests whose rows the
     /// worker can patch before this step. Returns each patch with its request.
     pub fn remap_in_step(&mut self, can_patch: impl Fn(&str) -> bool) -> Vec<(String, RowPatch)> {
-        let (written, mut patches) = (self.clock.acked(), Vec::new());
+        let (written, mut patches) = (self.steps.acked(), Vec::new());
         for table in self.state.pending_tables() {
             if can_patch(self.tables[table].name()) {
                 self.evict_older_copies(table, written);
@@ -207,7 +207,7 @@ impl Dedup<'_> {
     pub fn has_new_duplicates(&self, request: &str) -> Result<bool> {
         let progress = self.state.progress.get(self.tables.require(request)?);
         let latest = progress.and_then(|it| it.duplicates.last());
-        Ok(latest.is_some_and(|it| it.published == self.clock.current()))
+        Ok(latest.is_some_and(|it| it.published == self.steps.current()))
     }
 
     /// The patches that [`Dedup::remap`] would make now.
@@ -218,7 +218,7 @@ impl Dedup<'_> {
     /// Remaps the duplicates that a request published up to the step `written`, which has finished.
     /// Returns the step to [commit](Dedup::commit).
     pub fn remap(&mut self, request: &str, written: StepId) -> Result<StepId> {
-        let (table, step) = (self.tables.require(request)?, self.clock.next_step());
+        let (table, step) = (self.tables.require(request)?, self.steps.next_step());
         self.remap_table(table, written);
         Ok(step)
     }
@@ -226,15 +226,15 @@ impl Dedup<'_> {
     /// Frees the duplicates that a request gave up in this step, unless it has ended since.
     pub fn commit(&mut self, request: &str, step: StepId) {
         if let Ok(table) = self.tables.find(request) {
-            self.state.free_replaced(table, step, self.store);
+            self.state.free_replaced(table, step, self.pool);
         }
     }
 
     fn plan_table(&self, id: TableId, written: StepId) -> Vec<RowPatch> {
-        let (table, store) = (&self.tables[id], &*self.store);
+        let (table, pool) = (&self.tables[id], &*self.pool);
         let cells = self.state.written(id, written).filter_map(|it| {
-            let (own, canonical) = own_and_canonical(store, table, it)?;
-            let can_go = can_replace(store, own, canonical) && !self.pins.is_in_transfer(own);
+            let (own, canonical) = own_and_canonical(pool, table, it)?;
+            let can_go = can_replace(pool, own, canonical) && !self.pins.is_in_transfer(own);
             can_go.then_some((it.group, it.column, canonical))
         });
         RowPatch::covering(cells.collect())
@@ -251,9 +251,9 @@ impl Dedup<'_> {
         for patch in &patches {
             let row = &mut self.tables[id].rows[patch.group as usize].blocks[patch.column..];
             for (own, &canonical) in row.iter_mut().zip(&patch.blocks) {
-                self.store.incref(canonical);
-                self.store.unpublish(*own);
-                progress.replaced.push((self.clock.current(), *own));
+                self.pool.incref(canonical);
+                self.pool.unpublish(*own);
+                progress.replaced.push((self.steps.current(), *own));
                 *own = canonical;
             }
         }
@@ -264,12 +264,11 @@ impl Dedup<'_> {
     /// until its acknowledgement, and a full pool would have to preempt a request for that.
     fn evict_older_copies(&mut self, id: TableId, written: StepId) {
         for duplicate in self.state.written(id, written) {
-            while let Some((own, older)) =
-                own_and_canonical(self.store, &self.tables[id], duplicate)
-                && self.store.blocks().is_evictable(older)
-                && can_replace(self.store, older, own)
+            while let Some((own, older)) = own_and_canonical(self.pool, &self.tables[id], duplicate)
+                && self.pool.blocks().is_evictable(older)
+                && can_replace(self.pool, older, own)
             {
-                self.store.unpublish(older);
+                self.pool.unpublish(older);
             }
         }
     }
@@ -277,15 +276,15 @@ impl Dedup<'_> {
 
 /// The request's block and the canonical one, if they are still two. The canonical block was
 /// published first, so it is written by the time that the request's is.
-fn own_and_canonical(store: &Store, table: &Table, it: &Duplicate) -> Option<(BlockId, BlockId)> {
+fn own_and_canonical(pool: &Pool, table: &Table, it: &Duplicate) -> Option<(BlockId, BlockId)> {
     let own = table.rows[it.group as usize].blocks[it.column];
-    let Keys { group, full, .. } = store.blocks().keys(own)?;
-    let canonical = store.tree().block(Key { node: full, group })?;
+    let Keys { group, full, .. } = pool.blocks().keys(own)?;
+    let canonical = pool.tree().block(Key { node: full, group })?;
     (canonical != own).then_some((own, canonical))
 }
 
 /// Whether every lookup that finds `old` would find `new`, which ends the same prefix.
-fn can_replace(store: &Store, old: BlockId, new: BlockId) -> bool {
-    let partial = |block| store.blocks().keys(block).map_or(ROOT, |keys| keys.partial);
+fn can_replace(pool: &Pool, old: BlockId, new: BlockId) -> bool {
+    let partial = |block| pool.blocks().keys(block).map_or(ROOT, |keys| keys.partial);
     partial(old) == ROOT || partial(old) == partial(new)
 }

@@ -13,8 +13,8 @@
 //! | `eviction` | The policies that choose which cached block to evict |
 //! | `admission` | The order in which waiting requests are tried, and which of them are held |
 //! | `tiers` | Which blocks are stored to the tiers below the device, and loaded from them |
-//! | `store` | The one place where a block changes state. It joins `blocks`, `index` and `eviction` |
-//! | `clock`, `dedup`, `elastic`, `pins`, `worker_ops` | One feature each, with its own state |
+//! | `pool` | The one place where a block changes state. It has `blocks`, `index` and `eviction` |
+//! | `dedup`, `elastic`, `pins`, `steps`, `worker_ops` | One feature each, with its own state |
 //! | `cache` | A request's life, on top of all these |
 //!
 //! A block is *in use* while something holds a reference to it, and *free* otherwise. A free block
@@ -23,10 +23,10 @@
 #![warn(missing_docs)]
 
 mod admission;
+mod block_list;
 mod blocks;
 mod cache;
 mod chain;
-mod clock;
 mod config;
 mod dedup;
 mod elastic;
@@ -37,9 +37,9 @@ mod history;
 mod ids;
 mod index;
 mod pins;
+mod pool;
 mod requests;
-mod ring;
-mod store;
+mod steps;
 mod tiers;
 mod worker_ops;
 
@@ -49,7 +49,6 @@ pub use cache::{
     AllocRequest, BlockHashes, Cache, Connector, DeferredFree, Ending, NewBlocks, WorkerOps,
 };
 pub use chain::{BlockHash, Chain};
-pub use clock::StepId;
 pub use config::{
     Group, LayerKind, Layout, Prompt, Settings, StateRetention, Step, Tier, Window, aligned_split,
 };
@@ -61,5 +60,6 @@ pub use hasher::{Algorithm, BlockHasher};
 pub use history::{LRU_SCALES, Misses};
 pub use ids::{AdapterId, BlockId, GroupId, NULL_BLOCK, Weights};
 pub use index::{Event, Hit, LookupCursor};
+pub use steps::StepId;
 pub use tiers::{LoadStatus, TierStats, Tiers, Transfer};
 pub use worker_ops::{BlockCopy, Checkpoint, SavedState};

@@ -7,7 +7,7 @@ use hashbrown::{HashMap, HashSet};
 
 use crate::error::{Result, ensure};
 use crate::ids::{BlockId, NULL_BLOCK};
-use crate::store::Store;
+use crate::pool::Pool;
 
 #[derive(Default)]
 pub struct Pins {
@@ -31,11 +31,11 @@ impl Pins {
         self.counts.keys().copied()
     }
 
-    pub fn pin(&mut self, store: &mut Store, ids: &[usize]) -> Result<()> {
-        let blocks = without_null_blocks(store, ids)?;
+    pub fn pin(&mut self, pool: &mut Pool, ids: &[usize]) -> Result<()> {
+        let blocks = without_null_blocks(pool, ids)?;
         for &block in &blocks {
             ensure!(
-                !store.blocks().is_unmapped(block),
+                !pool.blocks().is_unmapped(block),
                 InvalidArgument,
                 "block {block} cannot be pinned: its memory has been given back"
             );
@@ -44,14 +44,14 @@ impl Pins {
             let count = self.counts.entry(block).or_default();
             *count += 1;
             if *count == 1 {
-                store.incref_even_if_empty(block);
+                pool.incref_even_if_empty(block);
             }
         }
         Ok(())
     }
 
-    pub fn unpin(&mut self, store: &mut Store, ids: &[usize]) -> Result<()> {
-        let mut blocks = without_null_blocks(store, ids)?;
+    pub fn unpin(&mut self, pool: &mut Pool, ids: &[usize]) -> Result<()> {
+        let mut blocks = without_null_blocks(pool, ids)?;
         let mut counts = HashMap::<_, usize>::new();
         for &block in &blocks {
             let count = counts.entry(block).or_default();
@@ -69,12 +69,12 @@ impl Pins {
             *count -= 1;
             *count == 0 && self.counts.remove(block).is_some()
         });
-        store.decref_unpinned(blocks);
+        pool.decref_unpinned(blocks);
         Ok(())
     }
 }
 
-fn without_null_blocks(store: &Store, ids: &[usize]) -> Result<Vec<BlockId>> {
+fn without_null_blocks(pool: &Pool, ids: &[usize]) -> Result<Vec<BlockId>> {
     let real = ids.iter().filter(|&&id| id != NULL_BLOCK as usize);
-    real.map(|&id| store.blocks().checked_id(id)).collect()
+    real.map(|&id| pool.blocks().checked_id(id)).collect()
 }

@@ -24,7 +24,7 @@ from vllm.v1.core.single_type_kv_cache_manager import get_kv_cache_kind
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
-from kvtide._core.messages import Cleared, Loaded, OnHost, Removed, Stored
+from kvtide._core.messages import Cleared, Loaded, OnHost, Published, Removed
 from kvtide._native import DeferredFree
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._cache.views import Blocks
@@ -103,7 +103,7 @@ class EventManager(CacheManager):
                 self._add(kind, group, events, request)
 
     def _add(self, kind: _Kind, group: int, events: list[Any], request: Request | None) -> None:
-        if kind.event is Stored:
+        if kind.event is Published:
             assert request is not None
             self._add_stored(request, group, (it.position for it in events))
             return

@@ -535,7 +535,7 @@ class CacheManager:
         return True
 
     def collect_events(self, request: Request | None = None) -> None:
-        """Hears that the core may have new events, of which any with tokens are this request's."""
+        """Converts the core's new events, in an `EventManager`. `request` supplies their tokens."""
 
     def take_events(self) -> list[KVCacheEvent]:
         """No events. An engine that publishes them has an `EventManager`."""

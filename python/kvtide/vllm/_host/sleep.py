@@ -24,7 +24,7 @@ class SleepHooks:
         *args: Any,
         **kwargs: Any,
     ) -> object:
-        """Has the device's cache stored. vLLM steps until that is done, and only then resets."""
+        """Starts to copy the device's cache to the host. vLLM resets only once that is done."""
         if clear_cache and not reset_connector:
             self._tier.core.flush()
         return stock(mode, clear_cache, reset_connector, *args, **kwargs)

@@ -76,7 +76,7 @@ class Tier:
         return request is self._request_without_room
 
     def record_hit(self, request: Request) -> int:
-        """Counts the loaded part of an admitted request's hit as vLLM counts a connector's tokens.
+        """Counts the loaded part of a starting request's hit as vLLM counts a connector's tokens.
 
         Returns the number of those tokens.
         """

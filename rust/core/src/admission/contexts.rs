@@ -73,7 +73,7 @@ impl Contexts {
     }
 
     /// Records whether a context that came back in time was still cached when it started.
-    pub fn on_return_admitted(&mut self, was_cached: bool) {
+    pub fn on_return(&mut self, was_cached: bool) {
         self.thrashing_for = if was_cached {
             self.thrashing_for.saturating_sub(1)
         } else {

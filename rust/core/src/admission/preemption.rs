@@ -30,7 +30,7 @@ impl Admission<'_> {
             .collect();
         let victim = less_urgent.iter().max()?.1;
         let num_freed = self.num_held_only_by(less_urgent.iter().map(|(_, name)| name.as_str()));
-        if waiter.num_blocks(self.layout) > self.store.blocks().usage().free() + num_freed {
+        if waiter.num_blocks(self.layout) > self.pool.blocks().usage().free() + num_freed {
             return None;
         }
         self.state.slot_was_freed_for = Some(urgent.to_owned());
@@ -43,7 +43,7 @@ impl Admission<'_> {
         for table in requests.filter_map(|name| self.tables.find(name).ok()) {
             (self.tables[table].blocks()).for_each(|block| *refs.entry(block).or_default() += 1);
         }
-        let pool = self.store.blocks();
+        let pool = self.pool.blocks();
         refs.into_iter()
             .filter(|&(block, count)| pool.refs(block) == count)
             .count()

@@ -10,7 +10,7 @@ use crate::chain::BlockHash;
 use crate::config::Layout;
 use crate::ids::Key;
 use crate::index::{LookupCursor, Path};
-use crate::store::Store;
+use crate::pool::Pool;
 use crate::tiers::TierState;
 
 /// The time after which a request's hit is looked up again, even if its end seems not to have
@@ -86,12 +86,12 @@ impl Waiter {
     }
 
     /// Brings what it has cached up to date. Mostly that takes constant time.
-    pub fn refresh(&mut self, layout: &Layout, store: &Store, tiers: &TierState, now: Seconds) {
+    pub fn refresh(&mut self, layout: &Layout, pool: &Pool, tiers: &TierState, now: Seconds) {
         if self.hashes.is_empty() {
             return;
         }
         let (length, tree, infallible) =
-            (self.arrival.length, store.tree(), "a slice has its hashes");
+            (self.arrival.length, pool.tree(), "a slice has its hashes");
         let limit = length.saturating_sub(1);
         let cached = (self.cursor.advance(layout, tree, &self.hashes, limit)).expect(infallible);
         if cached == self.cached && self.looked_up_at.is_some_and(|it| now < it + REFRESH_AFTER) {
@@ -109,7 +109,7 @@ impl Waiter {
             let is_in_use = |end: &usize| {
                 let node = path.node_at(*end);
                 let block = tree.block(Key { node, group });
-                block.is_some_and(|block| !store.blocks().is_evictable(block))
+                block.is_some_and(|block| !pool.blocks().is_evictable(block))
             };
             let ends = (rule.block_size..=self.hit).step_by(rule.block_size);
             ends.take_while(is_in_use).last().unwrap_or(0)

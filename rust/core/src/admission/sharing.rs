@@ -38,7 +38,7 @@ impl Admission<'_> {
             let promised = prefills
                 .iter()
                 .map(|&(_, left)| self.layout.blocks_for(left) + 1);
-            let mut num_free = (self.store.blocks().usage().free()).saturating_sub(promised.sum());
+            let mut num_free = (self.pool.blocks().usage().free()).saturating_sub(promised.sum());
             for place in self
                 .candidates(may_hold)
                 .into_iter()

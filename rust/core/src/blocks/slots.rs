@@ -10,8 +10,8 @@
 //!
 //! A block's keys are a part of its state, `Empty` has no field for them, and `recycle` is the only
 //! way out of the states that have. So a block that returns to the allocator has no hash. In an
-//! elastic pool, an empty block can also become `Unmapped`, and then empty again. Each tier's blocks
-//! have the same states, and a stack of their own.
+//! elastic pool, an empty block can also become `Unmapped`, and then empty again. Each tier's
+//! blocks have the same states, and a stack of their own.
 
 use std::collections::VecDeque;
 use std::mem;

@@ -1,4 +1,4 @@
-//! Admitting a request: its hit, what a connector loads for it, and whether it all fits.
+//! Starting a request: its hit, what a connector loads for it, and whether it all fits.
 
 use std::mem;
 
@@ -105,9 +105,9 @@ impl Cache {
             }
         };
         if let Some(admission) = &mut self.admission {
-            admission.on_admit(&self.layout, request, id, asked.num_reused);
+            admission.on_start(&self.layout, request, id, asked.num_reused);
         }
-        let num_loaded = self.tiers.loads.release(request, &mut self.store);
+        let num_loaded = self.tiers.loads.release(request, &mut self.pool);
         self.tables[id].num_loaded += num_loaded.min(asked.num_reused);
         self.dequeue(request);
         self.dedup.on_allocate(id, asked.skips_dedup);
@@ -121,7 +121,7 @@ impl Cache {
     /// Frees the blocks of loads, if they may be why a request was refused. Otherwise it refuses.
     #[cold]
     pub(super) fn make_room(&mut self, is_running: bool, refusal: Error) -> Result<()> {
-        let outcome = (self.tiers.loads).give_way(is_running, refusal, &mut self.store);
+        let outcome = (self.tiers.loads).give_way(is_running, refusal, &mut self.pool);
         outcome.inspect_err(|refusal| self.step.note_refusal(is_running, refusal))
     }
 
@@ -178,7 +178,7 @@ impl Cache {
         Ok(id)
     }
 
-    /// Opens the table of a request that fits. It is the last part of an admission that can fail,
+    /// Opens the table of a request that fits. It is the last part of a start that can fail,
     /// and the first that changes the cache.
     #[inline(always)]
     fn open_table(
@@ -203,7 +203,7 @@ impl Cache {
         let (length, reused) = (asked.step.length, asked.num_reused);
         let reusable = self.layout.longest_reusable(length).max(reused);
         let (mut hit, mut cached) = (reused, reused);
-        let is_stalled = self.store.is_stalled();
+        let is_stalled = self.pool.is_stalled();
         if self.layout.groups.len() > 1 || is_stalled {
             let path = self.path(chain, reusable, length)?;
             cached = cached.max(path.longest_shared());
@@ -211,7 +211,7 @@ impl Cache {
                 hit = hit.max(path.hit_length());
             }
         }
-        let admission = Found {
+        let found = Found {
             length,
             hit,
             not_loaded: hit - reused,
@@ -220,17 +220,17 @@ impl Cache {
             is_counted: !asked.is_uncounted,
         };
         let history = self.history.as_mut().expect("the caller has checked");
-        history.on_losses(mem::take(&mut self.store.losses));
-        let comparison = history.compare(&self.layout, chain, admission)?;
+        history.on_losses(mem::take(&mut self.pool.losses));
+        let comparison = history.compare(&self.layout, chain, found)?;
 
         let (request, id) = (name.name, self.tables.open(name));
-        let outcome = history.on_admit(&self.layout, request, id, comparison);
+        let outcome = history.on_start(&self.layout, request, id, comparison);
         if let Some(estimates) = &mut self.lru_estimates {
-            let usage = self.tiers.usage_without_loads(self.store.blocks());
-            estimates.on_admit((&self.layout, usage), id, chain, admission);
+            let usage = self.tiers.usage_without_loads(self.pool.blocks());
+            estimates.on_start((&self.layout, usage), id, chain, found);
         }
-        let (evictor, context) = self.store.evictor_mut();
-        evictor.on_admit(history, outcome, &context);
+        let (evictor, context) = self.pool.evictor_mut();
+        evictor.on_start(history, outcome, &context);
         Ok(id)
     }
 
@@ -248,21 +248,21 @@ impl Cache {
         let owns_last = |it: &&RowStart| it.last_block != LastBlock::Ordinary;
         let extra = Extra {
             num_own: starts.iter().filter(owns_last).count(),
-            num_evictable: (shared().filter(|&it| self.store.blocks().is_evictable(it))).count(),
-            num_stored: self.store.copies().map_or(0, |copies| {
+            num_evictable: (shared().filter(|&it| self.pool.blocks().is_evictable(it))).count(),
+            num_stored: self.pool.copies().map_or(0, |copies| {
                 shared().filter(|&block| copies.is_stored(block)).count()
             }),
         };
         let room = self.require_room(asked, extra, |it| starts[it].size());
         if let Err(Error::AwaitsCopies { .. }) = room {
             // Storing the request's own hit would make no room for it.
-            (shared().rev()).for_each(|block| self.store.copies_mut().renew(block));
+            (shared().rev()).for_each(|block| self.pool.copies_mut().renew(block));
         }
         room?;
 
         let id = self.open_table(name, asked, chain)?;
-        shared().for_each(|block| self.store.incref(block));
-        self.store.move_node_ref(ROOT, last_node);
+        shared().for_each(|block| self.pool.incref(block));
+        self.pool.move_node_ref(ROOT, last_node);
         let table = &mut self.tables[id];
         (table.num_reused, table.num_published) = (asked.num_reused, asked.num_reused);
         table.last_node = last_node;
@@ -274,9 +274,9 @@ impl Cache {
             if start.last_block == LastBlock::Ordinary {
                 continue;
             }
-            let own = self.store.alloc();
+            let own = self.pool.alloc();
             if start.last_block == LastBlock::Copied {
-                self.store.incref(own);
+                self.pool.incref(own);
                 self.pending.copies.push(BlockCopy {
                     source: row.blocks.pop().expect("the hit ends in a block"),
                     destination: own,
@@ -384,13 +384,13 @@ impl Cache {
         let at_peak = for_step.saturating_add(asked.reserved).max(for_prefill);
         let besides = extra.num_own + extra.num_evictable + self.tiers.loads.num_promised();
         let needed = at_peak.saturating_add(besides);
-        (self.store).require_free(needed.saturating_add(asked.headroom))?;
+        (self.pool).require_free(needed.saturating_add(asked.headroom))?;
         let num_queued = self.tiers.loads.num_queued();
-        (self.store).require_ready(for_step + extra.num_own + extra.num_stored + num_queued)
+        (self.pool).require_ready(for_step + extra.num_own + extra.num_stored + num_queued)
     }
 }
 
-/// The free blocks that an admission takes, besides those that its rows grow by.
+/// The free blocks that a starting request takes, besides those that its rows grow by.
 #[derive(Default, Clone, Copy)]
 struct Extra {
     /// Blocks that it allocates, for copies and loaded states.

@@ -16,7 +16,7 @@ impl Cache {
         let table = &mut self.tables[id];
         for (group, rule) in self.layout.numbered_groups() {
             if let Some(position) = self.layout.detached_checkpoint(rule, step, &table.prompt) {
-                let (block, offset) = (self.store.alloc(), position - step.start);
+                let (block, offset) = (self.pool.alloc(), position - step.start);
                 table.add_checkpoint(group, position, block);
                 self.pending.checkpoints.push(PendingCheckpoint {
                     table: id,
@@ -51,8 +51,8 @@ impl Cache {
         self.pending.checkpoints.retain(|it| {
             let is_cancelled = it.table == id && it.position > num_written;
             if is_cancelled {
-                self.store.unpublish(it.checkpoint.block);
-                self.store.decref(it.checkpoint.block);
+                self.pool.unpublish(it.checkpoint.block);
+                self.pool.decref(it.checkpoint.block);
             }
             !is_cancelled
         });
@@ -72,7 +72,7 @@ impl Cache {
                 group: it.group,
             };
             it.position <= table.num_published
-                && (self.store.blocks().keys(it.block)).is_some_and(|keys| keys.longest() == key())
+                && (self.pool.blocks().keys(it.block)).is_some_and(|keys| keys.longest() == key())
         });
         published.map(|it| (it.position, it.block))
     }

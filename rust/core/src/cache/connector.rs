@@ -50,7 +50,7 @@ impl<'a> Connector<'a> {
     /// Makes an unused cache keep the records that [`find`](Self::find) and
     /// [`take_saved_states`](Self::take_saved_states) answer from.
     pub fn enable(self) -> Result<()> {
-        self.0.store.enable_hash_index()?;
+        self.0.pool.enable_hash_index()?;
         self.0.offers.enable();
         Ok(())
     }
@@ -62,12 +62,12 @@ impl<'a> Connector<'a> {
             InvalidArgument,
             "there is no group {group}"
         );
-        self.0.store.tree().find(hash, group)
+        self.0.pool.tree().find(hash, group)
     }
 
     /// A block's hashes, or `None` if lookups cannot find it.
     pub fn block_hashes(self, id: usize) -> Result<Option<BlockHashes>> {
-        let (blocks, tree) = (self.0.store.blocks(), self.0.store.tree());
+        let (blocks, tree) = (self.0.pool.blocks(), self.0.pool.tree());
         Ok(blocks.keys(blocks.checked_id(id)?).map(|keys| {
             let node = keys.longest().node;
             let has_both = keys.full != ROOT && keys.partial != ROOT;
@@ -83,12 +83,12 @@ impl<'a> Connector<'a> {
     /// Keeps these blocks from being evicted, reused or unmapped, until each is unpinned as often.
     /// The null block is passed over.
     pub fn pin(self, ids: &[usize]) -> Result<()> {
-        self.0.pins.pin(&mut self.0.store, ids)
+        self.0.pins.pin(&mut self.0.pool, ids)
     }
 
     /// Ends one pin of each block. It cannot take away a request's reference.
     pub fn unpin(self, ids: &[usize]) -> Result<()> {
-        self.0.pins.unpin(&mut self.0.store, ids)
+        self.0.pins.unpin(&mut self.0.pool, ids)
     }
 
     /// Says which blocks the connector is copying without having pinned them. They stay mapped, and
@@ -102,7 +102,7 @@ impl<'a> Connector<'a> {
     pub fn take_saved_states(self) -> Vec<(&'a str, SavedState)> {
         let (mut offers, cache) = (self.0.offers.take(), &*self.0);
         offers.retain(|it| {
-            let keys = cache.store.blocks().keys(it.state.block);
+            let keys = cache.pool.blocks().keys(it.state.block);
             keys.is_some_and(|keys| keys.longest() == it.key)
         });
         let named = (offers.iter()).map(|it| (cache.tables[it.table].name(), it.state));
@@ -119,7 +119,7 @@ impl<'a> Connector<'a> {
             let column = row.states.column_holding(rule, position)?;
             let block = row.blocks[column];
             let is_saved =
-                row.states.is_running(column) && self.0.store.blocks().is_published(block);
+                row.states.is_running(column) && self.0.pool.blocks().is_published(block);
             is_saved.then_some(SavedState {
                 group,
                 block,

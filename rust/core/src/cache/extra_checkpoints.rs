@@ -70,7 +70,7 @@ impl Cache {
     /// Makes the checkpoint that a request holds at `position` an ordinary one, if it is an extra.
     #[inline(never)]
     pub(super) fn promote_checkpoint(&mut self, id: TableId, position: usize) {
-        let (table, (evictor, _)) = (&self.tables[id], self.store.evictor_mut());
+        let (table, (evictor, _)) = (&self.tables[id], self.pool.evictor_mut());
         for (id, group) in self.layout.checkpoint_groups() {
             let row = table.rows[id as usize].blocks.iter();
             let columns = group.needed_by_hit(position, position + 1);
@@ -85,7 +85,7 @@ impl Cache {
             let (prompt, rate) = (&self.tables[id].prompt, history.ghosts.tail_edit_rate());
             let saving = (self.layout).expected_saving(previous, position, prompt, rate);
             let worth = saving / self.layout.tokens_in(blocks.len()).max(1) as f32;
-            (self.store.evictor_mut().0).on_extra_checkpoint(&blocks, class, worth);
+            (self.pool.evictor_mut().0).on_extra_checkpoint(&blocks, class, worth);
         }
     }
 
@@ -113,14 +113,14 @@ impl Cache {
         group: GroupId,
         position: usize,
     ) -> Option<Vec<Unpublished>> {
-        let (table, tree) = (&self.tables[id], self.store.tree());
+        let (table, tree) = (&self.tables[id], self.pool.tree());
         let rule = self.layout.group(group);
         let (mut node, mut missing) = (self.node_at(table, position), Vec::new());
         for column in rule.needed_by_hit(position, position + 1).rev() {
             let (key, end) = (Key { node, group }, (column + 1) * rule.block_size);
             if tree.block(key).is_none() {
                 let block = table.rows[group as usize].block_holding(rule, end);
-                let block = block.filter(|&it| !self.store.blocks().is_published(it))?;
+                let block = block.filter(|&it| !self.pool.blocks().is_published(it))?;
                 missing.push(Unpublished { key, end, block });
             }
             node = tree.ancestor(node, self.layout.depth_of(rule.block_size));

@@ -38,7 +38,7 @@ impl Cache {
         Ok(())
     }
 
-    /// The first half of a free. The request's name can be admitted again, but its blocks stay in
+    /// The first half of a free. The request's name can be allocated again, but its blocks stay in
     /// use. If it holds the state at the end of its answer, that is published now.
     ///
     /// ```
@@ -67,13 +67,13 @@ impl Cache {
             let answered = ending.is_complete.then_some(ending.hint);
             admission.on_end(
                 &self.layout,
-                self.store.tree(),
+                self.pool.tree(),
                 (table, &self.tables[table]),
                 answered,
             );
         }
         if let Some(estimates) = &mut self.lru_estimates {
-            let (tree, ended) = (self.store.tree(), (table, &self.tables[table]));
+            let (tree, ended) = (self.pool.tree(), (table, &self.tables[table]));
             estimates.on_end(&self.layout, tree, ended, ending.num_confirmed);
         }
         self.dedup.on_end(table);
@@ -87,19 +87,19 @@ impl Cache {
     #[inline]
     pub fn finish_free(&mut self, DeferredFree { table: id, ending }: DeferredFree) {
         if let Some(estimates) = &mut self.lru_estimates {
-            let usage = self.tiers.usage_without_loads(self.store.blocks());
+            let usage = self.tiers.usage_without_loads(self.pool.blocks());
             estimates.on_free((&self.layout, usage), id);
         }
         if self.history.as_ref().is_some_and(|it| it.follows(id)) {
             self.free_with_history(id, ending);
         }
-        self.dedup.on_free(id, &mut self.store);
+        self.dedup.on_free(id, &mut self.pool);
         let table = &self.tables[id];
         for row in &table.rows {
             // Tails are freed first, and so evicted first: a block is no use without those before.
-            (row.blocks.iter().rev()).for_each(|&block| self.store.decref(block));
+            (row.blocks.iter().rev()).for_each(|&block| self.pool.decref(block));
         }
-        self.store.move_node_ref(table.last_node, ROOT);
+        self.pool.move_node_ref(table.last_node, ROOT);
         self.tables.close(id);
     }
 
@@ -114,10 +114,10 @@ impl Cache {
     /// Records the request in the history. If the evictor has a plan, this frees its rows too.
     #[inline(never)]
     fn free_with_history(&mut self, id: TableId, ending: Ending) {
-        let (table, tree) = (&self.tables[id], self.store.tree());
+        let (table, tree) = (&self.tables[id], self.pool.tree());
         let history = self.history.as_mut().expect("the caller has checked");
         let path = tree.path_to(table.last_node);
-        let num_free = self.store.blocks().usage().free() + self.layout.tiers.all().len();
+        let num_free = self.pool.blocks().usage().free() + self.layout.tiers.all().len();
         let room = self.layout.tokens_in(num_free);
         let segments = history.on_free(id, path.len(), room, |depth| tree.hash(path[depth]));
         let request = EndedRequest {
@@ -130,10 +130,10 @@ impl Cache {
             has_pool_overflowed: history.has_overflowed(),
             is_pinned: &|block| self.pins.contains(block),
         };
-        let (evictor, mut context) = self.store.evictor_mut();
+        let (evictor, mut context) = self.pool.evictor_mut();
         if let Some(plan) = evictor.on_free(&request, &mut context) {
             (self.tables[id].rows.iter_mut()).for_each(|row| row.blocks.clear());
-            self.store.decref_as_planned(plan);
+            self.pool.decref_as_planned(plan);
         }
     }
 
@@ -162,7 +162,7 @@ impl Cache {
         let start = (start > 0).then(|| self.node_at(table, start));
         if let Some(node) = (self.conversations).record_turn(start, self.node_at(table, end)) {
             for group in self.state_groups() {
-                self.store.demote(Key { node, group });
+                self.pool.demote(Key { node, group });
             }
         }
     }

@@ -140,7 +140,7 @@ impl Cache {
             layout.has_extra_checkpoints() && !self.step.was_short && has_room();
         self.trim_table(id, step.num_confirmed, holds_last_window);
         while let Err(refusal) =
-            (self.store.require_free(needed)).and_then(|()| self.store.require_ready(needed))
+            (self.pool.require_free(needed)).and_then(|()| self.pool.require_ready(needed))
         {
             self.make_room(true, refusal)?;
         }
@@ -179,7 +179,7 @@ impl Cache {
             }
             if start < end {
                 for block in row.blocks[start..end].iter_mut().rev() {
-                    self.store.decref(mem::replace(block, NULL_BLOCK));
+                    self.pool.decref(mem::replace(block, NULL_BLOCK));
                 }
                 row.num_trimmed = end;
             }
@@ -191,7 +191,7 @@ impl Cache {
     pub(super) fn num_states_to_move(&self, id: TableId, step: &Step) -> usize {
         let rows = self.layout.groups.iter().zip(&self.tables[id].rows);
         let overwritten = rows.filter_map(|(group, row)| row.state_to_overwrite(group, step));
-        (overwritten.filter(|&it| self.store.blocks().is_published(it))).count()
+        (overwritten.filter(|&it| self.pool.blocks().is_published(it))).count()
     }
 
     /// Allocates the blocks that `step` needs. The caller has checked that enough are free.
@@ -208,7 +208,7 @@ impl Cache {
         {
             admission.on_chunk(step);
         }
-        let (layout, store, table) = (&self.layout, &mut self.store, &mut self.tables[id]);
+        let (layout, pool, table) = (&self.layout, &mut self.pool, &mut self.tables[id]);
         for (index, (group, row)) in layout.groups.iter().zip(&mut table.rows).enumerate() {
             let (length, num_speculative) = (row.blocks.len(), row.num_speculative);
             let growth = Growth::plan(layout, group, length, num_speculative, step, &table.prompt);
@@ -216,7 +216,7 @@ impl Cache {
             if growth.first_new > length || growth.num_moved > 0 {
                 row.skip_to(growth.first_new, growth.num_moved);
             }
-            (row.blocks).extend((0..growth.num_appended).map(|_| store.alloc()));
+            (row.blocks).extend((0..growth.num_appended).map(|_| pool.alloc()));
             if group.is_zeroed && !unzeroed.contains(&index) {
                 self.pending.to_zero.extend(&row.blocks[growth.first_new..]);
             }
@@ -240,11 +240,11 @@ impl Cache {
     fn move_published_states(&mut self, id: TableId, step: &Step) {
         for (group, row) in self.layout.groups.iter().zip(&self.tables[id].rows) {
             if let Some(source) = row.state_to_overwrite(group, step)
-                && let Some(keys) = self.store.blocks().keys(source)
+                && let Some(keys) = self.pool.blocks().keys(source)
             {
-                let destination = self.store.alloc();
-                self.store.move_keys(source, destination);
-                self.store.incref(source);
+                let destination = self.pool.alloc();
+                self.pool.move_keys(source, destination);
+                self.pool.incref(source);
                 self.pending.copies.push(BlockCopy {
                     source,
                     destination,

@@ -1,4 +1,4 @@
-//! Before a request is admitted: looking its prefix up, and its time in the scheduler's queue.
+//! Before a request starts: looking its prefix up, and its time in the scheduler's queue.
 
 use super::state::Cache;
 use crate::chain::Chain;
@@ -27,18 +27,18 @@ impl Cache {
         max_tokens: usize,
         cursor: &mut LookupCursor,
     ) -> Result<usize> {
-        cursor.advance(&self.layout, self.store.tree(), chain, max_tokens)
+        cursor.advance(&self.layout, self.pool.tree(), chain, max_tokens)
     }
 
     /// Whether a hit on any of these blocks must wait until the step being built has written it.
     pub fn any_unwritten(&self, ids: &[usize]) -> bool {
-        let mut blocks = (ids.iter()).flat_map(|&id| self.store.blocks().checked_id(id));
+        let mut blocks = (ids.iter()).flat_map(|&id| self.pool.blocks().checked_id(id));
         blocks.any(|block| self.step.unwritten.contains(&block))
     }
 
     /// Whether the eviction policy takes notice of [`Cache::enqueue`] and of hints.
     pub fn heeds_requests(&self) -> bool {
-        self.store.evictor().heeds_requests()
+        self.pool.evictor().heeds_requests()
     }
 
     /// Tells the eviction policy that a request of `length` tokens waits, so that it can protect
@@ -64,7 +64,7 @@ impl Cache {
         if let (Some(history), Some(table)) = (&mut self.history, table) {
             history.on_preempt(request, table);
         }
-        let (evictor, mut context) = self.store.evictor_mut();
+        let (evictor, mut context) = self.pool.evictor_mut();
         evictor.on_enqueue(request, waiting, &mut context);
         Ok(())
     }
@@ -75,7 +75,7 @@ impl Cache {
         if let Some(admission) = &mut self.admission {
             admission.on_dequeue(request);
         }
-        self.tiers.loads.release(request, &mut self.store);
+        self.tiers.loads.release(request, &mut self.pool);
         self.forget_wait(request);
     }
 
@@ -85,13 +85,13 @@ impl Cache {
         if let Some(history) = &mut self.history {
             history.on_dequeue(request);
         }
-        let (evictor, mut context) = self.store.evictor_mut();
+        let (evictor, mut context) = self.pool.evictor_mut();
         evictor.on_dequeue(request, &mut context);
     }
 
     /// Ends the protection of the prefixes whose [TTL](crate::Hint::ttl_deadline) is due by `now`.
     pub fn expire_ttl_pins(&mut self, now: u64) {
-        let (evictor, mut context) = self.store.evictor_mut();
+        let (evictor, mut context) = self.pool.evictor_mut();
         evictor.on_time(now, &mut context);
     }
 
@@ -101,6 +101,6 @@ impl Cache {
         max_tokens: usize,
         length: usize,
     ) -> Result<Path<'_>> {
-        Path::find(&self.layout, self.store.tree(), chain, max_tokens, length)
+        Path::find(&self.layout, self.pool.tree(), chain, max_tokens, length)
     }
 }

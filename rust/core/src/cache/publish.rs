@@ -48,7 +48,7 @@ impl Cache {
         let start = self.last_written(table, num_written);
         let rows = self.layout.groups.iter().zip(&table.rows);
         let mut unwritten = rows.flat_map(|(group, row)| published_after(group, row, start, table));
-        if let Some(&block) = unwritten.find(|&&block| self.store.blocks().refs(block) > 1) {
+        if let Some(&block) = unwritten.find(|&&block| self.pool.blocks().refs(block) > 1) {
             return Err(Error::BlockShared(block));
         }
         self.force_withdraw(request, num_written)
@@ -63,16 +63,16 @@ impl Cache {
         let start = self.last_written(table, num_written);
         let checkpoints = self.published_checkpoints(id).filter(|it| it.0 > start);
         for (_, block) in checkpoints.collect::<Vec<_>>() {
-            self.store.unpublish(block);
+            self.pool.unpublish(block);
         }
         for (group, row) in self.layout.groups.iter().zip(&table.rows) {
             let unwritten = published_after(group, row, start, table).iter();
-            unwritten.for_each(|&block| self.store.unpublish(block));
+            unwritten.for_each(|&block| self.pool.unpublish(block));
         }
         let last_node = self.node_at(table, start);
         // At the root, nothing says any more that the request's blocks are kept ones.
-        let is_stale = last_node == ROOT && self.store.tree().origins().is_kept(table.last_node);
-        self.store.move_node_ref(table.last_node, last_node);
+        let is_stale = last_node == ROOT && self.pool.tree().origins().is_kept(table.last_node);
+        self.pool.move_node_ref(table.last_node, last_node);
         let table = &mut self.tables[id];
         table.is_stale |= is_stale;
         (table.num_published, table.last_node) = (start, last_node);
@@ -84,7 +84,7 @@ impl Cache {
 
     /// Whether lookups can find a block.
     pub fn is_published(&self, id: usize) -> Result<bool> {
-        let blocks = self.store.blocks();
+        let blocks = self.pool.blocks();
         Ok(blocks.is_published(blocks.checked_id(id)?))
     }
 
@@ -93,7 +93,7 @@ impl Cache {
         let table = &self.tables[self.tables.require(request)?];
         let ends = self.layout.cached_groups().map(|(id, group)| {
             let row = &table.rows[id as usize];
-            match (row.blocks.iter()).rposition(|&block| self.store.blocks().is_published(block)) {
+            match (row.blocks.iter()).rposition(|&block| self.pool.blocks().is_published(block)) {
                 column if group.is_state() => {
                     let in_row = column.map_or(0, |it| row.states.position_in(group, it));
                     in_row.max(self.last_detached_state(table, id))
@@ -115,7 +115,7 @@ impl Cache {
             return 0;
         }
         let node = self.node_at(table, table.last_state);
-        (self.store.tree().block(Key { node, group })).map_or(0, |_| table.last_state)
+        (self.pool.tree().block(Key { node, group })).map_or(0, |_| table.last_state)
     }
 
     fn publish_up_to(
@@ -137,7 +137,7 @@ impl Cache {
             (table.num_published, table.last_node, table.last_state);
         let depths = self.layout.depth_of(start)..self.layout.depth_of(end);
         ensure!(
-            start == 0 || chain.hash_at(depths.start - 1)? == *self.store.tree().hash(last_node),
+            start == 0 || chain.hash_at(depths.start - 1)? == *self.pool.tree().hash(last_node),
             InvalidArgument,
             "these hashes do not continue the {start} tokens that request {request:?} published"
         );
@@ -145,9 +145,9 @@ impl Cache {
 
         let (mut node, mut position) = (last_node, start);
         for hash in &hashes {
-            node = self.store.descend(node, hash);
+            node = self.pool.descend(node, hash);
             if let Some(adapter) = self.tables[id].adapter.filter(|_| position == 0) {
-                self.store.set_adapter(node, adapter);
+                self.pool.set_adapter(node, adapter);
             }
             position += self.layout.settings.hash_block_size;
             for group in 0..self.layout.groups.len() as GroupId {
@@ -156,7 +156,7 @@ impl Cache {
                 }
             }
         }
-        self.store.move_node_ref(last_node, node);
+        self.pool.move_node_ref(last_node, node);
         let table = &mut self.tables[id];
         (table.num_published, table.last_node) = (end, node);
         if self.layout.has_extra_checkpoints() && start < table.prompt.num_tokens {
@@ -191,7 +191,7 @@ impl Cache {
             return;
         };
         if group.is_state() {
-            if self.store.blocks().is_published(block) {
+            if self.pool.blocks().is_published(block) {
                 return;
             }
             // The next step overwrites a running state, which is offered once it has been copied.
@@ -209,7 +209,7 @@ impl Cache {
     pub(super) fn publish_block(&mut self, id: TableId, key: Key, position: usize, block: BlockId) {
         let (group, table) = (self.layout.group(key.group), &mut self.tables[id]);
         let is_partial = !group.is_boundary(position);
-        let is_first_copy = self.store.tree().device_block(key).is_none();
+        let is_first_copy = self.pool.tree().device_block(key).is_none();
         if group.is_state() {
             if is_first_copy {
                 self.conversations.forget(key.node);
@@ -218,21 +218,21 @@ impl Cache {
         }
         if is_first_copy {
             let group = key.group;
-            (self.store.events()).record(|| Event::Stored { group, position });
+            (self.pool.events()).record(|| Event::Published { group, position });
         } else if group.allows_dedup() && !is_partial {
             let column = group.last_column(position);
-            (self.dedup).on_duplicate(id, key.group, column, self.clock.current());
+            (self.dedup).on_duplicate(id, key.group, column, self.steps.current());
         }
         if group.is_state() || !group.same_step_hits || self.layout.settings.partial_hash_hits {
             self.step.unwritten.insert(block);
         }
-        self.store.publish(block, Keys::one(key, is_partial));
+        self.pool.publish(block, Keys::one(key, is_partial));
     }
 
     /// The node of one of the prefixes that a request has published.
     pub(super) fn node_at(&self, table: &Table, position: usize) -> NodeId {
         let generations = self.layout.depth_of(table.num_published - position);
-        self.store.tree().ancestor(table.last_node, generations)
+        self.pool.tree().ancestor(table.last_node, generations)
     }
 
     /// The end of the longest published prefix that lies within the written tokens.

@@ -4,7 +4,6 @@ use hashbrown::HashSet;
 
 use crate::admission::{Admission, AdmissionSettings, AdmissionState};
 use crate::blocks::Usage;
-use crate::clock::{StepClock, StepId};
 use crate::config::Layout;
 use crate::dedup::{Dedup, DedupState, RowPatch};
 use crate::elastic::{Elastic, ElasticState};
@@ -14,8 +13,9 @@ use crate::history::{History, LRU_SCALES, LruEstimates, Misses};
 use crate::ids::{BlockId, Weights};
 use crate::index::Event;
 use crate::pins::Pins;
+use crate::pool::Pool;
 use crate::requests::{Conversations, Table, Tables};
-use crate::store::Store;
+use crate::steps::{StepCounter, StepId};
 use crate::tiers::{TierState, Tiers};
 use crate::worker_ops::{Offers, PendingOps};
 
@@ -44,13 +44,13 @@ use crate::worker_ops::{Offers, PendingOps};
 /// ```
 pub struct Cache {
     pub(super) layout: Layout,
-    pub(super) store: Store,
+    pub(super) pool: Pool,
     pub(super) tables: Tables,
     pub(super) history: Option<History>,
     pub(super) lru_estimates: Option<LruEstimates>,
     pub(super) admission: Option<AdmissionState>,
     pub(super) conversations: Conversations,
-    pub(super) clock: StepClock,
+    pub(super) steps: StepCounter,
     pub(super) step: StepInProgress,
     pub(super) pending: PendingOps,
     pub(super) offers: Offers,
@@ -110,13 +110,13 @@ impl Cache {
 
     fn from_parts(eviction: Eviction, history: Option<History>, layout: Layout) -> Self {
         Self {
-            store: Store::new(&layout, eviction),
+            pool: Pool::new(&layout, eviction),
             tables: Tables::new(layout.groups.len()),
             history,
             lru_estimates: None,
             admission: None,
             conversations: Conversations::default(),
-            clock: StepClock::default(),
+            steps: StepCounter::default(),
             step: StepInProgress::default(),
             pending: PendingOps::default(),
             offers: Offers::default(),
@@ -136,17 +136,17 @@ impl Cache {
     /// How many blocks are in each state.
     #[inline]
     pub fn usage(&self) -> Usage {
-        self.store.blocks().usage()
+        self.pool.blocks().usage()
     }
 
     /// How many cached blocks have been evicted to make room.
     pub fn num_evicted(&self) -> u64 {
-        self.store.num_evicted
+        self.pool.num_evicted
     }
 
     /// How many cached blocks allocations have taken from the device. A tier may still have them.
     pub fn num_displaced(&self) -> u64 {
-        self.store.num_displaced
+        self.pool.num_displaced
     }
 
     /// How many duplicates have been freed in favour of a canonical block.
@@ -154,7 +154,7 @@ impl Cache {
         self.dedup.num_merged()
     }
 
-    /// What admitted requests have missed so far. Without a history, nothing is counted.
+    /// What requests have missed at their start. Without a history, nothing is counted.
     pub fn misses(&self) -> Misses {
         (self.history.as_ref().map(|history| history.misses)).unwrap_or_default()
     }
@@ -182,9 +182,9 @@ impl Cache {
         (self.step.num_prefill_tokens, self.step.shortfall) = (0, 0);
         (self.step.num_awaited, self.step.num_unmoved) = (0, 0);
         self.step.has_refused_waiter = false;
-        let step = self.clock.next_step();
+        let step = self.steps.next_step();
         if self.elastic.is_draining() {
-            self.tiers.loads.release_draining(&mut self.store);
+            self.tiers.loads.release_draining(&mut self.pool);
             self.step.num_unmoved = self.elastic().move_out();
         }
         step
@@ -211,14 +211,14 @@ impl Cache {
 
     /// The step being built, if a duplicate or an extent needs it to be [acknowledged](Cache::ack).
     pub fn step_to_ack(&self) -> Option<StepId> {
-        let is_awaited = self.dedup.awaits_ack() || self.elastic.awaits_ack(&self.clock);
-        is_awaited.then_some(self.clock.current())
+        let is_awaited = self.dedup.awaits_ack() || self.elastic.awaits_ack(&self.steps);
+        is_awaited.then_some(self.steps.current())
     }
 
     /// Records that the workers have run a step with its remaps, and so every step before it.
     pub fn ack(&mut self, step: StepId) {
-        self.clock.ack(step);
-        self.dedup.on_ack(step, &mut self.store);
+        self.steps.ack(step);
+        self.dedup.on_ack(step, &mut self.pool);
     }
 
     /// Lets the cache order the scheduler's queue.
@@ -231,7 +231,7 @@ impl Cache {
         Some(Admission {
             state: self.admission.as_mut()?,
             layout: &self.layout,
-            store: &self.store,
+            pool: &self.pool,
             tables: &self.tables,
             tiers: &self.tiers,
             shortfall: &mut self.step.shortfall,
@@ -243,9 +243,9 @@ impl Cache {
         Dedup {
             state: &mut self.dedup,
             pins: &self.pins,
-            store: &mut self.store,
+            pool: &mut self.pool,
             tables: &mut self.tables,
-            clock: &mut self.clock,
+            steps: &mut self.steps,
         }
     }
 
@@ -254,11 +254,11 @@ impl Cache {
         Elastic {
             state: &mut self.elastic,
             layout: &self.layout,
-            store: &mut self.store,
+            pool: &mut self.pool,
             tables: &mut self.tables,
             tiers: &self.tiers,
             pins: &self.pins,
-            clock: &self.clock,
+            steps: &self.steps,
         }
     }
 
@@ -267,26 +267,26 @@ impl Cache {
         self.layout.has_tiers().then_some(Tiers {
             state: &mut self.tiers,
             layout: &self.layout,
-            store: &mut self.store,
+            pool: &mut self.pool,
             step: &mut self.step,
         })
     }
 
     /// Starts to record KV events.
     pub fn record_events(&mut self) {
-        self.store.events().start();
+        self.pool.events().start();
     }
 
     /// The events since the last call. They name no request, so take them after each publish.
     pub fn take_events(&mut self) -> Vec<Event> {
-        self.store.events().take()
+        self.pool.events().take()
     }
 
     /// Hides these blocks from lookups. A request that uses one keeps it.
     pub fn evict(&mut self, ids: &[usize]) -> Result<()> {
-        let blocks = ids.iter().map(|&id| self.store.blocks().checked_id(id));
+        let blocks = ids.iter().map(|&id| self.pool.blocks().checked_id(id));
         for block in blocks.collect::<Result<Vec<_>>>()? {
-            self.store.unpublish(block);
+            self.pool.unpublish(block);
         }
         self.tables.note_eviction_by_id();
         Ok(())
@@ -330,7 +330,7 @@ impl Cache {
             .chain(self.pins.blocks())
             .chain(self.tiers.blocks());
         let node_refs = self.tables.iter().map(|table| table.last_node);
-        self.store.check_integrity(block_refs, node_refs)?;
-        self.elastic.check_integrity(self.store.blocks())
+        self.pool.check_integrity(block_refs, node_refs)?;
+        self.elastic.check_integrity(self.pool.blocks())
     }
 }

@@ -1,9 +1,9 @@
 //! Changes of weights. A block is right only for the weights that computed it, and its hash does
 //! not name them.
 //!
-//! So a change unpublishes what the old weights computed, wherever it lies. That also voids the stores
-//! and loads of those blocks. A request that runs across the change is *stale*: it goes on with the
-//! blocks that it has, and publishes no more, since all that it computes depends on them.
+//! So a change unpublishes what the old weights computed, in the tiers too. That also voids its
+//! stores and loads. A request that runs across the change is *stale*: it goes on with the blocks
+//! that it has, and publishes no more, since all that it computes depends on them.
 //!
 //! A caller can have the device's blocks *kept* instead. They are hit as before, but neither they
 //! nor the blocks that continue them are ever stored to a tier.
@@ -35,8 +35,8 @@ impl Cache {
     /// # Ok::<(), kvtide_core::Error>(())
     /// ```
     pub fn invalidate(&mut self, weights: Weights) {
-        self.tiers.loads.release_all(&mut self.store);
-        self.store.unpublish_computed_by(weights);
+        self.tiers.loads.release_all(&mut self.pool);
+        self.pool.unpublish_computed_by(weights);
         self.mark_stale(|table| weights.affect(table.adapter));
         if weights == Weights::Model {
             self.history.iter_mut().for_each(History::on_reset);
@@ -46,8 +46,8 @@ impl Cache {
 
     /// Lets later requests hit what these weights have computed so far, but only on the device.
     pub fn keep(&mut self, weights: Weights) {
-        self.tiers.loads.release_all(&mut self.store);
-        self.store.keep_on_device(weights);
+        self.tiers.loads.release_all(&mut self.pool);
+        self.pool.keep_on_device(weights);
         // These have no node from which their later blocks would inherit that they are kept.
         self.mark_stale(|table| weights.affect(table.adapter) && table.last_node == ROOT);
     }
@@ -60,7 +60,7 @@ impl Cache {
     /// Whether any prefix is kept, or any request is stale.
     pub fn has_old_blocks(&self) -> bool {
         let is_stale = |id| self.tables[id].is_stale;
-        self.store.tree().origins().any_kept() || self.tables.named().any(is_stale)
+        self.pool.tree().origins().any_kept() || self.tables.named().any(is_stale)
     }
 
     fn mark_stale(&mut self, is_affected: impl Fn(&Table) -> bool) {

@@ -43,7 +43,7 @@ impl WorkerOps<'_> {
         mem::take(&mut self.0.pending.to_zero)
     }
 
-    /// Has a request's blocks from `position` on zeroed after all, because their load has failed.
+    /// Adds a request's blocks from `position` on to those to zero, because their load has failed.
     pub fn zero_from(self, request: &str, position: usize) -> Result<()> {
         let cache = self.0;
         let table = &cache.tables[cache.tables.require(request)?];
@@ -60,7 +60,7 @@ impl WorkerOps<'_> {
     /// none reads what another writes.
     pub fn take_copies(self) -> Option<(Vec<BlockCopy>, DeferredFree)> {
         let mut copies = mem::take(&mut self.0.pending.copies);
-        let moves = self.0.store.take_moves();
+        let moves = self.0.pool.take_moves();
         if copies.is_empty() && moves.is_empty() {
             return None;
         }

@@ -33,7 +33,7 @@ impl Step {
     }
 }
 
-/// The facts about a request that stay the same from its admission to its free.
+/// The facts about a request that stay the same from its start to its free.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Prompt {
     /// The prompt's length.

@@ -27,7 +27,7 @@ impl Elastic<'_> {
 
     /// Whether cached blocks wait to be moved or stored, so that even an idle engine should step.
     pub fn has_work(&self) -> bool {
-        self.store.blocks().num_cached_draining() > 0 || !self.are_moves_acked()
+        self.pool.blocks().num_cached_draining() > 0 || !self.are_moves_acked()
     }
 
     /// The patches for the requests whose rows the worker can patch before this step.
@@ -46,13 +46,13 @@ impl Elastic<'_> {
     }
 
     pub(super) fn are_moves_acked(&self) -> bool {
-        self.state.last_move <= self.clock.acked()
+        self.state.last_move <= self.steps.acked()
     }
 
     /// Evicts the draining extents' cached blocks where they lie, if they cannot be moved.
     pub(super) fn evict_unmovable(&mut self) {
         if self.state.movable == Movable::Nothing {
-            (self.cached_draining().into_iter()).for_each(|block| self.store.give_away(block));
+            (self.cached_draining().into_iter()).for_each(|block| self.pool.give_away(block));
         }
     }
 
@@ -62,23 +62,23 @@ impl Elastic<'_> {
         if self.state.movable == Movable::Nothing {
             self.evict_unmovable();
             // Those that are left wait for a store, and no block that is ready can stand in.
-            let num_left = self.store.blocks().num_cached_draining();
-            return num_left + usize::from(num_left > 0) * self.store.num_ready();
+            let num_left = self.pool.blocks().num_cached_draining();
+            return num_left + usize::from(num_left > 0) * self.pool.num_ready();
         }
         let mut in_use = self.movable_in_use();
         // Each running request keeps room for its next blocks, or the move would preempt it.
         let for_growth = self.tables.num_named() * self.layout.groups.len();
-        let num_free = self.store.blocks().usage().free();
+        let num_free = self.pool.blocks().usage().free();
         in_use.truncate(num_free.saturating_sub(for_growth));
-        let num_due = |this: &Self| in_use.len() + this.store.blocks().num_cached_draining();
-        while self.store.blocks().usage().empty < num_due(self) && self.store.give_away_one() {}
+        let num_due = |this: &Self| in_use.len() + this.pool.blocks().num_cached_draining();
+        while self.pool.blocks().usage().empty < num_due(self) && self.pool.give_away_one() {}
 
         let most = MIN_MOVES.max(self.layout.num_blocks / MOVES_DIVISOR);
-        let (num_due, num_moved) = (num_due(self), most.min(self.store.blocks().usage().empty));
+        let (num_due, num_moved) = (num_due(self), most.min(self.pool.blocks().usage().empty));
         let cached = self.cached_draining().into_iter().zip(repeat(Vec::new()));
         for (source, cells) in in_use.into_iter().chain(cached).take(num_moved) {
-            let destination = self.store.move_block(source);
-            self.state.last_move = self.clock.current();
+            let destination = self.pool.move_block(source);
+            self.state.last_move = self.steps.current();
             for (table, (group, column)) in cells {
                 self.tables[table].rows[group as usize].blocks[column] = destination;
                 let unsent = self.state.unsent.entry(table).or_default();
@@ -89,7 +89,7 @@ impl Elastic<'_> {
     }
 
     fn cached_draining(&self) -> Vec<BlockId> {
-        let (extents, blocks) = (&self.state.extents, self.store.blocks());
+        let (extents, blocks) = (&self.state.extents, self.pool.blocks());
         let draining = extents.select(&[ExtentState::Draining]);
         let ids = draining.flat_map(|extent| extents.blocks_of(extent));
         let cached = ids.filter(|&block| blocks.is_evictable(block));
@@ -98,7 +98,7 @@ impl Elastic<'_> {
 
     /// The draining blocks that only rows refer to, in order, each with those rows' columns.
     fn movable_in_use(&self) -> Vec<(BlockId, Vec<(TableId, Cell)>)> {
-        let (blocks, mut users) = (self.store.blocks(), BTreeMap::<_, Vec<_>>::new());
+        let (blocks, mut users) = (self.pool.blocks(), BTreeMap::<_, Vec<_>>::new());
         if self.state.movable == Movable::All {
             for table in self.tables.named() {
                 for (group, row) in (0..).zip(&self.tables[table].rows) {

@@ -9,9 +9,9 @@ use hashbrown::HashSet;
 use super::state::{Elastic, Movable};
 use crate::blocks::ExtentState::{Draining, Mapped, Mapping, Retiring, Unmapped, Unmapping};
 use crate::blocks::{Command, Extents};
-use crate::clock::StepId;
 use crate::error::{Error, Result, ensure};
 use crate::ids::BlockId;
+use crate::steps::StepId;
 
 /// An extent with what it would cost to lose. The cheapest sorts first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -25,7 +25,7 @@ struct Ranked {
 impl Elastic<'_> {
     /// Makes an unused pool elastic, with only its first extent mapped.
     pub fn enable(&mut self, extent_size: usize) -> Result<()> {
-        let usage = self.store.blocks().usage();
+        let usage = self.pool.blocks().usage();
         let is_unused = usage.in_use + usage.evictable == 0;
         ensure!(
             extent_size > 0 && is_unused && self.state.extents.states().is_empty(),
@@ -35,7 +35,7 @@ impl Elastic<'_> {
         let num_blocks = usage.empty + 1;
         self.state.extents = Extents::new(num_blocks, extent_size);
         let unmapped = self.state.extents.blocks_of(0).end..num_blocks as BlockId;
-        self.store.start_draining(&[unmapped]);
+        self.pool.start_draining(&[unmapped]);
         Ok(())
     }
 
@@ -86,7 +86,7 @@ impl Elastic<'_> {
 
     /// Drains as many extents as the pool can do without at no loss, down to `count`.
     pub fn trim_to(&mut self, count: usize) {
-        let (blocks, extents) = (self.store.blocks(), &self.state.extents);
+        let (blocks, extents) = (self.pool.blocks(), &self.state.extents);
         let num_surplus = self.num_mapped().saturating_sub(count);
         let mut room = (blocks.usage().empty).saturating_sub(blocks.num_cached_draining());
         if num_surplus == 0 || room == 0 {
@@ -114,17 +114,17 @@ impl Elastic<'_> {
     pub fn take_unmaps(&mut self, is_idle: bool) -> Vec<Command> {
         self.evict_unmovable();
         let is_idle = is_idle && self.are_moves_acked();
-        let (state, blocks) = (&mut *self.state, self.store.blocks());
+        let (state, blocks) = (&mut *self.state, self.pool.blocks());
         // A connector can still start to copy an ended request's blocks in the next step.
         let last_step =
-            StepId(self.clock.current().0 + u64::from(self.pins.being_copied.is_some()));
+            StepId(self.steps.current().0 + u64::from(self.pins.being_copied.is_some()));
         for extent in state.extents.select(&[Draining]).collect::<Vec<_>>() {
             if (state.extents.blocks_of(extent)).all(|block| blocks.is_unmapped(block)) {
                 state.extents.set(extent, Retiring);
                 state.last_steps.insert(extent, last_step);
             }
         }
-        let has_run = |extent: &usize| is_idle || state.last_steps[extent] <= self.clock.acked();
+        let has_run = |extent: &usize| is_idle || state.last_steps[extent] <= self.steps.acked();
         let mut safe: Vec<_> = state.extents.select(&[Retiring]).filter(has_run).collect();
         if !safe.is_empty() {
             let by_connector = self.pins.being_copied.iter().flatten().copied();
@@ -152,24 +152,24 @@ impl Elastic<'_> {
 
     fn mark_mapped(&mut self, extent: usize) {
         self.state.extents.set(extent, Mapped);
-        self.store.mark_mapped(self.state.extents.blocks_of(extent));
+        self.pool.mark_mapped(self.state.extents.blocks_of(extent));
     }
 
     fn drain(&mut self, mut chosen: Vec<usize>) {
         let extents = &mut self.state.extents;
         chosen.retain(|&extent| extents.states()[extent] == Mapped);
         let ranges: Vec<_> = chosen.iter().map(|&id| extents.blocks_of(id)).collect();
-        self.store.start_draining(&ranges);
+        self.pool.start_draining(&ranges);
         chosen.iter().for_each(|&id| extents.set(id, Draining));
         self.evict_unmovable();
     }
 
     /// The mapped and draining extents, without the first, from the cheapest to lose.
     fn ranked(&self) -> Vec<Ranked> {
-        let (extents, blocks) = (&self.state.extents, self.store.blocks());
+        let (extents, blocks) = (&self.state.extents, self.pool.blocks());
         let mut values = vec![0; extents.states().len()];
         if self.state.movable == Movable::Nothing {
-            let order = self.store.evictor().order().into_iter().zip(1..);
+            let order = self.pool.evictor().order().into_iter().zip(1..);
             for (block, rank) in order.filter(|&(block, _)| blocks.is_on_device(block)) {
                 values[block as usize / extents.extent_size()] += rank;
             }

@@ -6,13 +6,13 @@ use hashbrown::HashMap;
 
 use crate::blocks::ExtentState::{Draining, Mapped, Retiring};
 use crate::blocks::{Blocks, Extents};
-use crate::clock::{StepClock, StepId};
 use crate::config::Layout;
 use crate::error::{Result, ensure};
 use crate::ids::{BlockId, GroupId};
 use crate::pins::Pins;
+use crate::pool::Pool;
 use crate::requests::{TableId, Tables};
-use crate::store::Store;
+use crate::steps::{StepCounter, StepId};
 use crate::tiers::TierState;
 
 /// The blocks that an engine is able to move.
@@ -44,9 +44,9 @@ pub struct ElasticState {
 
 impl ElasticState {
     /// Whether an extent or a move waits for a step to be acknowledged, or to carry a patch.
-    pub fn awaits_ack(&self, clock: &StepClock) -> bool {
+    pub fn awaits_ack(&self, steps: &StepCounter) -> bool {
         self.extents.count(&[Retiring]) > 0
-            || self.last_move > clock.acked()
+            || self.last_move > steps.acked()
             || !self.unsent.is_empty()
     }
 
@@ -99,9 +99,9 @@ impl ElasticState {
 pub struct Elastic<'a> {
     pub(crate) state: &'a mut ElasticState,
     pub(crate) layout: &'a Layout,
-    pub(crate) store: &'a mut Store,
+    pub(crate) pool: &'a mut Pool,
     pub(crate) tables: &'a mut Tables,
     pub(crate) tiers: &'a TierState,
     pub(crate) pins: &'a Pins,
-    pub(crate) clock: &'a StepClock,
+    pub(crate) steps: &'a StepCounter,
 }

@@ -35,7 +35,7 @@ impl FromStr for Eviction {
     }
 }
 
-/// An order over the evictable blocks. It only chooses, and the store evicts.
+/// An order over the evictable blocks. It only chooses, and the pool evicts.
 pub enum Evictor {
     Lru(Lru),
     Adaptive(Box<Adaptive>),
@@ -76,7 +76,7 @@ impl Evictor {
         }
     }
 
-    /// Hears that `new` has taken over from `old`, whose value it keeps.
+    /// Gives `new` the value and the place of `old`.
     pub fn replace(&mut self, old: BlockId, new: BlockId, is_evictable: bool) {
         match self {
             Self::Lru(lru) if is_evictable => lru.replace(old, new),
@@ -85,16 +85,15 @@ impl Evictor {
         }
     }
 
-    /// Hears that these blocks, which are still in use, make up an extra checkpoint for tokens of
-    /// `class`. One of its blocks is worth `worth` of theirs.
+    /// Marks these blocks, which are in use, as an extra checkpoint for tokens of `class`. Each is
+    /// worth `worth` times a block of those tokens' attention.
     pub fn on_extra_checkpoint(&mut self, blocks: &[BlockId], class: Class, worth: f32) {
         if let Self::Adaptive(adaptive) = self {
             adaptive.on_extra_checkpoint(blocks, class, worth);
         }
     }
 
-    /// Hears that a block in use is no part of an extra checkpoint, since it was hit or
-    /// unpublished.
+    /// Unmarks a block of an extra checkpoint, since it was hit or unpublished.
     pub fn forget_extra(&mut self, block: BlockId) {
         if let Self::Adaptive(adaptive) = self {
             adaptive.forget_extra(block);
@@ -109,7 +108,7 @@ impl Evictor {
         }
     }
 
-    /// Hears that a node has lost a block or a reference, and may be gone from the tree.
+    /// Updates what depended on a node that has lost a block or a reference, and may be gone.
     #[inline]
     pub fn on_node_released(&mut self, node: NodeId, context: &Context<'_>) {
         if let Self::Adaptive(adaptive) = self
@@ -165,15 +164,15 @@ impl Evictor {
         }
     }
 
-    /// Hears that the history has recorded an admission.
-    pub fn on_admit(
+    /// Advances the policy by one tick. Call it once the history has recorded a request's start.
+    pub fn on_start(
         &mut self,
         history: &mut History,
         outcome: Option<Outcome>,
         context: &Context<'_>,
     ) {
         if let Self::Adaptive(adaptive) = self {
-            adaptive.on_admit(history, outcome, context);
+            adaptive.on_start(history, outcome, context);
         }
     }
 
@@ -189,14 +188,14 @@ impl Evictor {
         }
     }
 
-    /// Hears the engine's time, so that TTLs can end.
+    /// Ends the TTL pins that are due by the engine's time.
     pub fn on_time(&mut self, now: u64, context: &mut Context<'_>) {
         if let Self::Adaptive(adaptive) = self {
             adaptive.on_time(now, context);
         }
     }
 
-    /// Hears that every block is about to be evicted.
+    /// Drops the policy's references to nodes, before every block is evicted.
     pub fn on_reset(&mut self, context: &mut Context<'_>) {
         if let Self::Adaptive(adaptive) = self {
             adaptive.on_reset(context);

@@ -2,19 +2,19 @@
 //!
 //! A request frees its blocks from last to first, so the tail of a prefix goes before its head.
 
+use crate::block_list::{BlockList, Links};
 use crate::ids::BlockId;
-use crate::ring::{Links, Ring};
 
 pub struct Lru {
     links: Links,
-    queue: Ring,
+    queue: BlockList,
 }
 
 impl Lru {
     pub fn new(num_blocks: usize) -> Self {
         Self {
             links: Links::new(num_blocks),
-            queue: Ring::EMPTY,
+            queue: BlockList::EMPTY,
         }
     }
 

@@ -7,7 +7,7 @@ use crate::ids::{BlockId, NodeId};
 use crate::index::PrefixTree;
 use crate::requests::Table;
 
-/// The parts of the store that a policy may read. It may also hold references to the tree's nodes.
+/// The parts of the pool that a policy may read. It may also hold references to the tree's nodes.
 pub struct Context<'a> {
     pub blocks: &'a Blocks,
     pub tree: &'a mut PrefixTree,
@@ -42,7 +42,7 @@ pub struct EndedRequest<'a> {
     pub table: &'a Table,
     /// The nodes of its published prefixes, from the shortest.
     pub path: &'a [NodeId],
-    /// Its tokens, as the history classified them at its admission.
+    /// Its tokens, as the history classified them at its start.
     pub segments: &'a [Segment],
     pub hint: Hint,
     pub session: Option<i64>,

@@ -1,4 +1,4 @@
-//! Chained block hashes, byte for byte vLLM's, since routers and external stores compare them.
+//! Chained block hashes, byte for byte vLLM's, since routers and external caches compare them.
 //!
 //! vLLM hashes the serialised tuple `(parent, tokens, extra)`. Here `extra` is `None`, or
 //! `(None, *next_tokens)` where a drafter reads past the block. Other keys hold strings, whose

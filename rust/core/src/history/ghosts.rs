@@ -6,7 +6,7 @@
 //! out of each. That part counts as reused at the entry's age.
 //!
 //! For example, a first turn leaves entries for hashes 0..40 (its prompt) and 40..50 (its answer).
-//! The second turn comes 30 admissions later and matches both to their ends. Both count as reused
+//! The second turn comes 30 ticks later and matches both to their ends. Both count as reused
 //! at the age of 30, and the new prompt is classed as a second turn. Had it matched only 0..10,
 //! those hashes would be classed as a shared start, and 10..40 would stay behind as abandoned.
 
@@ -135,13 +135,14 @@ impl GhostCache {
         depth
     }
 
-    /// Has the shadow LRU evict what does not fit in `capacity` tokens.
+    /// Evicts from the shadow LRU what does not fit in `capacity` tokens.
     pub fn fit_lru(&mut self, capacity: usize) {
         while let Some(oldest) = self.entries.get(self.offset(self.lru.oldest() as Serial))
             && self.lru.drop_oldest(oldest.end - oldest.start, capacity)
         {}
     }
 
+    /// The share of recent next turns that changed the end of the prompt before them.
     pub fn tail_edit_rate(&self) -> f32 {
         self.tail_edit_rate
     }
@@ -189,7 +190,12 @@ impl GhostCache {
     }
 
     /// Counts what a prompt of `length` tokens reuses, and divides the request into segments.
-    pub fn admit(&mut self, matches: &Matches, num_cached: usize, length: usize) -> Vec<Segment> {
+    pub fn classify(
+        &mut self,
+        matches: &Matches,
+        num_cached: usize,
+        length: usize,
+    ) -> Vec<Segment> {
         let (mut segments, mut num_turns, mut log_gap) = (Vec::new(), 0, 0.0);
         let mut num_repeats = 0;
         for &(serial, reached) in &matches.0 {
@@ -302,7 +308,7 @@ impl GhostCache {
         );
     }
 
-    /// Lets one admission pass, and counts the entries that it takes into the next bin of ages.
+    /// Advances the time by one tick, and counts the entries that so enter their next bin of ages.
     fn tick(&mut self) {
         self.now += 1;
         for (bin, frontier) in self.frontiers.iter_mut().enumerate() {

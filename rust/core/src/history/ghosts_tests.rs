@@ -18,13 +18,13 @@ fn chain(text: &str) -> Vec<BlockHash> {
 fn serve(ghosts: &mut GhostCache, prompt: &str, answer: &str) -> Vec<(usize, Class)> {
     let hashes = chain(&format!("{prompt}{answer}"));
     let matches = ghosts.find(&hashes, prompt.len(), 0).unwrap();
-    let segments = ghosts.admit(&matches, 0, prompt.len());
+    let segments = ghosts.classify(&matches, 0, prompt.len());
     ghosts.insert(&segments, hashes.len(), |it| &hashes[it]);
     segments.iter().map(|it| (it.end, it.class)).collect()
 }
 
-fn wait(ghosts: &mut GhostCache, num_admissions: usize) {
-    (0..num_admissions).for_each(|_| ghosts.tick());
+fn wait(ghosts: &mut GhostCache, num_ticks: usize) {
+    (0..num_ticks).for_each(|_| ghosts.tick());
 }
 
 #[test]

@@ -4,8 +4,8 @@
 //! a segment which reaches the bin unused is reused in it, so `h = reused / exposed`. Where a class
 //! has little evidence, its hazard is shrunk toward that of all classes together.
 //!
-//! A block's *hit density* is the most hits for each admission that it can earn, over every bin `d`
-//! after which it could be evicted. That is a Gittins index. With `S(k)` as the chance of reaching
+//! A block's *hit density* is its expected hits per tick in the cache, if it is evicted after the
+//! bin `d` that makes this highest. That is a Gittins index. With `S(k)` as the chance of reaching
 //! bin `k` unused from bin `b`:
 //!
 //! ```text
@@ -15,8 +15,8 @@
 //! ```
 //!
 //! For example, nothing is reused at age 0, and half of the segments are at age 1. Both bins are
-//! one admission wide. A block of age 1 has the density 0.5 / 0.75 = 0.67. One of age 0 must first
-//! wait an admission, so it has 0.5 / 1.75 = 0.29.
+//! one tick wide. A block of age 1 has the density 0.5 / 0.75 = 0.67. One of age 0 must first
+//! wait a tick, so it has 0.5 / 1.75 = 0.29.
 
 use std::array;
 
@@ -25,7 +25,7 @@ use super::class::Class;
 /// Each doubling of age is divided into `2^FINENESS` bins.
 const FINENESS: u32 = 1;
 pub const NUM_BINS: usize = 24 << FINENESS;
-/// The number of admissions after which evidence counts half.
+/// The number of ticks after which evidence counts half.
 const HALF_LIFE: f32 = 1000.0;
 
 /// The prior hazard of every bin. Bins widen with age, so density then falls with age, as in LRU.
@@ -71,7 +71,7 @@ type ByAge<T> = [T; NUM_BINS];
 /// The evidence of each class at each age.
 pub struct Hazards(Vec<ByAge<Tally>>);
 
-/// For each class and age, the hits to expect for each admission that a block stays cached.
+/// For each class and age, a block's expected hits per tick in the cache.
 pub struct HitDensity(Vec<ByAge<f32>>);
 
 impl Hazards {
@@ -90,7 +90,7 @@ impl Hazards {
         self.0[class.index()][bin].reused += weight;
     }
 
-    /// Fades the evidence by `elapsed` admissions, so that the estimate follows the workload.
+    /// Fades the evidence by `elapsed` ticks, so that the estimate follows the workload.
     ///
     /// Evidence of great ages comes slowly, so its half-life is at least twice that age.
     pub fn fade(&mut self, elapsed: u32) {

@@ -1,6 +1,6 @@
 //! What stock vLLM would have hit with this pool, and with larger ones.
 //!
-//! For each scale a miniature LRU cache follows the admitted requests. It has no blocks, only
+//! For each scale a miniature LRU cache follows the requests that start. It has no blocks, only
 //! *pieces* of prefixes with their sizes. The running requests take the same room in it as in the
 //! real pool, so the pieces that none of them holds must fit in
 //!
@@ -68,8 +68,8 @@ impl LruEstimates {
         self.0.each_ref().map(|pool| pool.hit_tokens)
     }
 
-    /// Hears that a request is admitted. `usage` does not count its blocks yet.
-    pub fn on_admit(
+    /// Counts the hit of a request that starts. `usage` does not count its blocks yet.
+    pub fn on_start(
         &mut self,
         (layout, usage): (&Layout, Usage),
         table: TableId,
@@ -91,11 +91,11 @@ impl LruEstimates {
         };
         for pool in &mut self.0 {
             pool.fit(layout, usage);
-            pool.admit(layout, table, &key_at, end, found);
+            pool.start(layout, table, &key_at, end, found);
         }
     }
 
-    /// Hears that a request has ended or is preempted, and adds the pieces of its answer.
+    /// Adds the pieces of a request's answer, as the request ends or is preempted.
     pub fn on_end(
         &mut self,
         layout: &Layout,
@@ -122,7 +122,7 @@ impl LruEstimates {
         }
     }
 
-    /// Hears that a request's blocks are about to be freed. `usage` still counts them.
+    /// Releases a request's pieces, just before its blocks are freed. `usage` still counts those.
     pub fn on_free(&mut self, (layout, usage): (&Layout, Usage), table: TableId) {
         for pool in &mut self.0 {
             pool.fit(layout, usage);
@@ -149,7 +149,7 @@ impl SimulatedPool {
     }
 
     /// Counts the hit of a prompt whose hashes reach to `end`, and holds its pieces.
-    fn admit(
+    fn start(
         &mut self,
         layout: &Layout,
         table: TableId,

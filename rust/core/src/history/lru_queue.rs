@@ -10,7 +10,7 @@ use hashbrown::HashMap;
 
 pub type PieceId = u32;
 
-/// The empty prefix. It is also both ends of the queue, which is a ring.
+/// The empty prefix. It is also both ends of the queue, which is circular.
 pub const START: PieceId = 0;
 
 /// Past this many pieces the oldest are forgotten, which bounds the memory for tiny prompts.

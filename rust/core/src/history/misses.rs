@@ -1,4 +1,4 @@
-//! Miss attribution: the cause of each prompt token that an admitted request did not hit.
+//! Miss attribution: the cause of each prompt token that a request did not hit at its start.
 
 use std::mem;
 
@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use super::ghost_index::fingerprint;
 use crate::chain::BlockHash;
 
-/// The number of tokens that admitted requests did not find cached, by cause.
+/// The number of tokens that requests did not find cached at their start, by cause.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct Misses {
     /// Tokens that no request in the history had.

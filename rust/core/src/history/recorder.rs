@@ -1,4 +1,4 @@
-//! Follows each request from its admission to its end, for the ghost cache and the miss counts.
+//! Follows each request from its start to its end, for the ghost cache and the miss counts.
 
 use std::mem;
 
@@ -13,11 +13,11 @@ use crate::config::Layout;
 use crate::error::Result;
 use crate::requests::{PerTable, TableId};
 
-/// What the cache has of a request that is being admitted, in tokens.
+/// What the cache has of a request that is starting, in tokens.
 #[derive(Clone, Copy)]
 pub struct Found {
     pub length: usize,
-    /// The length of its hit over both tiers.
+    /// The length of its hit, the tiers' blocks included.
     pub hit: usize,
     /// The part of that hit which it starts without, because it was not loaded from its tier.
     pub not_loaded: usize,
@@ -39,13 +39,13 @@ pub struct Outcome {
     pub hit: usize,
     /// The part of that which LRU would have cached.
     pub lru_hit: usize,
-    /// The greatest age that LRU would hold, in admissions.
+    /// The greatest age that LRU would hold, in ticks.
     pub lru_lifetime: u64,
 }
 
-/// An admission, compared with the history.
+/// A starting request, compared with the history.
 pub struct Comparison {
-    admission: Found,
+    found: Found,
     matches: Matches,
     /// The length of the prefix that some request has had before.
     seen: usize,
@@ -65,7 +65,7 @@ pub struct History {
     pub misses: Misses,
     running: PerTable<Running>,
     /// The segments of preempted requests, by name. To resume is no sign of reuse, so a request
-    /// keeps the classes of its first admission.
+    /// keeps the classes of its first start.
     preempted: HashMap<String, Vec<Segment>>,
 }
 
@@ -85,7 +85,7 @@ impl History {
         self.ghosts.lru_lifetime().is_some()
     }
 
-    /// Hears that the cache has been emptied, as it would have been under LRU.
+    /// Empties the shadow LRU, since a reset would have emptied a real one too.
     pub fn on_reset(&mut self) {
         self.ghosts.fit_lru(0);
     }
@@ -100,71 +100,73 @@ impl History {
         &self,
         layout: &Layout,
         chain: &(impl Chain + ?Sized),
-        it: Found,
+        found: Found,
     ) -> Result<Comparison> {
-        let depth = chain.num_hashes().min(layout.depth_of(it.length));
-        let matches = self.ghosts.find(chain, depth, layout.depth_of(it.cached))?;
+        let depth = chain.num_hashes().min(layout.depth_of(found.length));
+        let matches = (self.ghosts).find(chain, depth, layout.depth_of(found.cached))?;
         let matched = layout.align_down(matches.depth() * layout.settings.hash_block_size);
-        let seen = matched.clamp(it.cached, it.reusable);
+        let seen = matched.clamp(found.cached, found.reusable);
         let suspects = match self.losses.is_empty() {
             true => 0..0,
-            false => layout.depth_of(it.hit)..layout.depth_of(seen),
+            false => layout.depth_of(found.hit)..layout.depth_of(seen),
         };
         Ok(Comparison {
             maybe_lost: chain.read(suspects)?,
-            admission: it,
+            found,
             matches,
             seen,
         })
     }
 
-    /// Learns from an admitted request's comparison, and counts its misses.
+    /// Learns from a starting request's comparison, and counts its misses.
     /// A request that resumes, or may not read the cache, has no outcome.
-    pub fn on_admit(
+    pub fn on_start(
         &mut self,
         layout: &Layout,
         name: &str,
         table: TableId,
-        found: Comparison,
+        compared: Comparison,
     ) -> Option<Outcome> {
-        let (it, seen) = (found.admission, found.seen);
+        let (found, seen) = (compared.found, compared.seen);
         let resumed = self.preempted.remove(name);
-        let outcome = (resumed.is_none() && it.is_counted).then(|| self.outcome(layout, &found));
-        let admit = || (self.ghosts).admit(&found.matches, layout.depth_of(it.cached), it.length);
-        self.running.entry(table).segments = resumed.unwrap_or_else(admit);
+        let is_new = resumed.is_none() && found.is_counted;
+        let outcome = is_new.then(|| self.outcome(layout, &compared));
+        let (matches, num_cached) = (&compared.matches, layout.depth_of(found.cached));
+        let classify = || self.ghosts.classify(matches, num_cached, found.length);
+        self.running.entry(table).segments = resumed.unwrap_or_else(classify);
 
         // The first block that was lost makes all after it useless.
         let mut first_loss = None;
-        for (index, hash) in found.maybe_lost.iter().enumerate() {
-            let position = layout.align_down(it.hit + index * layout.settings.hash_block_size);
+        for (index, hash) in compared.maybe_lost.iter().enumerate() {
+            let position = layout.align_down(found.hit + index * layout.settings.hash_block_size);
             first_loss = first_loss.or(self.losses.remove(hash).map(|loss| (position, loss)));
         }
-        if it.is_counted {
+        if found.is_counted {
             let lost_from = first_loss.map_or(seen, |(position, _)| position);
-            let cached = it.cached.min(lost_from);
-            self.misses.not_loaded += it.not_loaded as u64;
-            self.misses.state_missing += (cached - it.hit) as u64;
+            let cached = found.cached.min(lost_from);
+            self.misses.not_loaded += found.not_loaded as u64;
+            self.misses.state_missing += (cached - found.hit) as u64;
             self.misses.evicted += (lost_from - cached) as u64;
             match first_loss {
                 Some((_, Loss::GivenAway)) => self.misses.given_away += (seen - lost_from) as u64,
                 Some((_, Loss::NotStored)) => self.misses.not_stored += (seen - lost_from) as u64,
                 None => {}
             }
-            self.misses.never_seen += (it.reusable - seen) as u64;
-            self.misses.unaligned_tail += it.length.saturating_sub(it.reusable) as u64;
+            self.misses.never_seen += (found.reusable - seen) as u64;
+            self.misses.unaligned_tail += found.length.saturating_sub(found.reusable) as u64;
         }
         outcome
     }
 
-    fn outcome(&self, layout: &Layout, found: &Comparison) -> Outcome {
+    fn outcome(&self, layout: &Layout, compared: &Comparison) -> Outcome {
         let tokens = |depth| layout.align_down(depth * layout.settings.hash_block_size);
         // The tokens past the matches are a running request's, which any policy would hit.
-        let reused = tokens(found.matches.depth()).min(found.seen);
+        let reused = tokens(compared.matches.depth()).min(compared.seen);
         Outcome {
-            length: found.admission.length,
+            length: compared.found.length,
             reused,
-            hit: found.admission.cached.min(reused),
-            lru_hit: tokens(self.ghosts.lru_depth(&found.matches)).min(reused),
+            hit: compared.found.cached.min(reused),
+            lru_hit: tokens(self.ghosts.lru_depth(&compared.matches)).min(reused),
             lru_lifetime: self
                 .ghosts
                 .lru_lifetime()
@@ -172,14 +174,14 @@ impl History {
         }
     }
 
-    /// Hears that a running request is about to be freed, and will be admitted again.
+    /// Keeps a running request's segments until it resumes. Call it before the request is freed.
     pub fn on_preempt(&mut self, name: &str, table: TableId) {
         let running = self.running.entry(table);
         running.is_preempted = true;
         (self.preempted).insert(name.to_owned(), running.segments.clone());
     }
 
-    /// Hears that a request waits no longer.
+    /// Drops the segments that were kept for a preempted request, if there are any.
     #[inline]
     pub fn on_dequeue(&mut self, name: &str) {
         self.preempted.remove(name);
@@ -187,7 +189,7 @@ impl History {
 
     /// Whether a table is a request's. Other tables only hold blocks for the worker.
     pub fn follows(&self, table: TableId) -> bool {
-        (self.running.get(table)).is_some_and(|it| !it.segments.is_empty())
+        (self.running.get(table)).is_some_and(|running| !running.segments.is_empty())
     }
 
     /// The class of a running request's tokens up to the depth `end`.
@@ -202,7 +204,7 @@ impl History {
         class.or(last_own).unwrap_or(Class::ANSWER)
     }
 
-    /// Hears that a request is freed with `depth` hashes published, and returns its segments.
+    /// Records a request that is freed with `depth` hashes published, and returns its segments.
     /// `room` is the tokens that the free blocks could hold.
     pub fn on_free<'a>(
         &mut self,

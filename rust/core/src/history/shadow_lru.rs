@@ -50,7 +50,7 @@ impl ShadowLru {
         }
     }
 
-    /// Hears that an entry's unused part has gone from one number of hashes to another.
+    /// Updates the total size, as an entry's unused part changes from one length to another.
     pub fn resize(&mut self, number: u64, from: u32, to: u32) {
         if number >= self.oldest {
             self.size = self.size + self.size_of(to) - self.size_of(from);

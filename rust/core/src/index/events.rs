@@ -14,7 +14,7 @@ use crate::ids::GroupId;
 pub enum Event {
     /// The first `position` tokens of the request being published have gained their first device
     /// block in a group.
-    Stored { group: GroupId, position: usize },
+    Published { group: GroupId, position: usize },
     /// The prefix with this hash has lost its last device block in a group.
     Removed { group: GroupId, hash: BlockHash },
     /// The prefix with this hash has gained its first device block in a group, by a load.

@@ -16,11 +16,11 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 use super::events::{Event, EventLog};
 use super::hash_index::HashIndex;
 use super::origins::Origins;
+use crate::block_list::{BlockList, Links};
 use crate::chain::BlockHash;
 use crate::config::{Layout, TierIds};
 use crate::error::{Error, Result, ensure};
 use crate::ids::{BlockId, GroupId, Key, Keys, NodeId, ROOT};
-use crate::ring::{Links, Ring};
 
 #[derive(Default)]
 struct Node {
@@ -42,7 +42,7 @@ pub struct PrefixTree {
     fork_hasher: DefaultHashBuilder,
     /// The blocks of each node and group: the device's from the oldest, and then each tier's.
     /// Requests that compute the same prefix side by side each publish a copy.
-    copies: Vec<Ring>,
+    copies: Vec<BlockList>,
     /// The links of `copies`. A block's partial key is linked under its id plus `num_blocks`.
     links: Links,
     num_blocks: BlockId,
@@ -62,7 +62,7 @@ impl PrefixTree {
             vacant: Vec::new(),
             forks: HashTable::new(),
             fork_hasher: DefaultHashBuilder::default(),
-            copies: vec![Ring::EMPTY; num_groups],
+            copies: vec![BlockList::EMPTY; num_groups],
             links: Links::new(num_blocks * keys_per_block),
             num_blocks: num_blocks as BlockId,
             tiers: layout.tiers,
@@ -218,7 +218,7 @@ impl PrefixTree {
 
     /// The device's oldest block with these contents, or else that of the cheapest tier.
     pub fn block(&self, key: Key) -> Option<BlockId> {
-        let link = self.copies[self.ring_index(key)].oldest()?;
+        let link = self.copies[self.list_index(key)].oldest()?;
         Some(self.block_of(link))
     }
 
@@ -238,7 +238,7 @@ impl PrefixTree {
             return None;
         }
         let tier_of = |link| self.tiers.tier_of(self.block_of(link));
-        let mut links = self.links.iter(self.copies[self.ring_index(key)]);
+        let mut links = self.links.iter(self.copies[self.list_index(key)]);
         links.find(|&link| tier_of(link).is_some() && tier_of(link) >= tier_of(block))
     }
 
@@ -248,8 +248,8 @@ impl PrefixTree {
 
     /// Whether more than one block has these contents.
     pub fn has_copies(&self, key: Key) -> bool {
-        let ring = self.copies[self.ring_index(key)];
-        self.links.iter(ring).nth(1).is_some()
+        let list = self.copies[self.list_index(key)];
+        self.links.iter(list).nth(1).is_some()
     }
 
     /// Changes the keys under which `block` is found.
@@ -272,18 +272,18 @@ impl PrefixTree {
         let block = self.block_of(link);
         if from != ROOT {
             let key = Key { node: from, group };
-            let ring = self.ring_index(key);
-            self.links.remove(&mut self.copies[ring], link);
+            let list = self.list_index(key);
+            self.links.remove(&mut self.copies[list], link);
             if self.tiers.tier_of(block).is_none() && self.device_block(key).is_none() {
                 self.record(from, |hash| Event::Removed { group, hash });
             }
         }
         if to != ROOT {
             let key = Key { node: to, group };
-            let ring = self.ring_index(key);
+            let list = self.list_index(key);
             match self.first_link_from(key, block) {
-                Some(next) => self.links.insert_before(&mut self.copies[ring], next, link),
-                None => self.links.push(&mut self.copies[ring], link),
+                Some(next) => self.links.insert_before(&mut self.copies[list], next, link),
+                None => self.links.push(&mut self.copies[list], link),
             }
         }
         self.prune(from);
@@ -323,7 +323,8 @@ impl PrefixTree {
             self.copies.reserve_exact(extra * self.num_groups);
         }
         self.nodes.push(Node::default());
-        self.copies.extend(repeat_n(Ring::EMPTY, self.num_groups));
+        self.copies
+            .extend(repeat_n(BlockList::EMPTY, self.num_groups));
         NodeId::try_from(self.nodes.len() - 1).expect("2^32 nodes do not fit in memory")
     }
 
@@ -331,7 +332,7 @@ impl PrefixTree {
         (0..self.num_groups as GroupId).map(move |group| Key { node, group })
     }
 
-    fn ring_index(&self, key: Key) -> usize {
+    fn list_index(&self, key: Key) -> usize {
         key.node as usize * self.num_groups + key.group as usize
     }
 
@@ -373,7 +374,7 @@ impl PrefixTree {
                 "node {id} miscounts its children or references"
             );
             for key in self.keys(id) {
-                let copies = self.links.iter(self.copies[self.ring_index(key)]);
+                let copies = self.links.iter(self.copies[self.list_index(key)]);
                 blocks.extend(copies.map(|link| {
                     let keys = Keys::one(key, link >= self.num_blocks);
                     (link % self.num_blocks, keys)

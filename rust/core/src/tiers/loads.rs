@@ -16,7 +16,7 @@ use super::transfers::{Transfer, Transfers};
 use crate::config::Layout;
 use crate::error::{Error, Result};
 use crate::ids::{BlockId, NULL_BLOCK};
-use crate::store::Store;
+use crate::pool::Pool;
 use crate::worker_ops::BlockCopy;
 
 /// What a waiting request should do about the part of its hit that is in a tier.
@@ -69,24 +69,24 @@ impl Loads {
 
     /// Drops a request's references, if it has a load. Returns the tokens that it has loaded.
     #[inline]
-    pub fn release(&mut self, request: &str, store: &mut Store) -> usize {
+    pub fn release(&mut self, request: &str, pool: &mut Pool) -> usize {
         let Some(index) = self.0.iter().position(|load| load.request == request) else {
             return 0;
         };
         let mut load = self.0.remove(index);
-        load.let_go(store);
+        load.let_go(pool);
         load.num_tokens
     }
 
-    pub fn release_all(&mut self, store: &mut Store) {
-        self.0.drain(..).for_each(|mut load| load.let_go(store));
+    pub fn release_all(&mut self, pool: &mut Pool) {
+        self.0.drain(..).for_each(|mut load| load.let_go(pool));
     }
 
     /// Lets go of the ended loads that would keep a draining extent until their requests' turn.
-    pub fn release_draining(&mut self, store: &mut Store) {
+    pub fn release_draining(&mut self, pool: &mut Pool) {
         for load in self.0.iter_mut().filter(|load| load.stage == Stage::Loaded) {
-            if (load.blocks.iter()).any(|&block| store.blocks().is_draining(block)) {
-                load.let_go(store);
+            if (load.blocks.iter()).any(|&block| pool.blocks().is_draining(block)) {
+                load.let_go(pool);
             }
         }
     }
@@ -97,7 +97,7 @@ impl Loads {
     /// A request that waits lets the loads under way keep their turn. One that `is_running` does
     /// not, since it would preempt another, and waits for those that are being copied.
     #[cold]
-    pub fn give_way(&mut self, is_running: bool, refusal: Error, store: &mut Store) -> Result<()> {
+    pub fn give_way(&mut self, is_running: bool, refusal: Error, pool: &mut Pool) -> Result<()> {
         let Error::OutOfBlocks { needed, available } = refusal else {
             return Err(refusal);
         };
@@ -109,7 +109,7 @@ impl Loads {
         let mut outcome = Err(Error::AwaitsCopies { needed: 0 });
         for load in self.0.iter_mut().filter(|load| is_in_the_way(load)) {
             if !matches!(load.stage, Stage::Copying(_)) && !load.blocks.is_empty() {
-                load.let_go(store);
+                load.let_go(pool);
                 outcome = Ok(());
             }
         }
@@ -125,16 +125,16 @@ impl Loads {
         (self.0.iter()).any(|load| load.request == request && load.stage != Stage::Loaded)
     }
 
-    /// Queues the load of a hit's `rows`, which adds `num_tokens` to what the device has. It refuses
+    /// Queues the load of a hit's `rows`, which adds `num_tokens` to the device's hit. It refuses
     /// unless a request of `peak_blocks` would fit, and leave `headroom` blocks free.
     pub(super) fn queue(
         &mut self,
         request: &str,
         (rows, num_tokens): (Vec<Vec<BlockId>>, usize),
         (peak_blocks, headroom): (usize, usize),
-        store: &mut Store,
+        pool: &mut Pool,
     ) -> Result<()> {
-        let (mut blocks, states) = (rows.concat(), store.blocks());
+        let (mut blocks, states) = (rows.concat(), pool.blocks());
         blocks.retain(|&block| block != NULL_BLOCK);
         let to_load = || blocks.iter().filter(|&&block| !states.is_on_device(block));
         if to_load().any(|&block| !states.is_evictable(block)) {
@@ -144,10 +144,10 @@ impl Loads {
         let (num_to_load, num_beyond) =
             (to_load().count(), peak_blocks.saturating_sub(blocks.len()));
         let evictable = blocks.iter().filter(|&&block| states.is_evictable(block));
-        store.require_free(evictable.count() + num_beyond + self.num_promised() + headroom)?;
+        pool.require_free(evictable.count() + num_beyond + self.num_promised() + headroom)?;
 
-        blocks.iter().for_each(|&block| store.incref(block));
-        let num_tokens = self.release(request, store) + num_tokens;
+        blocks.iter().for_each(|&block| pool.incref(block));
+        let num_tokens = self.release(request, pool) + num_tokens;
         self.0.push(Load {
             request: request.to_owned(),
             stage: Stage::Queued,
@@ -163,23 +163,23 @@ impl Loads {
     pub(super) fn start(
         &mut self,
         layout: &Layout,
-        store: &mut Store,
+        pool: &mut Pool,
         transfers: &mut Transfers,
     ) -> Vec<Transfer> {
         let mut started = Vec::new();
         for load in self.0.iter_mut().filter(|load| load.stage == Stage::Queued) {
-            if store.require_free(load.num_to_load).is_err() {
+            if pool.require_free(load.num_to_load).is_err() {
                 // Running requests have taken its room.
-                load.let_go(store);
+                load.let_go(pool);
                 continue;
-            } else if store.require_ready(load.num_to_load).is_err() {
+            } else if pool.require_ready(load.num_to_load).is_err() {
                 break;
             }
             let mut copies = Vec::new();
             for block in &mut load.blocks {
-                if !store.blocks().is_on_device(*block) {
-                    let (source, destination) = (*block, store.alloc());
-                    store.incref(destination);
+                if !pool.blocks().is_on_device(*block) {
+                    let (source, destination) = (*block, pool.alloc());
+                    pool.incref(destination);
                     copies.push(BlockCopy {
                         source,
                         destination,
@@ -201,27 +201,27 @@ impl Loads {
         number: u64,
         copies: &[BlockCopy],
         has_succeeded: bool,
-        store: &mut Store,
+        pool: &mut Pool,
     ) {
         let load = (self.0.iter_mut()).find(|load| load.stage == Stage::Copying(number));
         if has_succeeded {
-            copies.iter().for_each(|&copy| store.finish_load(copy));
-            decref_from_tail(store, copies.iter().map(|copy| copy.destination));
+            copies.iter().for_each(|&copy| pool.finish_load(copy));
+            decref_from_tail(pool, copies.iter().map(|copy| copy.destination));
             load.into_iter().for_each(|load| load.stage = Stage::Loaded);
         } else {
             for copy in copies.iter().rev() {
-                store.fail_load(copy.source);
-                store.decref(copy.destination);
+                pool.fail_load(copy.source);
+                pool.decref(copy.destination);
             }
-            load.into_iter().for_each(|load| load.let_go(store));
+            load.into_iter().for_each(|load| load.let_go(pool));
         }
     }
 }
 
 impl Load {
     /// Drops the references, so that the request's next turn starts afresh.
-    fn let_go(&mut self, store: &mut Store) {
-        decref_from_tail(store, self.blocks.drain(..));
+    fn let_go(&mut self, pool: &mut Pool) {
+        decref_from_tail(pool, self.blocks.drain(..));
         if mem::replace(&mut self.stage, Stage::Loaded) != Stage::Loaded {
             self.num_tokens = 0;
         }
@@ -229,8 +229,8 @@ impl Load {
 }
 
 /// Tails are freed first, and so evicted first: a block is no use without those before.
-fn decref_from_tail(store: &mut Store, blocks: impl DoubleEndedIterator<Item = BlockId>) {
-    store.evictor_mut().0.end_batch();
-    blocks.rev().for_each(|block| store.decref(block));
-    store.evictor_mut().0.end_batch();
+fn decref_from_tail(pool: &mut Pool, blocks: impl DoubleEndedIterator<Item = BlockId>) {
+    pool.evictor_mut().0.end_batch();
+    blocks.rev().for_each(|block| pool.decref(block));
+    pool.evictor_mut().0.end_batch();
 }

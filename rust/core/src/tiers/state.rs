@@ -10,7 +10,7 @@ use crate::config::{Layout, Tier};
 use crate::error::{Error, Result};
 use crate::ids::{BlockId, Key};
 use crate::index::Path;
-use crate::store::Store;
+use crate::pool::Pool;
 
 /// A prefetch walks the tree, so not every step tries one.
 const SECONDS_BETWEEN_PREFETCHES: Seconds = 0.1;
@@ -97,7 +97,7 @@ impl TierState {
 pub struct Tiers<'a> {
     pub(crate) state: &'a mut TierState,
     pub(crate) layout: &'a Layout,
-    pub(crate) store: &'a mut Store,
+    pub(crate) pool: &'a mut Pool,
     pub(crate) step: &'a mut StepInProgress,
 }
 
@@ -133,18 +133,18 @@ impl Tiers<'_> {
         let room = (self.layout.peak_blocks(length), headroom);
         let loads = &mut self.state.loads;
         while !loads.is_pending(request) {
-            let path = Path::find(self.layout, self.store.tree(), chain, max_tokens, length)?;
+            let path = Path::find(self.layout, self.pool.tree(), chain, max_tokens, length)?;
             let hit = path.hit_length();
             let (rows, num_tokens) = (path.rows(hit), hit - path.on_device().hit_length());
-            if num_tokens == 0 || self.store.is_stalled() {
+            if num_tokens == 0 || self.pool.is_stalled() {
                 return Ok(LoadStatus::Ready);
             }
-            let Err(refusal) = loads.queue(request, (rows, num_tokens), room, self.store) else {
+            let Err(refusal) = loads.queue(request, (rows, num_tokens), room, self.pool) else {
                 break;
             };
             if reserved.is_some() {
                 return Ok(LoadStatus::NoRoom);
-            } else if let Err(refusal) = loads.give_way(false, refusal, self.store) {
+            } else if let Err(refusal) = loads.give_way(false, refusal, self.pool) {
                 self.step.note_refusal(false, &refusal);
                 return Ok(LoadStatus::NoRoom);
             }
@@ -173,7 +173,7 @@ impl Tiers<'_> {
             return Vec::new();
         }
         let state = &mut *self.state;
-        let mut started = (state.loads).start(self.layout, self.store, &mut state.transfers);
+        let mut started = (state.loads).start(self.layout, self.pool, &mut state.transfers);
         started.extend(self.start_stores());
         started
     }
@@ -186,9 +186,9 @@ impl Tiers<'_> {
             return Err(Error::InvalidArgument(message));
         };
         if transfer.is_load {
-            (self.state.loads).end(number, &transfer.copies, has_succeeded, self.store);
+            (self.state.loads).end(number, &transfer.copies, has_succeeded, self.pool);
         } else {
-            (transfer.copies.iter()).for_each(|&copy| self.store.end_store(copy, has_succeeded));
+            (transfer.copies.iter()).for_each(|&copy| self.pool.end_store(copy, has_succeeded));
         }
         if self.is_stalled() {
             self.check_for_stall();
@@ -204,13 +204,13 @@ impl Tiers<'_> {
 
     /// Whether a transfer is overdue. The cache then works as if it had no tier.
     pub fn is_stalled(&self) -> bool {
-        self.store.is_stalled()
+        self.pool.is_stalled()
     }
 
     fn check_for_stall(&mut self) {
-        self.store.copies_mut().is_stalled = self.state.transfers.is_any_overdue();
+        self.pool.copies_mut().is_stalled = self.state.transfers.is_any_overdue();
         if self.is_stalled() {
-            self.state.loads.release_all(self.store);
+            self.state.loads.release_all(self.pool);
         }
     }
 
@@ -234,17 +234,17 @@ impl Tiers<'_> {
         start: usize,
         drops_copies: bool,
     ) -> Result<()> {
-        let path = Path::find(self.layout, self.store.tree(), chain, usize::MAX, 0)?;
+        let path = Path::find(self.layout, self.pool.tree(), chain, usize::MAX, 0)?;
         // The tail goes first, since a node that loses its last block can take its parents along.
         let nodes = path.nodes.into_iter().skip(1).enumerate();
         for (index, node) in nodes.skip(self.layout.depth_of(start)).rev() {
             let hash = chain.hash_at(index)?;
             for (group, _) in self.layout.cached_groups() {
-                if drops_copies && self.store.tree().is_live_with(node, &hash) {
-                    self.store.drop_from_tiers(Key { node, group });
+                if drops_copies && self.pool.tree().is_live_with(node, &hash) {
+                    self.pool.drop_from_tiers(Key { node, group });
                 }
-                if self.store.tree().is_live_with(node, &hash) {
-                    self.store.withhold(Key { node, group });
+                if self.pool.tree().is_live_with(node, &hash) {
+                    self.pool.withhold(Key { node, group });
                 }
             }
         }
@@ -260,21 +260,20 @@ impl Tiers<'_> {
     /// Takes every prefix from the device. The tiers keep all that they have.
     pub(crate) fn empty_device(&mut self) {
         self.state.is_flushing = false;
-        self.state.loads.release_all(self.store);
-        while self.store.blocks().usage().evictable + self.store.blocks().num_cached_draining() > 0
-        {
-            self.store.evict_from_device();
+        self.state.loads.release_all(self.pool);
+        while self.pool.blocks().usage().evictable + self.pool.blocks().num_cached_draining() > 0 {
+            self.pool.evict_from_device();
         }
         // What a load in flight brings would be found after the device has lost it.
         let in_flight = self.state.transfers.loads().map(|copy| copy.source);
         let on_device = 0..self.layout.num_blocks as BlockId;
-        (on_device.chain(in_flight)).for_each(|block| self.store.unpublish(block));
+        (on_device.chain(in_flight)).for_each(|block| self.pool.unpublish(block));
     }
 
     /// What a tier holds, and how much has been copied so far.
     pub fn stats(&self, tier: Tier) -> TierStats {
         TierStats {
-            usage: self.store.blocks().usage_of(tier),
+            usage: self.pool.blocks().usage_of(tier),
             num_stored: self.state.transfers.num_stored,
             num_loaded: self.state.transfers.num_loaded,
         }

@@ -20,7 +20,7 @@ use super::state::Tiers;
 use super::transfers::Transfer;
 use crate::config::Tier;
 use crate::ids::BlockId;
-use crate::store::List;
+use crate::pool::List;
 
 /// The reserve is at most this part of the device. It is memory that the tiers spend twice.
 const RESERVE_DIVISOR: usize = 8;
@@ -36,11 +36,11 @@ impl Tiers<'_> {
             && self.num_empty() > 0
             && copies.len() < most
         {
-            let keys = self.store.blocks().keys(block).expect("it is evictable");
-            if self.store.tree().has_copies(keys.longest()) {
-                self.store.unpublish(block);
+            let keys = self.pool.blocks().keys(block).expect("it is evictable");
+            if self.pool.tree().has_copies(keys.longest()) {
+                self.pool.unpublish(block);
             } else {
-                copies.push(self.store.start_store(block, Tier::Host));
+                copies.push(self.pool.start_store(block, Tier::Host));
             }
         }
         (!copies.is_empty()).then(|| self.state.transfers.start(self.layout, None, copies))
@@ -56,18 +56,18 @@ impl Tiers<'_> {
         let num_copying = self.state.transfers.stores().count();
         // A store whose source is no longer evictable ends as an empty block or as a spare copy.
         while self.num_empty() + num_copying - self.len(List::Storing) < self.num_due() {
-            let num_draining = self.store.blocks().num_cached_draining();
-            if !self.store.drop_spare_copy() {
-                self.store.evict_for_room();
+            let num_draining = self.pool.blocks().num_cached_draining();
+            if !self.pool.drop_spare_copy() {
+                self.pool.evict_for_room();
             }
-            let num_gone = num_draining - self.store.blocks().num_cached_draining();
+            let num_gone = num_draining - self.pool.blocks().num_cached_draining();
             self.step.num_unmoved = self.step.num_unmoved.saturating_sub(num_gone);
         }
     }
 
     /// The number of blocks to store even if the host is full.
     fn num_due(&self) -> usize {
-        let num_safe = self.store.num_ready() + self.len(List::Storing);
+        let num_safe = self.pool.num_ready() + self.len(List::Storing);
         let num_short = match self.state.is_flushing {
             true => usize::MAX,
             false => self.num_wanted().saturating_sub(num_safe),
@@ -76,7 +76,7 @@ impl Tiers<'_> {
     }
 
     fn num_wanted(&self) -> usize {
-        let usage = self.store.blocks().usage();
+        let usage = self.pool.blocks().usage();
         let reserve = self.state.step_blocks * (STEPS_FOR_A_STORE + self.state.steps_in_flight);
         let reserve = reserve.min((usage.in_use + usage.free()) / RESERVE_DIVISOR);
         let for_requests = self.step.num_awaited.max(self.state.loads.num_queued());
@@ -84,14 +84,14 @@ impl Tiers<'_> {
     }
 
     fn oldest_unstored(&self) -> Option<BlockId> {
-        self.store.copies()?.oldest(List::Unstored)
+        self.pool.copies()?.oldest(List::Unstored)
     }
 
     fn len(&self, list: List) -> usize {
-        self.store.copies().map_or(0, |copies| copies.len(list))
+        self.pool.copies().map_or(0, |copies| copies.len(list))
     }
 
     fn num_empty(&self) -> usize {
-        self.store.blocks().usage_of(Tier::Host).empty
+        self.pool.blocks().usage_of(Tier::Host).empty
     }
 }

@@ -71,7 +71,7 @@ impl Adaptive {
 
     fn note_late_blocks(&mut self, batches: &[Batch], is_pinned: impl Fn(BlockId) -> bool) {
         for &Batch { queue, ref blocks } in batches {
-            // A skipped number parts this batch from the one before.
+            // Skipping a number keeps this batch apart from the one before.
             self.next_free_order += 1;
             for &block in blocks.iter().filter(|&&block| is_pinned(block)) {
                 let free_order = self.next_free_order;

@@ -1,4 +1,4 @@
-//! Queue lookahead: a soft pin protects the hit of each request that will be admitted soon.
+//! Queue lookahead: a soft pin protects the hit of each request that will start soon.
 
 use std::mem;
 
@@ -44,7 +44,7 @@ impl Adaptive {
         self.soft_pins.waiters = waiters;
     }
 
-    /// Where the hit ends that a request of `length` tokens would find in its first `max_tokens`.
+    /// The end of the hit that a request of `length` tokens has in its first `max_tokens`.
     pub(super) fn find_hit(
         &self,
         tree: &PrefixTree,

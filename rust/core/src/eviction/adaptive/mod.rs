@@ -1,9 +1,9 @@
 //! Adaptive eviction. It is close to Least Hit Density (LHD; Beckmann, Chen and Cidon, NSDI 2018),
 //! behind an LRU window that widens whenever what has been learned stops predicting.
 //!
-//! A block's *hit density* is the number of hits to expect for each admission that it stays cached.
-//! The [history](crate::history) learns that for each class of tokens at each age. A block's
-//! [score](scores) is
+//! A block's *hit density* is its expected hits per tick in the cache.
+//! The [history](crate::history) counts a tick for each request that starts, and learns the density
+//! of each class of tokens at each age. A block's [score](scores) is
 //!
 //! ```text
 //! score = hit_density(class, age) * 8^level,    level = -sign(priority) * bit_length(|priority|)
@@ -20,7 +20,7 @@
 //!    choice starts again. With no soft pin left, the oldest run loses its last block. So the
 //!    policy never makes an allocation fail.
 //!
-//! For example, take a chat turn that was freed 200 admissions ago, with a density of 0.004, and a
+//! For example, take a chat turn that was freed 200 ticks ago, with a density of 0.004, and a
 //! one-off prompt that was freed 20 ago, with 0.001. LRU would evict the chat. Here the one-off
 //! prompt goes, from its last block, unless the window has widened to 20.
 

@@ -17,7 +17,7 @@ use crate::history::{Class, History, Outcome};
 use crate::ids::{BlockId, Key, NodeId, ROOT};
 use crate::index::PrefixTree;
 
-/// The number of admissions between updates of the hit densities, after the first few hundred.
+/// The number of ticks between updates of the hit densities, after the first few hundred.
 const UPDATE_EVERY: u64 = 32;
 /// The halvings of an extra checkpoint's score. With at least one, it goes before its attention.
 const HALVINGS: RangeInclusive<f32> = 1.0..=12.0;
@@ -67,7 +67,7 @@ impl Adaptive {
     }
 
     pub fn on_extra_checkpoint(&mut self, blocks: &[BlockId], class: Class, worth: f32) {
-        // One that is worth as much as its attention is scored with that, like any other.
+        // A checkpoint that is worth as much as its attention gets the same score as that.
         if worth >= 1.0 {
             return;
         }
@@ -110,8 +110,8 @@ impl Adaptive {
         self.ranking.order(&self.runs)
     }
 
-    /// Ages every block by one admission, and now and then takes up what the history has learned.
-    pub fn on_admit(
+    /// Ages every block by one tick, and now and then fetches new hit densities from the history.
+    pub fn on_start(
         &mut self,
         history: &mut History,
         outcome: Option<Outcome>,
@@ -183,7 +183,7 @@ impl Adaptive {
         self.soft_pins.nodes().collect()
     }
 
-    /// Checks that no run is blocked for nothing, which would keep it from ever being evicted.
+    /// Checks that each blocked run has a dependant. Without one it would never be evicted.
     pub fn check_integrity(&self, blocks: &Blocks, tree: &PrefixTree) -> Result<()> {
         for block in self.runs.blocked_tails() {
             let has_copies = (blocks.keys(block)).is_some_and(|it| tree.has_copies(it.longest()));

@@ -32,9 +32,9 @@ const SHORTEST_BURST: u64 = 3;
 /// The regret at which the window starts to widen, and at which it reaches `T`.
 const TOLERATED_REGRET: f32 = 2.5;
 const MAX_REGRET: f32 = 4.0;
-/// The most that past gains can pay for.
+/// The most regret that past gains can cancel.
 const MAX_CREDIT: f32 = 16.0;
-/// The part of the regret that fades with each admission, so that the scores are tried again.
+/// The part of the regret that fades with each tick, so that the scores are tried again.
 const FADE: f32 = 1.0 / 512.0;
 /// The part of past gains that fades during an unusual streak. They say little of new traffic.
 const FADE_IN_STREAK: f32 = 1.0 / 50.0;
@@ -56,13 +56,13 @@ pub struct Recency {
     latest: Latest,
     streak: Streak,
     regret: Regret,
-    /// The number of admissions for which a loss inside a streak still counts.
+    /// The number of ticks for which a loss inside a streak still counts.
     losing_for: u64,
     num_new_in_a_row: u64,
 }
 
 impl Recency {
-    /// Takes in a request's outcome, in a pool that holds `pool_tokens`.
+    /// Updates the window from a request's outcome, in a pool that holds `pool_tokens`.
     pub fn observe(&mut self, outcome: &Outcome, pool_tokens: usize) -> RecencyWindow {
         let widest = outcome.lru_lifetime + 1;
         let latest = self.latest.observe(outcome, pool_tokens);

@@ -6,16 +6,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::reserves::Reserves;
+use crate::block_list::{BlockList, Links};
 use crate::eviction::messages::Queue;
 use crate::history::Class;
 use crate::ids::BlockId;
-use crate::ring::{Links, Ring};
 
 pub type RunId = u32;
 
 #[derive(Clone, Copy)]
 struct Run {
-    blocks: Ring,
+    blocks: BlockList,
     /// The time at which it became evictable.
     since: u64,
     queue: Queue,
@@ -115,7 +115,7 @@ impl Runs {
         let was_tail = run.blocks.oldest() == Some(block);
         self.links.remove(&mut run.blocks, block);
         self.reserves.count(run.queue, -1);
-        if run.blocks == Ring::EMPTY {
+        if run.blocks == BlockList::EMPTY {
             self.unlist(id);
             self.vacant.push(id);
             self.growing.take_if(|growing| *growing == id);
@@ -186,7 +186,7 @@ impl Runs {
 
     fn start_run(&mut self, queue: Queue) -> RunId {
         let run = Run {
-            blocks: Ring::EMPTY,
+            blocks: BlockList::EMPTY,
             since: self.now,
             queue,
             is_blocked: false,

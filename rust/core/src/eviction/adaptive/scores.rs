@@ -1,9 +1,9 @@
-//! A run's score: the hits to expect for each admission that one of its blocks stays cached.
+//! A run's score: the expected hits of one of its blocks, per tick in the cache.
 //!
 //! Priority multiplies a score, but only while the run is likely to be reused. Otherwise a large
 //! factor would keep what is never reused in place of what often is.
 //!
-//! For example, LRU would hold blocks for 100 admissions. A block with a density of 0.002 can
+//! For example, LRU would hold blocks for 100 ticks. A block with a density of 0.002 can
 //! expect 0.2 hits in that time, so its priority counts. One with 0.0001 can expect 0.01, so it
 //! does not.
 

@@ -13,11 +13,11 @@ use super::claims::{Claims, Owner};
 use crate::eviction::messages::WaitingRequest;
 use crate::ids::{NodeId, ROOT};
 
-/// A waiting request's place in the scheduler's queue. The lowest is admitted first.
+/// A waiting request's place in the scheduler's queue. The lowest starts first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueueKey {
     priority: i16,
-    /// The scheduler resumes preempted requests before it admits new ones.
+    /// The scheduler resumes preempted requests before it starts new ones.
     is_new: bool,
     arrival: u64,
 }

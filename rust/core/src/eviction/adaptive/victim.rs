@@ -9,12 +9,12 @@ use super::scores::{MAX_LEVEL, Scores};
 use crate::eviction::messages::Queue;
 use crate::ids::BlockId;
 
-/// The number of reuses from which the history has something to say against a priority.
+/// The number of reuses from which the learned scores can outweigh a priority.
 const FEW_REUSES: u64 = 8;
-/// The number of admissions after which even a lack of reuse has something to say.
-const FEW_ADMISSIONS: u64 = 256;
+/// The number of ticks after which a lack of reuse counts as evidence too.
+const FEW_TICKS: u64 = 256;
 
-/// What the choice depends on besides the runs. It changes only with an admission.
+/// What the choice depends on besides the runs. It changes only with a tick.
 #[derive(Default)]
 pub struct Ranking {
     pub scores: Scores,
@@ -131,12 +131,12 @@ impl Ranking {
 
     /// Whether so little has been reused yet that priority is all there is to go by.
     fn trusts_priority(&self, runs: &Runs) -> bool {
-        self.num_reuses < FEW_REUSES && runs.now() < FEW_ADMISSIONS
+        self.num_reuses < FEW_REUSES && runs.now() < FEW_TICKS
     }
 
     /// Whether the traffic has had no reuse at all, so that the scores are still only the priors.
     fn is_never_reused(&self, runs: &Runs) -> bool {
-        self.num_reuses == 0 && runs.now() >= FEW_ADMISSIONS
+        self.num_reuses == 0 && runs.now() >= FEW_TICKS
     }
 
     /// The lowest level of priority outside the reserves, from which the others count.

@@ -1,4 +1,4 @@
-//! The step clock, which says which of the engine's steps have finished on the device.
+//! The numbers of the engine's steps, and which of them have finished on the device.
 //!
 //! An engine builds a step while earlier ones still run. So a block that a step reads or writes
 //! may be freed or unmapped only once the workers have acknowledged that step.
@@ -8,12 +8,12 @@
 pub struct StepId(pub u64);
 
 #[derive(Default)]
-pub struct StepClock {
+pub struct StepCounter {
     current: StepId,
     acked: StepId,
 }
 
-impl StepClock {
+impl StepCounter {
     /// The step being built.
     pub fn current(&self) -> StepId {
         self.current

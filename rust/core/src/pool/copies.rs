@@ -1,11 +1,11 @@
-//! Which device blocks have a copy in a tier, in the orders in which stores and evictions need them.
+//! Which device blocks have a copy in a tier, in the orders that stores and evictions need.
 
 use std::mem;
 
+use crate::block_list::{BlockList, Links};
 use crate::blocks::Blocks;
 use crate::error::{Result, ensure};
 use crate::ids::BlockId;
-use crate::ring::{Links, Ring};
 
 /// The block of a tier that has, or is getting, a device block's contents.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -58,7 +58,7 @@ impl Entry {
 pub struct Copies {
     entries: Vec<Entry>,
     links: Links,
-    rings: [Ring; 4],
+    lists: [BlockList; 4],
     lengths: [usize; 4],
     /// Whether a transfer is overdue. Nothing then waits for a transfer, and none starts.
     pub is_stalled: bool,
@@ -69,7 +69,7 @@ impl Copies {
         Self {
             entries: vec![Entry::default(); num_device_blocks],
             links: Links::new(num_device_blocks),
-            rings: [Ring::EMPTY; 4],
+            lists: [BlockList::EMPTY; 4],
             lengths: [0; 4],
             is_stalled: false,
         }
@@ -80,7 +80,7 @@ impl Copies {
     }
 
     pub fn oldest(&self, list: List) -> Option<BlockId> {
-        self.rings[list as usize].oldest()
+        self.lists[list as usize].oldest()
     }
 
     pub fn copy_of(&self, block: BlockId) -> TierCopy {
@@ -114,9 +114,9 @@ impl Copies {
     /// Makes a block the first of its list.
     pub fn hasten(&mut self, block: BlockId) {
         if let Some(list) = self.entries[block as usize].list() {
-            let ring = &mut self.rings[list as usize];
-            self.links.remove(ring, block);
-            self.links.push_oldest(ring, block);
+            let blocks = &mut self.lists[list as usize];
+            self.links.remove(blocks, block);
+            self.links.push_oldest(blocks, block);
         }
     }
 
@@ -132,7 +132,7 @@ impl Copies {
         let entry = mem::take(&mut self.entries[old as usize]);
         self.entries[new as usize] = entry;
         if let Some(list) = entry.list() {
-            self.links.replace(&mut self.rings[list as usize], old, new);
+            self.links.replace(&mut self.lists[list as usize], old, new);
         }
     }
 
@@ -156,7 +156,7 @@ impl Copies {
             );
         }
         for list in [List::Unstored, List::Storing, List::Stored, List::InUse] {
-            let mut listed: Vec<_> = self.links.iter(self.rings[list as usize]).collect();
+            let mut listed: Vec<_> = self.links.iter(self.lists[list as usize]).collect();
             listed.sort_unstable();
             let members =
                 ((0..).zip(&self.entries)).filter(|(_, entry)| entry.list() == Some(list));
@@ -172,11 +172,11 @@ impl Copies {
     fn set(&mut self, block: BlockId, new: Entry) -> Entry {
         let old = mem::replace(&mut self.entries[block as usize], new);
         if let Some(list) = old.list() {
-            self.links.remove(&mut self.rings[list as usize], block);
+            self.links.remove(&mut self.lists[list as usize], block);
             self.lengths[list as usize] -= 1;
         }
         if let Some(list) = new.list() {
-            self.links.push(&mut self.rings[list as usize], block);
+            self.links.push(&mut self.lists[list as usize], block);
             self.lengths[list as usize] += 1;
         }
         old

@@ -1,11 +1,11 @@
 //! What becomes of the blocks when weights change.
 
-use super::Store;
+use super::Pool;
 use super::copies::TierCopy;
 use crate::error::{Result, ensure};
 use crate::ids::{AdapterId, BlockId, Keys, NodeId, Weights};
 
-impl Store {
+impl Pool {
     /// Records that a node starts an adapter's prefix. The nodes below it inherit that.
     pub fn set_adapter(&mut self, node: NodeId, adapter: AdapterId) {
         self.tree.origins_mut().set_adapter(node, adapter);

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::ops::Range;
 
-use super::Store;
+use super::Pool;
 use crate::history::Loss;
 use crate::ids::BlockId;
 
-impl Store {
+impl Pool {
     pub fn start_draining(&mut self, ranges: &[Range<BlockId>]) {
         self.blocks.start_draining(ranges);
     }

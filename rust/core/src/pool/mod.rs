@@ -1,8 +1,8 @@
-//! The block store: the one place where a block changes state.
+//! The block pool: the one place where a block changes state.
 //!
 //! A block's state, its keys in the prefix tree and its place in the eviction policy must always
-//! agree. So the store owns all three, lets others only read them, and changes them together. The
-//! policy names victims, but the store evicts them, so no policy can leave a stale hash behind.
+//! agree. So the pool owns all three, lets others only read them, and changes them together. The
+//! policy names victims, but the pool evicts them, so no policy can leave a stale hash behind.
 
 mod copies;
 mod elastic;
@@ -22,7 +22,7 @@ use crate::history::Loss;
 use crate::ids::{BlockId, Key, Keys, NodeId};
 use crate::index::{EventLog, PrefixTree};
 
-pub struct Store {
+pub struct Pool {
     blocks: Blocks,
     tree: PrefixTree,
     evictor: Evictor,
@@ -36,7 +36,7 @@ pub struct Store {
     pub losses: Vec<(BlockHash, Loss)>,
 }
 
-impl Store {
+impl Pool {
     pub fn new(layout: &Layout, eviction: Eviction) -> Self {
         Self {
             blocks: Blocks::new(layout.tiers),
@@ -62,7 +62,7 @@ impl Store {
         &self.evictor
     }
 
-    /// The evictor with what it may look at, to tell it of a request. It changes no block.
+    /// The evictor, and what it may read. It can record a request, but can change no block.
     #[inline]
     pub fn evictor_mut(&mut self) -> (&mut Evictor, Context<'_>) {
         let (blocks, tree) = (&self.blocks, &mut self.tree);
@@ -79,7 +79,7 @@ impl Store {
 
     // References
 
-    /// Refuses unless [`Store::alloc`] can be called this many times.
+    /// Refuses unless [`Pool::alloc`] can be called this many times.
     #[inline]
     pub fn require_free(&self, needed: usize) -> Result<()> {
         match self.blocks.usage().free() {
@@ -274,7 +274,7 @@ impl Store {
         self.remove_keys(block, keys);
     }
 
-    /// Evicts a block for a reason that a later miss should be blamed on.
+    /// Evicts a block, and records why, so that a later miss on it is counted under that cause.
     fn lose(&mut self, block: BlockId, loss: Loss) {
         let keys = self.blocks.keys(block).expect("the block is evictable");
         self.losses
@@ -338,27 +338,27 @@ mod tests {
     use super::*;
     use crate::ids::ROOT;
 
-    /// What the check says of a store with block 1 evictable and block 2 in use, after `damage`.
-    fn verdict(damage: impl FnOnce(&mut Store)) -> String {
-        let mut store = Store::new(&Layout::dense(4, 1).unwrap(), Eviction::Lru);
-        let (cached, in_use) = (store.alloc(), store.alloc());
-        let node = store.descend(ROOT, &[1; 32]);
-        store.publish(cached, Keys::one(Key { node, group: 0 }, false));
-        store.decref(cached);
-        assert_eq!(store.check_integrity([in_use].into_iter(), empty()), Ok(()));
-        damage(&mut store);
-        let result = store.check_integrity([in_use].into_iter(), empty());
+    /// What the check says of a pool with block 1 evictable and block 2 in use, after `damage`.
+    fn verdict(damage: impl FnOnce(&mut Pool)) -> String {
+        let mut pool = Pool::new(&Layout::dense(4, 1).unwrap(), Eviction::Lru);
+        let (cached, in_use) = (pool.alloc(), pool.alloc());
+        let node = pool.descend(ROOT, &[1; 32]);
+        pool.publish(cached, Keys::one(Key { node, group: 0 }, false));
+        pool.decref(cached);
+        assert_eq!(pool.check_integrity([in_use].into_iter(), empty()), Ok(()));
+        damage(&mut pool);
+        let result = pool.check_integrity([in_use].into_iter(), empty());
         result.unwrap_err().to_string()
     }
 
     #[test]
     fn the_check_names_each_kind_of_damage() {
-        let stale_hash = verdict(|store| _ = store.blocks.evict(1));
+        let stale_hash = verdict(|pool| _ = pool.blocks.evict(1));
         assert!(stale_hash.contains("1 is Empty, but it has 0 references and the tree has Some"));
-        assert!(verdict(|store| store.decref(2)).contains("2 is Empty, but it has 1 references"));
-        assert!(verdict(|store| store.incref(1)).contains("but it has 0 references"));
-        assert!(verdict(|store| store.evictor.remove(1)).contains("policy"));
-        assert!(verdict(|store| store.tree.move_ref(ROOT, 1)).contains("references"));
-        assert!(verdict(|store| _ = store.descend(ROOT, &[2; 32])).contains("leaked"));
+        assert!(verdict(|pool| pool.decref(2)).contains("2 is Empty, but it has 1 references"));
+        assert!(verdict(|pool| pool.incref(1)).contains("but it has 0 references"));
+        assert!(verdict(|pool| pool.evictor.remove(1)).contains("policy"));
+        assert!(verdict(|pool| pool.tree.move_ref(ROOT, 1)).contains("references"));
+        assert!(verdict(|pool| _ = pool.descend(ROOT, &[2; 32])).contains("leaked"));
     }
 }

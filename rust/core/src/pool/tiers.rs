@@ -3,7 +3,7 @@
 //! A block's keys and its place in the policy lie in one block at a time. While the device has
 //! them, a copy in a tier is only bytes. When the device needs the room, the copy takes over.
 
-use super::Store;
+use super::Pool;
 use super::copies::{Copies, List, TierCopy};
 use crate::config::Tier;
 use crate::error::{Error, Result};
@@ -12,7 +12,7 @@ use crate::ids::{BlockId, Key, Keys, ROOT};
 use crate::index::Event;
 use crate::worker_ops::BlockCopy;
 
-impl Store {
+impl Pool {
     pub fn copies(&self) -> Option<&Copies> {
         self.copies.as_ref()
     }
@@ -64,7 +64,7 @@ impl Store {
     }
 
     /// Gives an evictable device block a tier's empty block to be stored to. There must be one.
-    /// The caller owns the reference to that, until [`Store::end_store`].
+    /// The caller owns the reference to that, until [`Pool::end_store`].
     pub fn start_store(&mut self, source: BlockId, tier: Tier) -> BlockCopy {
         let destination = self.blocks.alloc_in(tier);
         self.copies_mut()
