@@ -82,10 +82,6 @@ class Geometry:
         return self._full_blocks_per_boundary > 0
 
     @property
-    def has_states(self) -> bool:
-        return any(isinstance(group.kind, State) for group in self.groups)
-
-    @property
     def is_dense(self) -> bool:
         return all(isinstance(group.kind, FullAttention) for group in self.groups)
 
