@@ -122,9 +122,7 @@ impl GhostCache {
         for &(serial, reached) in &matches.0 {
             let offset = self.offset(serial);
             let Entry { start, end, .. } = self.entries[offset];
-            let num_evicted = self
-                .lru
-                .num_evicted_from(self.num_forgotten + offset as u64);
+            let num_evicted = (self.lru).num_evicted_from(self.num_forgotten + offset as u64);
             // The part before `start` belongs to a later request, which may still be running.
             let held = end.saturating_sub(num_evicted).max(start) as usize;
             if held < reached {
