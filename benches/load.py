@@ -1,4 +1,4 @@
-"""Simulated throughput and time to first token, as more and more clients take turns on one GPU."""
+"""Simulated throughput, waits and failures, as more and more clients take turns on one GPU."""
 
 import os
 
@@ -6,7 +6,8 @@ os.environ["KVTIDE_CPU"] = "1"
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 import argparse
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,61 +16,143 @@ from matplotlib.figure import Figure
 
 from kvtide.replay._chart import STYLE, require_chart
 from kvtide.replay._trace import Request
-from support.clients import conversations_in, generated_agent, traced_client
-from support.virtual_server import Results, VirtualServer
+from support.clients import (
+    arrivals,
+    conversations_in,
+    generated_agent,
+    traced_client,
+    turns_of,
+    unrelated_prompts,
+)
+from support.virtual_server import Patience, Results, Roofline, VirtualServer
 from support.workloads import first_requests
 
 _SECONDS_BETWEEN_STARTS = 5
+_DOCUMENT_TOKENS, _BATCH_TOKENS = 80_000, 8000
+_MAX_TRACE_REQUESTS = 100_000
+# Four times the device's pool.
+_HOST_GIB = 146
+# Flags whose throughput is within this share of the highest count as tied.
+_TIE = 0.02
+
+
+class Load(NamedTuple):
+    seconds: float
+    num_agents: int = 0
+    agent_trace: Sequence[Request] | None = None
+    pause: float = 8
+    chat_rate: float = 0
+    chat_trace: Sequence[Request] = ()
+    document_rate: float = 0
+    num_batch_connections: int = 0
+    timeout: float = math.inf
 
 
 class Setup(NamedTuple):
     label: str
     color: str
     backend: str
+    choices: Sequence[dict[str, Any]]
+    """Engine arguments. Each load is run with all of them, and the best is reported."""
+
+
+class Outcome(NamedTuple):
     engine_args: dict[str, Any]
+    total: Results
+    by_class: dict[str, Results]
 
 
-_BY_HITS = {"cache_aware_admission_window": 64, "cache_aware_admission_threshold": 0}
-# Four times the device's pool.
-_HOST_GIB = 146
-_WITH_HOST = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": {"host": f"{_HOST_GIB}GiB"}}
-SETUPS = (
-    Setup("Stock", "#d55e00", "default", {}),
-    Setup("Stock, cache-aware admission", "#e69f00", "default", _BY_HITS),
-    Setup(
-        f"The same, offloading {_HOST_GIB} GiB",
-        "#cc79a7",
-        "default",
-        {"kv_offloading_size": _HOST_GIB, **_BY_HITS},
-    ),
-    Setup("kvtide", "#0072b2", "kvtide", {}),
-    Setup(f"kvtide, host {_HOST_GIB} GiB", "#009e73", "kvtide", {"additional_config": _WITH_HOST}),
+def _kvtide_with(**options: Any) -> list[dict[str, Any]]:
+    config = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": options}
+    return [{"additional_config": config}]
+
+
+_WINDOWS = ({}, {"cache_aware_admission_window": 64, "cache_aware_admission_threshold": 0})
+_CHUNKS = ({}, {"long_prefill_token_threshold": 512}, {"long_prefill_token_threshold": 2048})
+_STOCK_FLAGS = [window | chunk for window in _WINDOWS for chunk in _CHUNKS]
+_OFFLOADING_FLAGS = [{"kv_offloading_size": _HOST_GIB, **flags} for flags in _STOCK_FLAGS]
+DEVICE_SETUPS = (
+    Setup("Stock", "#d55e00", "default", [{}]),
+    Setup("Stock, best flags", "#e69f00", "default", _STOCK_FLAGS),
+    Setup("kvtide", "#0072b2", "kvtide", [{}]),
+    Setup("kvtide, max_wait_s 600", "#56b4e9", "kvtide", _kvtide_with(max_wait_s=600)),
+)
+HOST_SETUPS = (
+    Setup("Stock, offloading, best flags", "#cc79a7", "default", _OFFLOADING_FLAGS),
+    Setup("kvtide, host tier", "#009e73", "kvtide", _kvtide_with(host=f"{_HOST_GIB}GiB")),
 )
 FIGURES: dict[str, Callable[[Results], float]] = {
-    "Requests a minute": lambda it: it.per_minute,
-    "Median TTFT, s": lambda it: it.ttft(50),
-    "Worst TTFT, s": lambda it: it.ttft(100),
+    "Requests a minute": lambda results: results.per_minute,
+    "Median wait, s": lambda results: results.ttft(50),
+    "p90 wait, s": lambda results: results.ttft(90),
+    "Worst wait, s": lambda results: results.ttft(100),
 }
 
 
-def run(
-    setup: Setup, trace: Sequence[Request] | None, num_clients: int, pause: float, count: int
-) -> Results:
-    server = VirtualServer(setup.backend, **setup.engine_args)
-    shared = conversations_in(trace) if trace else None
-    for seed in range(num_clients):
-        client = traced_client(shared, seed, pause) if shared else generated_agent(seed, pause)
-        server.connect(client, after=seed * _SECONDS_BETWEEN_STARTS)
-    return server.run(count)
+def connect_clients(server: VirtualServer, load: Load) -> None:
+    patience = Patience(load.timeout)
+    shared = conversations_in(load.agent_trace) if load.agent_trace else None
+    for seed in range(load.num_agents):
+        if shared:
+            agent = traced_client(shared, seed, load.pause)
+        else:
+            agent = generated_agent(seed, load.pause)
+        server.connect(agent, seed * _SECONDS_BETWEEN_STARTS, "agent", patience)
+    independent = (
+        ("chat", turns_of(load.chat_trace), load.chat_rate),
+        ("document", unrelated_prompts("document", _DOCUMENT_TOKENS), load.document_rate),
+    )
+    for seed, (client_class, turns, rate) in enumerate(independent):
+        for time, client in arrivals(turns, rate, load.seconds, seed):
+            server.connect(client, time, client_class, patience)
+    for number in range(load.num_batch_connections):
+        server.connect(unrelated_prompts(f"batch {number}", _BATCH_TOKENS), client_class="batch")
 
 
-def draw(loads: Sequence[int], results: dict[str, list[Results]], path: Path) -> None:
+def run(backend: str, engine_args: dict[str, Any], load: Load) -> Outcome:
+    server = VirtualServer(backend, Roofline(), skips_decodes=True, **engine_args)
+    connect_clients(server, load)
+    return Outcome(engine_args, server.run(seconds=load.seconds), server.results_by_class)
+
+
+def best_of(outcomes: Sequence[Outcome]) -> Outcome:
+    """The highest throughput wins. The p90 wait breaks a tie, as when all arrivals are served."""
+    highest = max(outcome.total.per_minute for outcome in outcomes)
+    tied = (outcome for outcome in outcomes if outcome.total.per_minute >= (1 - _TIE) * highest)
+    return min(tied, key=lambda outcome: outcome.total.ttft(90))
+
+
+def print_row(label: str, client_class: str, cells: Iterable[object], flags: str = "") -> None:
+    row = f"{label:<30}{client_class:<9}" + "".join(f"{cell:>18}" for cell in cells)
+    print(f"{row}  {flags}".rstrip(), flush=True)
+
+
+def compare(setups: Sequence[Setup], load: Load) -> dict[str, Results]:
+    """Prints a row for each setup and class of client, and returns each setup's totals."""
+    print_row(f"Simulated, {load.num_agents} agents", "Class", [*FIGURES, "Hit rate", "Failed"])
+    totals = {}
+    for label, _, backend, choices in setups:
+        best = best_of([run(backend, engine_args, load) for engine_args in choices])
+        totals[label] = best.total
+        chosen = best.engine_args if len(choices) > 1 else {}
+        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in chosen.items())
+        for client_class, results in best.by_class.items():
+            cells = [f"{read(results):.1f}" for read in FIGURES.values()]
+            cells += [f"{results.hit_rate:.0%}", str(results.num_failed)]
+            print_row(label, client_class, cells, flags)
+    return totals
+
+
+def draw(setups: Sequence[Setup], totals: dict[int, dict[str, Results]], path: Path) -> None:
+    """`totals` has each setup's results for each number of agents."""
     with rc_context(STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(9.5, 3.5), layout="constrained")
-        for axes, (title, read) in zip(figure.subplots(1, 3), FIGURES.items(), strict=True):
-            for label, color, *_ in SETUPS:
-                axes.plot(loads, list(map(read, results[label])), "o-", color=color, label=label)
-            axes.set(xlabel="Clients", xticks=loads, ylim=(0, None))
+        figure = Figure(figsize=(10.5, 3.5), layout="constrained")
+        panels = figure.subplots(1, len(FIGURES))
+        for axes, (title, read) in zip(panels, FIGURES.items(), strict=True):
+            for label, color, *_ in setups:
+                values = [read(by_setup[label]) for by_setup in totals.values()]
+                axes.plot(list(totals), values, "o-", color=color, label=label)
+            axes.set(xlabel="Agents", xticks=list(totals), ylim=(0, None))
             axes.set_title(title, loc="left")
             axes.grid(color="0.92")
         handles = figure.axes[0].get_legend_handles_labels()
@@ -78,36 +161,57 @@ def draw(loads: Sequence[int], results: dict[str, list[Results]], path: Path) ->
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def main() -> None:
+def non_negative(text: str) -> float:
+    if not 0 <= (number := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a finite number of at least 0")
+    return number
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", nargs="?", type=Path, help="by default, generated coding agents")
-    parser.add_argument("--clients", type=int, nargs="+", default=[2, 4, 8, 12, 16, 24, 32])
-    parser.add_argument("--requests", type=int, default=600, help="the answers in each run")
-    parser.add_argument(
-        "--pause", type=float, default=8, help="a client's median pause, in seconds"
-    )
-    parser.add_argument("--plot", type=Path, default=Path("target/load.svg"))
-    options = parser.parse_args()
+    add = parser.add_argument
+    add("trace", nargs="?", type=Path, help="the agents' conversations; by default, generated")
+    add("--clients", type=int, nargs="+", default=[2, 4, 8, 16], help="the numbers of agents")
+    add("--seconds", type=non_negative, default=7200, help="the virtual length of each run")
+    add("--pause", type=non_negative, default=8, help="an agent's median pause, in seconds")
+    add("--timeout", type=float, default=math.inf, help="seconds to a first token, or a retry")
+    add("--chat", type=non_negative, default=0, help="chat requests a second")
+    add("--chat-trace", type=Path, help="the chat's requests; by default, synthetic")
+    add("--documents", type=non_negative, default=0, help="long new prompts a second")
+    add("--batch", type=int, default=0, help="the connections of a batch job with no time-out")
+    add("--no-host", action="store_true", help="leave out the setups that use host memory")
+    add("--plot", type=Path, default=Path("target/load.svg"))
+    options = parser.parse_args(arguments)
     try:
         require_chart(options.plot)
-        if min(*options.clients, options.requests) < 1 or not options.pause >= 0:
-            raise ValueError("--clients and --requests must be positive, and --pause at least 0")
-        trace = options.trace and first_requests(options.trace, 100_000)
+        if min(*options.clients, options.batch) < 0:
+            raise ValueError("--clients and --batch must be at least 0")
+        if not (options.seconds > 0 and options.timeout > 0):
+            raise ValueError("--seconds and --timeout must be positive")
+        if not (min(options.clients) or options.chat or options.documents or options.batch):
+            raise ValueError("--clients 0 needs --chat, --documents or --batch")
+        load = Load(
+            seconds=options.seconds,
+            agent_trace=options.trace and first_requests(options.trace, _MAX_TRACE_REQUESTS),
+            pause=options.pause,
+            chat_rate=options.chat,
+            chat_trace=_chat_requests(options.chat_trace, options.chat * options.seconds),
+            document_rate=options.documents,
+            num_batch_connections=options.batch,
+            timeout=options.timeout,
+        )
     except (ValueError, OSError) as error:
         parser.exit(2, f"{error}\n")
 
-    print(f"{'Simulated':<30}{'Clients':>8}{'Hit rate':>10}", *(f"{it:>18}" for it in FIGURES))
-    results: dict[str, list[Results]] = {setup.label: [] for setup in SETUPS}
-    for num_clients in options.clients:
-        for setup in SETUPS:
-            result = run(setup, trace, num_clients, options.pause, options.requests)
-            results[setup.label].append(result)
-            figures = (f"{read(result):>18.1f}" for read in FIGURES.values())
-            print(
-                f"{setup.label:<30}{num_clients:>8}{result.hit_rate:>10.0%}", *figures, flush=True
-            )
-    draw(options.clients, results, options.plot)
+    setups = DEVICE_SETUPS if options.no_host else DEVICE_SETUPS + HOST_SETUPS
+    totals = {n: compare(setups, load._replace(num_agents=n)) for n in options.clients}
+    draw(setups, totals, options.plot)
     print(f"The chart is {options.plot}")
+
+
+def _chat_requests(trace: Path | None, num_expected: float) -> Sequence[Request]:
+    """More than are expected, since the arrivals are random."""
+    return first_requests(trace, round(2 * num_expected) + 20) if num_expected else ()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Clients for a virtual server. Each holds one conversation after another, for ever."""
+"""Clients for a virtual server: those that wait for each answer, and independent arrivals."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, cycle
 
 from kvtide.replay._trace import Request, digest
@@ -27,9 +27,32 @@ def traced_client(conversations: Iterator[list[Request]], seed: int, median_paus
     """A client that takes its conversations from an iterator that it shares with the others."""
     rng = random.Random(seed)
     for conversation in conversations:
-        for length, num_output, prefixes in conversation:
-            hashes = prefixes[: length // BLOCK_SIZE]
-            yield Turn(length, hashes, max(num_output, 1), _pause(rng, median_pause))
+        for turn in turns_of(conversation):
+            yield turn._replace(pause=_pause(rng, median_pause))
+
+
+def unrelated_prompts(name: str, num_tokens: int, num_output_tokens: int = 200) -> Client:
+    """Prompts that share nothing, with no pause between them, as a batch job sends."""
+    for number in count():
+        blocks = range(num_tokens // BLOCK_SIZE)
+        hashes = [digest(f"{name} {number} {block}".encode()) for block in blocks]
+        yield Turn(num_tokens, hashes, num_output_tokens, 0)
+
+
+def turns_of(requests: Iterable[Request]) -> Client:
+    for length, num_output, prefixes in requests:
+        yield Turn(length, prefixes[: length // BLOCK_SIZE], max(num_output, 1), 0)
+
+
+def arrivals(
+    turns: Client, rate: float, seconds: float, seed: int
+) -> Iterator[tuple[float, Client]]:
+    """A Poisson process. Each turn has a client of its own, so none waits for another."""
+    rng, time = random.Random(seed), 0.0
+    for turn in turns if rate else ():
+        if (time := time + rng.expovariate(rate)) >= seconds:
+            return
+        yield time, iter([turn])
 
 
 def conversations_in(requests: Sequence[Request]) -> Iterator[list[Request]]:
