@@ -13,7 +13,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: demo test test-quick test-rust lint oracle soak ledger-kills verify-check gpu-check
 .PHONY: bench bench-estimates bench-load bench-phases bench-sharing dashboard-check
 .PHONY: install install-check lock dist test-parallel test-other-release triton-check
-.PHONY: admission-check host-check replay-check sleep-check upgrade-check contract compat fuzz-rust
+.PHONY: admission-check waiting-check host-check replay-check sleep-check upgrade-check contract compat fuzz-rust
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -63,7 +63,8 @@ bench-sharing: install
 
 # 15 models, 150 engines each, 500 steps an engine: over a million steps.
 oracle: install
-	$(BIN)/pytest tests/backend/test_oracle.py tests/backend/test_host_oracle.py tests/backend/test_moves.py -k random_traffic --oracle-seeds 150
+	$(BIN)/pytest tests/backend/test_oracle.py tests/backend/test_host_oracle.py tests/backend/test_moves.py \
+		tests/backend/test_weights.py tests/backend/test_beside_connectors.py -k random_traffic --oracle-seeds 150
 
 soak: install
 	$(BIN)/pytest tests/backend/test_soak.py --soak-requests 1000000 -rP --show-capture=stdout
@@ -77,6 +78,10 @@ verify-check: install
 
 admission-check: install
 	$(BIN)/pytest tests/e2e/looping_clients.py -rP --show-capture=stdout
+
+# A long prompt beside short ones, and agents that time out and retry, on real servers beside stock.
+waiting-check: install
+	$(BIN)/pytest tests/e2e/waiting_clients.py -rP --show-capture=stdout
 
 # Every query of docs/grafana.json, on a real Prometheus. PROMETHEUS names its program.
 export PROMETHEUS ?= prometheus
@@ -94,7 +99,7 @@ replay-check: install
 sleep-check: install
 	$(BIN)/pytest tests/e2e/taking_turns.py -rP --show-capture=stdout
 
-# This builds the first release from its commit, so it needs the repository's history.
+# This builds the previous release from its commit, so it needs the repository's history.
 upgrade-check: install
 	$(BIN)/pytest tests/library/upgrades.py
 

@@ -6,11 +6,17 @@ from itertools import chain, count, islice, repeat
 from types import SimpleNamespace
 
 import pytest
+from vllm.config import KVTransferConfig
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 from kvtide._elastic.controller import Supply
 from kvtide.replay._trace import digest
+from kvtide.vllm._admission.holding import Holding
+from kvtide.vllm._options import RANKS_KEY
+from support.bare_scheduler import engine_config
+from support.oracle.engine import CheckedEngine
+from support.oracle.models import hybrid
 from support.virtual_server import BLOCK_SIZE, Turn, VirtualServer
 
 
@@ -20,9 +26,9 @@ def agent(seed, num_tokens=80_000, pause=5):
         yield Turn(length, hashes, 10, pause)
 
 
-def server_with(clients, **options):
+def server_with(clients, flags=None, **options):
     chosen = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": options}
-    server = VirtualServer("kvtide", additional_config=chosen)
+    server = VirtualServer("kvtide", additional_config=chosen, **flags or {})
     for client in clients:
         server.connect(client)
     return server
@@ -97,12 +103,86 @@ def test_a_small_request_is_never_held():
     assert all(it.num_prompt_tokens > 2000 for it in server.scheduler.waiting)
 
 
-def test_nothing_is_held_in_a_queue_so_long_that_a_returning_context_would_go_unseen():
-    server, core = holding()
-    for seed in range(100, 230):
+def test_by_default_a_hold_lasts_about_as_long_as_taking_turns():
+    stock = server_with(map(agent, range(6)), admission="stock").run(100)
+    ours = server_with(map(agent, range(6))).run(200)
+    assert ours.per_minute > 1.5 * stock.per_minute
+    assert ours.ttft(100) < 2 * stock.ttft(100)
+
+
+def test_a_context_that_returns_is_seen_behind_any_number_of_held_requests():
+    server, core = holding(max_wait_s=600)
+    for seed in range(100, 300):
         server.connect(agent(seed))
+    began, num_answered = server.now, server.results.num_answered
+    while server.now < began + 200:
+        server.step()
+    assert core.num_held > 200
+    assert server.results.num_answered - num_answered > 30
+
+
+def test_the_retry_of_a_held_request_is_not_held():
+    server, _ = holding(max_wait_s=600)
+    scheduler, held = server.scheduler, server.scheduler.waiting.peek_request()
+    for _ in range(30):
+        server.step()
+    assert held.status is RequestStatus.WAITING
+    scheduler.finish_requests(held.request_id, RequestStatus.FINISHED_ABORTED)
+    server.connect(iter([Turn(held.num_tokens, list(held.block_hashes), 1, 0)]))
     server.step()
-    assert (core.num_held, len(server.scheduler.running)) == (0, 1)
+    retry, began = list(scheduler.requests.values())[-1], server.now
+    while retry.status is RequestStatus.WAITING:
+        server.step()
+    assert server.now - began < 5
+
+
+@pytest.mark.parametrize(
+    ("flag", "tight", "ample"),
+    [("max_num_queued_reqs", 4, 6), ("max_num_queued_tokens", 300_000, 900_000)],
+)
+def test_holds_yield_before_the_front_end_would_refuse_a_context(flag, tight, ample):
+    def held_under(limit):
+        (server := server_with(map(agent, range(6)), {flag: limit})).run(60)
+        return seconds_held(server)
+
+    assert held_under(tight) < held_under(ample) / 4
+
+
+def test_each_rank_counts_on_its_share_of_the_front_ends_limit():
+    config = engine_config("kvtide", max_num_queued_reqs=8, data_parallel_size=2)
+    config.parallel_config.reconfigure_for_independent_dp_rank()
+    assert config.additional_config[RANKS_KEY] == 2
+
+
+@pytest.mark.parametrize(("num_gib", "does_hold"), [(1, True), (146, False)])
+def test_requests_are_held_beside_a_connector_that_is_too_small_to_give_them_back(
+    num_gib, does_hold
+):
+    extra = {"kv_connector_extra_config": {"cpu_bytes_to_use": num_gib << 30}}
+    offloading = KVTransferConfig(kv_connector="OffloadingConnector", kv_role="kv_both", **extra)
+    server = server_with(map(agent, range(6)), {"kv_transfer_config": offloading})
+    server.run(160)
+    assert (seconds_held(server) > 0) == does_hold
+
+
+@pytest.mark.parametrize("groups", [None, hybrid(16, num_states=3)], ids=["dense", "hybrid"])
+def test_small_contexts_that_grow_to_twice_the_pool_keep_hitting(groups):
+    engine = CheckedEngine("kvtide", 300, groups, max_model_len=512, max_num_batched_tokens=512)
+    rng, hits, num_tokens = random.Random(0), 0, 0
+    due = {client: (0.0, [client] * 160) for client in range(24)}
+    live, names = {}, count()
+    while due or live:
+        for client in [client for client, (time, _) in due.items() if time <= engine.now]:
+            live[client] = engine.add(str(next(names)), due.pop(client)[1], 4)
+        if not engine.step().total_num_scheduled_tokens:
+            engine.now -= 0.99  # The engine gives an empty step a whole second.
+        for client in [client for client, request in live.items() if request.is_finished()]:
+            request = live.pop(client)
+            hits += engine.admitted_at[request.request_id][0]
+            num_tokens += request.num_prompt_tokens
+            if request.num_tokens < 400:
+                due[client] = engine.now + rng.uniform(0, 0.1), [*request.all_token_ids, *[7] * 12]
+    assert hits / num_tokens > 0.7
 
 
 @pytest.mark.parametrize("event", ["abort", "reset", "pause"])
@@ -142,6 +222,14 @@ def test_an_engine_that_holds_every_request_naps_between_steps(monkeypatch):
         server.scheduler.admission.holding.post_step(lambda _: None, model_executed)
     assert naps == [0.01]
     assert server.scheduler.should_schedule()
+
+
+def test_a_rank_that_steps_with_others_does_not_nap(monkeypatch):
+    (server, core), naps = holding(), []
+    monkeypatch.setattr(time, "sleep", naps.append)
+    server.scheduler.vllm_config.parallel_config.data_parallel_size = 2
+    Holding(server.scheduler, core).post_step(lambda _: None, model_executed=False)
+    assert naps == []
 
 
 def test_the_log_says_once_that_holding_starts_and_once_that_it_ends(vllm_log):

@@ -47,7 +47,7 @@ class _Reset:
 
 
 class Recorder:
-    """Hears of each request's arrival, start and end, and writes a row for it at its end."""
+    """Notes each request's arrival and start, and writes a row for it at its end."""
 
     def __init__(self, path: str, layout: Layout, block_bytes: int, step_tokens: int) -> None:
         if not any(group.is_cached for group in layout.groups):
@@ -76,7 +76,7 @@ class Recorder:
             self._arrivals[request_id] = self._now(), num_tokens
 
     def on_start(self, request_id: str, num_hit: int) -> None:
-        """Hears that a request is admitted. Only its first time counts."""
+        """Notes when a request starts, and its hit. Only its first start counts."""
         if request_id in self._arrivals:
             self._starts.setdefault(request_id, (self._now(), num_hit))
 
@@ -108,7 +108,7 @@ class Recorder:
             )
 
     def on_reset(self) -> None:
-        """Hears that the cache is empty. Later ids get a new key, and so match no earlier one."""
+        """Gives later ids a new key, so that none matches an id from before the reset."""
         if self._is_on:
             self._queue.put(_Reset())
 

@@ -1,0 +1,97 @@
+"""What the log and the metrics say is in force."""
+
+import pytest
+from prometheus_client import REGISTRY
+from vllm.config import KVTransferConfig
+from vllm.v1.metrics.loggers import StatLoggerManager
+
+from kvtide.vllm._in_force import log_features
+from kvtide.vllm._metrics import Reporter
+from kvtide.vllm._patches import wrap_all
+from support.bare_scheduler import BLOCK_BYTES
+from support.oracle import transfers
+from support.oracle.connector import transfer_config
+from support.oracle.engine import CheckedEngine
+
+ALL = {"prefix_caching", "adaptive_eviction", "admission", "holds", "dedup"}
+
+
+def offloading(num_blocks):
+    extra = {"cpu_bytes_to_use": num_blocks * BLOCK_BYTES}
+    fields = {"kv_role": "kv_both", "kv_connector_extra_config": extra}
+    return {"kv_transfer_config": KVTransferConfig(kv_connector="OffloadingConnector", **fields)}
+
+
+def engine_for(**settings):
+    return CheckedEngine("kvtide", 65, max_model_len=512, **settings)
+
+
+def lines_with(log, words):
+    return [record.message for record in log.records if words in record.message]
+
+
+@pytest.mark.parametrize(
+    ("settings", "off", "cause"),
+    [
+        (dict, set(), None),
+        (lambda: {"cache_aware_admission_window": 8}, {"admission", "holds"}, "Drop that flag"),
+        (lambda: offloading(20), set(), None),
+        (lambda: offloading(20) | {"max_num_inflight_kv_loads": 2}, set(), None),
+        (lambda: offloading(500), {"holds"}, "OffloadingConnector may give"),
+        (lambda: {"kv_transfer_config": transfer_config()}, {"holds", "dedup"}, "CheckedConnector"),
+    ],
+    ids=["default", "window", "small connector", "limit on loads", "large connector", "unknown"],
+)
+def test_the_log_says_what_is_on_and_why_the_rest_is_not(settings, off, cause, vllm_log):
+    engine_for(**settings())
+    (line,) = lines_with(vllm_log, "is the KV cache backend")
+    assert set(line.split("In force: ")[1].split(", ")) == ALL - off
+    assert ('"dedup": true' in line) == ("dedup" not in off)
+    assert ('"admission": "adaptive"' in line) == ("admission" not in off)
+    warnings = lines_with(vllm_log, "kvtide runs without")
+    assert {warning.split()[3].rstrip(":") for warning in warnings} == off
+    assert all(cause in warning for warning in warnings)
+
+
+def test_what_the_operator_has_turned_off_gets_no_warning(vllm_log):
+    options = {"dedup": False, "admission": "stock", "eviction": "lru"}
+    engine_for(additional_config={"kv_cache_backend": "kvtide", "kv_cache_backend_config": options})
+    assert lines_with(vllm_log, "In force")[0].endswith("In force: prefix_caching")
+    assert not lines_with(vllm_log, "kvtide runs without")
+
+
+def test_a_workers_refusal_corrects_the_log(vllm_log):
+    scheduler = engine_for().scheduler
+    log_features(scheduler, scheduler.features)
+    scheduler.kv_cache_manager.disable_remaps("this runner is unknown")
+    log_features(scheduler, scheduler.features)
+    assert ["dedup" in line.split("In force")[1] for line in lines_with(vllm_log, "In force")] == [
+        True,
+        False,
+    ]
+    assert "this runner is unknown" in lines_with(vllm_log, "kvtide runs without dedup")[0]
+
+
+def test_the_metric_has_each_feature_and_the_log_counts_a_connectors_hits(vllm_log):
+    engine = engine_for(**offloading(500))
+    scheduler, loggers = engine.scheduler, StatLoggerManager(engine.config)
+    transfers.Offloading(engine)
+    wrap_all(scheduler, Reporter(engine.manager, scheduler.features), "make_stats")
+
+    def record(stock, *args, **kwargs):
+        loggers.record(stats := stock(*args, **kwargs), None)
+        return stats
+
+    stock = scheduler.make_stats
+    scheduler.make_stats = lambda *args, **kwargs: record(stock, *args, **kwargs)
+    hits = [engine.serve([seed] * 401) for _ in range(3) for seed in range(6)]
+    loggers.log()
+
+    (line,) = lines_with(vllm_log, "kvtide has hit")
+    assert sum(hits) / (18 * 401) > 0.6
+    assert f"kvtide has hit {sum(hits) / (18 * 401):.1%} of all prompt tokens" in line
+    assert "through the connector. With no connector, LRU would have hit" in line
+    (metric,) = (each for each in REGISTRY.collect() if each.name == "vllm:kvtide_feature_info")
+    states = {sample.labels["feature"]: sample.labels for sample in metric.samples}
+    assert (states["dedup"]["state"], states["holds"]["state"]) == ("on", "off")
+    assert "OffloadingConnector" in states["holds"]["cause"]
