@@ -62,7 +62,8 @@ BACKEND = Feature(
     "its cache manager",
     modules="_cache/adapters.py _cache/hints.py _cache/layout.py _cache/manager.py _cache/pool.py "
     "_cache/views.py _cache/remaps.py _compat/releases.py _connectors.py _gdn/choice.py "
-    "_host/config.py _plugin.py _progress.py _scheduler.py _selection.py _support.py "
+    "_host/config.py _config_checks.py _in_force.py _plugin.py _scheduler.py "
+    "_selection.py _sessions.py _step_checks.py "
     "_weights/*.py",
     names=(
         *_of(
@@ -412,17 +413,19 @@ ADMISSION = Feature(
     names=(
         *_of(
             _SCHEDULER,
-            "_handle_blocked_waiting_request _holds_kv_blocks _pause_state deferred_frees "
-            "max_num_active_reqs num_waiting_for_streaming_input waiting",
+            "_handle_blocked_waiting_request _holds_kv_blocks _inflight_prefills _pause_state "
+            "async_kv_waiting deferred_frees ec_connector lora_config max_num_active_reqs "
+            "num_waiting_for_streaming_input pause_state waiting",
         ),
         *_of(
             "vllm.config:SchedulerConfig",
-            "cache_aware_admission_window max_async_kv_loads_per_step max_num_inflight_kv_loads",
+            "cache_aware_admission_window max_num_queued_reqs max_num_queued_tokens",
         ),
-        f"{_REQUEST}.arrival_time",
+        "vllm.config:SpeculativeConfig.max_num_new_slots_for_drafting",
+        *_of(_REQUEST, "arrival_time has_encoder_inputs"),
     ),
     replaces=(f"{_ENGINE}.post_step",),
-    uses={f"{_SCHEDULER}.schedule": "_next_waiting_queue peek_request pop_request"},
+    uses={f"{_SCHEDULER}.schedule": "_next_waiting_queue long_prefill_token_threshold peek_request pop_request"},
     repeats=(
         *_of(_SCHEDULER, "_enqueue_waiting_request _next_waiting_queue"),
         *_of("vllm.v1.core.sched.request_queue", "FCFSRequestQueue PriorityRequestQueue"),
