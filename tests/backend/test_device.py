@@ -10,7 +10,7 @@ from vllm.config import MultiModalConfig, ParallelConfig, VllmConfig
 from vllm.platforms import Platform, current_platform, interface
 
 from kvtide._elastic.client import DeviceClient
-from kvtide.vllm import _install, _support
+from kvtide.vllm import _config_checks, _install
 from kvtide.vllm._elastic import device, worker
 from support import fake_gpu
 from support.bare_scheduler import engine_config
@@ -203,7 +203,7 @@ def test_a_gpu_without_the_extensible_cache_is_refused_as_its_config_is_built(
 
     build("elastic", *flags)  # The host does without it.
     monkeypatch.setattr(VllmConfig, "_resolve_extensible_kv_cache", resolve)
-    monkeypatch.setattr(_support, "current_platform", SimpleNamespace(is_cuda=lambda: True))
+    monkeypatch.setattr(_config_checks, "current_platform", SimpleNamespace(is_cuda=lambda: True))
     build("elastic")
     build("fixed", *flags)
     with pytest.raises(ValueError, match=f"cannot be elastic: .*{cause}"):
@@ -215,7 +215,7 @@ def test_an_encoder_with_no_kv_cache_is_refused_by_its_config():
     config.additional_config["kv_cache_backend_config"] = {"memory": "elastic"}
     config.model_config.multimodal_config = MultiModalConfig(mm_encoder_only=True)
     with pytest.raises(ValueError, match="cannot be elastic: under --mm-encoder-only"):
-        _support.require_supported_config(config)
+        _config_checks.require_supported_config(config)
 
 
 @pytest.mark.parametrize(

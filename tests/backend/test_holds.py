@@ -14,6 +14,7 @@ from kvtide._elastic.controller import Supply
 from kvtide.replay._trace import digest
 from kvtide.vllm._admission.holding import Holding
 from kvtide.vllm._options import RANKS_KEY
+from kvtide.vllm._patches import wrap
 from support.bare_scheduler import engine_config
 from support.oracle.engine import CheckedEngine
 from support.oracle.models import hybrid
@@ -165,6 +166,20 @@ def test_requests_are_held_beside_a_connector_that_is_too_small_to_give_them_bac
     assert (seconds_held(server) > 0) == does_hold
 
 
+def test_prompts_that_a_prefill_engine_hands_over_are_never_held():
+    extra = {"kv_connector_extra_config": {"cpu_bytes_to_use": 1 << 30}}
+    connector = KVTransferConfig(kv_connector="OffloadingConnector", kv_role="kv_both", **extra)
+    server = server_with(map(agent, range(6)), {"kv_transfer_config": connector})
+
+    def hand_over(stock, request):
+        request.kv_transfer_params = {"do_remote_prefill": True}
+        stock(request)
+
+    wrap(server.scheduler, "add_request", hand_over)
+    server.run(100)
+    assert seconds_held(server) == 0
+
+
 @pytest.mark.parametrize("groups", [None, hybrid(16, num_states=3)], ids=["dense", "hybrid"])
 def test_small_contexts_that_grow_to_twice_the_pool_keep_hitting(groups):
     engine = CheckedEngine("kvtide", 300, groups, max_model_len=512, max_num_batched_tokens=512)
@@ -172,7 +187,7 @@ def test_small_contexts_that_grow_to_twice_the_pool_keep_hitting(groups):
     due = {client: (0.0, [client] * 160) for client in range(24)}
     live, names = {}, count()
     while due or live:
-        for client in [client for client, (time, _) in due.items() if time <= engine.now]:
+        for client in [client for client, (at, _) in due.items() if at <= engine.now]:
             live[client] = engine.add(str(next(names)), due.pop(client)[1], 4)
         if not engine.step().total_num_scheduled_tokens:
             engine.now -= 0.99  # The engine gives an empty step a whole second.

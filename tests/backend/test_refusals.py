@@ -8,8 +8,8 @@ from vllm.v1.core import single_type_kv_cache_manager as kinds
 
 import kvtide.vllm
 from kvtide.vllm._cache import layout
+from kvtide.vllm._config_checks import require_supported_config
 from kvtide.vllm._options import Options
-from kvtide.vllm._support import require_supported_config
 from support.bare_scheduler import attention_group, build_scheduler, engine_config, state_group
 from support.oracle.connector import transfer_config
 from support.oracle.engine import checked_config

@@ -357,13 +357,13 @@ def test_an_engine_at_rest_polls_twice_a_second_and_gives_at_once_when_nudged(wo
 
 
 def test_a_gpu_needs_vllms_sleep_mode(monkeypatch):
-    from kvtide.vllm import _support
+    from kvtide.vllm import _config_checks
 
     options = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": {"sleep_after_s": 60}}
     config = engine_config("kvtide", additional_config=options)
     config.cache_config.enable_extensible_kv_cache = True
-    monkeypatch.setattr(type(_support.current_platform), "is_cuda", lambda _: True)
+    monkeypatch.setattr(type(_config_checks.current_platform), "is_cuda", lambda _: True)
     with pytest.raises(ValueError, match="Add --enable-sleep-mode"):
-        _support.require_supported_config(config)
+        _config_checks.require_supported_config(config)
     config.model_config.enable_sleep_mode = True
-    _support.require_supported_config(config)
+    _config_checks.require_supported_config(config)

@@ -11,6 +11,7 @@ from vllm.v1.request import RequestStatus
 
 from support.bare_scheduler import BLOCK_BYTES
 from support.oracle import transfers
+from support.oracle.connector import transfer_config
 from support.oracle.engine import CheckedEngine, image
 from support.oracle.memory import continuation
 from support.oracle.models import hybrid
@@ -130,10 +131,9 @@ def test_two_busy_adapters_share_one_slot_in_batches():
 def test_a_request_that_lacks_room_for_its_image_gets_it():
     engine = engine_for(long_prefill_token_threshold=8)
     engine.add_encoder(100)
-    numbers, large = count(), None
-    for step in range(400):
+    for step in range(200):
         if step % 3 == 0:
-            name = f"small {next(numbers)}"
+            name = f"small {step}"
             engine.add(name, text(name, 44), 1, mm_features=[image(name, 0, 40)])
         if step == 20:
             large = engine.add("large", text(0, 94), 1, mm_features=[image("large", 0, 90)])
@@ -206,17 +206,63 @@ def test_a_less_urgent_request_does_not_share_a_step():
 
 
 def test_a_prefill_that_needs_most_of_a_step_for_a_state_still_ends():
-    engine = engine_for(
-        100, hybrid(512), block_size=512, max_num_batched_tokens=540, max_model_len=8192
-    )
+    sizes = {"block_size": 512, "max_num_batched_tokens": 540, "max_model_len": 8192}
+    engine = engine_for(100, hybrid(512), **sizes)
     long = engine.add("long", text(0, 4000), 1)
     for step in range(30):
         engine.step()
-        engine.add(str(step), text(step + 1, 100), 1)
+        for index in range(2):
+            engine.add(f"{step} {index}", text(f"{step} {index}", 60), 1)
     assert long.num_output_tokens
 
 
-# vLLM's limits on KV loads
+def test_decodes_with_no_drafts_leave_a_long_prefill_its_step():
+    engine = engine_for(drafts=8, max_num_seqs=64)
+    for seed in range(50):
+        engine.add(str(seed), text(seed, 8), 100)
+    engine.step()
+    long = engine.add("long", text(99, 4000), 1)
+    engine.add("waiting", text(98, 4000), 1)
+    for _ in range(3):
+        engine.step()
+        for request in engine.scheduler.running:
+            request.spec_token_ids = []
+    before = long.num_computed_tokens
+    engine.step()
+    assert long.num_computed_tokens - before > 400
+
+
+# A connector's loads
+
+
+def test_a_request_whose_load_has_ended_shares_the_next_step():
+    engine = engine_for(kv_transfer_config=transfer_config())
+    engine.serve(prompt := text(0, 1000))
+    engine.scheduler.reset_prefix_cache()
+    engine.scheduler.connector.offers["loaded"] = 992, True
+    loaded = engine.add("loaded", prompt, 1)
+    long = engine.add("long", text(1, 8000), 1)
+    while not loaded.is_finished():
+        engine.step()
+    assert long.is_prefill_chunk
+
+
+def test_no_request_waits_for_anothers_load():
+    engine = engine_for(kv_transfer_config=transfer_config())
+    engine.scheduler.connector.offers["stuck"] = 992, True
+    engine.add("stuck", text(0, 1000), 1)
+    engine.scheduler.schedule()
+    engine.add("local", text(0, 500) + text(1, 100), 1)
+    assert "local" in engine.scheduler.schedule().num_scheduled_tokens
+
+
+def test_prompts_that_are_handed_over_keep_their_order():
+    engine = engine_for(kv_transfer_config=transfer_config(), max_num_seqs=1)
+    handed_over = {"kv_transfer_params": {"do_remote_prefill": True}}
+    for length in (5000, 3000, 100):
+        engine.add(str(length), text(length, length), 1, xargs=handed_over)
+    engine.drain()
+    assert list(engine.admitted_at) == ["5000", "3000", "100"]
 
 
 @pytest.mark.parametrize("policy", ["fcfs", "priority"])

@@ -16,7 +16,7 @@ from kvtide.vllm._cache.adapters import Adapter
 from kvtide.vllm._weights import loads
 from kvtide.vllm._weights.calls import EngineHooks, ExecutorHooks
 from kvtide.vllm._weights.connectors import ConnectorReset
-from support.bare_scheduler import BLOCK_BYTES
+from support.bare_scheduler import BLOCK_BYTES, new_request
 from support.oracle import transfers
 from support.oracle.connector import transfer_config
 from support.oracle.elastic import CrowdedTraffic
@@ -258,9 +258,36 @@ def test_a_connector_that_refuses_a_reset_is_asked_again():
     assert hits == [(0, False), (32, True), (32, True)]
 
 
-def test_a_connector_with_no_reset_is_named(vllm_log):
-    trained(kv_transfer_config=transfer_config())[1].update_model()
+def test_a_connector_with_no_reset_gives_no_more_hits_for_the_weights_that_changed(vllm_log):
+    engine, trainer = trained(kv_transfer_config=transfer_config())
+    lora = trainer.load("tuned")
+
+    def offered(**fields):
+        request = new_request("asking", list(PROMPT), 1, None, **fields)
+        engine.scheduler.connector.offers["asking"] = 32, False
+        return engine.scheduler.connector.get_num_new_matched_tokens(request, 0)[0]
+
+    assert (offered(), offered(lora_request=lora)) == (32, 32)
+    trainer.load("tuned", in_place_of=lora)
+    assert (offered(), offered(lora_request=lora)) == (32, 0)
+    trainer.update_model()
+    assert (offered(), offered(xargs={"kv_transfer_params": {"do_remote_prefill": True}})) == (
+        0,
+        32,
+    )
     assert "CheckedConnector offers no reset" in vllm_log.text
+
+
+def test_an_image_that_is_encoded_between_two_changes_is_dropped_by_the_second():
+    engine, trainer = trained(max_num_batched_tokens=16, max_num_seqs=4)
+    engine.add_encoder(64)
+    engine.add("late", range(80), 20, mm_features=[image("picture", 40, 30)])
+    engine.step()
+    trainer.update_model()
+    while not engine.scheduler.encoder_cache_manager.cached:
+        engine.step()
+    trainer.update_model()
+    assert not engine.scheduler.encoder_cache_manager.cached
 
 
 @pytest.mark.parametrize("keeps_cache", [False, True])

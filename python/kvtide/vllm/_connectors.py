@@ -22,6 +22,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request
 
 from kvtide.vllm._host import config as host
 
@@ -49,6 +50,11 @@ class Connector(NamedTuple):
 
     def option(self, key: str, default: Any = None) -> Any:
         return self.settings.kv_connector_extra_config.get(key, default)
+
+    @property
+    def only_hands_over(self) -> bool:
+        # Both ways, a conversation's next turn is loaded from the engine that decoded its last.
+        return self.is_one_of(*_HAND_OVER) and not self.option("bidirectional_kv_xfer")
 
     @property
     def keeps_addresses(self) -> bool:
@@ -92,6 +98,16 @@ def describe_connectors(config: VllmConfig, kv_cache_config: KVCacheConfig) -> C
         why_no_dedup=why_no_dedup,
         why_no_moves=_first(map(_why_blocks_must_stay, connectors)),
     )
+
+
+def is_prefilled_elsewhere(request: Request) -> bool:
+    """Whether another engine has computed a request's prompt, and hands it over."""
+    return bool(request.kv_transfer_params and request.kv_transfer_params.get("do_remote_prefill"))
+
+
+def only_hands_over(connector: KVConnectorBase_V1) -> bool:
+    """Whether a scheduler's connector keeps nothing from one request for another."""
+    return Connector("", type(connector), connector._kv_transfer_config).only_hands_over
 
 
 def users_connectors(config: VllmConfig) -> Iterator[Connector]:
@@ -164,9 +180,8 @@ def _why_blocks_must_stay(connector: Connector) -> str | None:
 def _num_blocks_given_back(
     connector: Connector, config: VllmConfig, cache: KVCacheConfig
 ) -> int | None:
-    if connector.is_one_of(*_HAND_OVER):
-        # Both ways, a conversation's next turn is loaded from the engine that decoded its last.
-        return None if connector.option("bidirectional_kv_xfer") else 0
+    if connector.only_hands_over:
+        return 0
     if connector.is_one_of(OFFLOADING):
         return _size_of_offloading(connector, config, cache)
     if connector.is_one_of(SIMPLE_OFFLOADING):

@@ -237,7 +237,8 @@ def hook_changes(scheduler: Any, reset_encoder_cache: Callable[[], None]) -> Any
         wrap_all(scheduler, changes, "update_from_output")
     for reset in changes.resets:
         wrap_all(scheduler, reset, "schedule")
-        wrap_all(reset.connector, reset, "get_num_new_matched_tokens")
+    for hooks in (*changes.resets, *changes.without_reset):
+        wrap_all(hooks.connector, hooks, "get_num_new_matched_tokens")
     return changes
 
 

@@ -10,7 +10,7 @@ from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from kvtide.vllm import _compat, _install
 from kvtide.vllm._admission.preemption import victim_for_urgent_request
@@ -20,13 +20,13 @@ from kvtide.vllm._cache import remaps
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._clock import StepClock
 from kvtide.vllm._compat import features, releases
+from kvtide.vllm._config_checks import require_supported_config
 from kvtide.vllm._in_force import log_features
 from kvtide.vllm._options import Options
 from kvtide.vllm._patches import patched
-from kvtide.vllm._progress import require_progress, safe_step_budget
 from kvtide.vllm._record import Recorder
 from kvtide.vllm._sessions import Sessions
-from kvtide.vllm._support import require_supported_config
+from kvtide.vllm._step_checks import require_progress, safe_step_budget
 
 
 class Scheduler(scheduler.Scheduler):
@@ -160,7 +160,8 @@ class Scheduler(scheduler.Scheduler):
         return outputs
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        if self.admission is not None and not request.num_output_tokens:
+        is_aborted = request.status is RequestStatus.FINISHED_ABORTED
+        if is_aborted and self.admission is not None and not request.num_output_tokens:
             self.admission.core.abort(request.request_id, self.admission.clock())
         if self.recorder is not None:
             hashes, version = request.block_hashes, self.kv_cache_manager.version_of(request)

@@ -8,10 +8,10 @@ from vllm.v1.core.sched import async_scheduler, prefix_lm_scheduler, scheduler
 from vllm.v1.core.sched.interface import SchedulerInterface
 
 from kvtide.vllm import _install
+from kvtide.vllm._config_checks import require_supported_config
 from kvtide.vllm._gdn import choice as gdn
 from kvtide.vllm._options import RANKS_KEY
 from kvtide.vllm._scheduler import AsyncScheduler, Scheduler
-from kvtide.vllm._support import require_supported_config
 
 # A worker is sent a finished config, so nothing chooses kvtide again in its process. But to
 # unpickle that config is to import this module.

@@ -45,6 +45,7 @@ impl Admission {
         priority: i64,
         order: Option<i64>,
         has_run: bool,
+        is_prefilled: bool,
         time: f64,
     ) -> PyResult<()> {
         let arrival = Arrival {
@@ -52,6 +53,7 @@ impl Admission {
             priority,
             order,
             has_run,
+            is_prefilled,
             time,
         };
         self.with(hashes.py(), |mut admission| {
@@ -62,6 +64,10 @@ impl Admission {
 
     fn choose(&self, py: Python<'_>, may_hold: bool) -> Option<String> {
         self.with(py, |mut admission| admission.choose(may_hold))
+    }
+
+    fn next_in_line(&self, py: Python<'_>, may_hold: bool) -> Option<String> {
+        self.with(py, |mut admission| admission.next_in_line(may_hold))
     }
 
     fn take(&self, py: Python<'_>, request_id: &str) -> bool {

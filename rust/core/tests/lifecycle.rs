@@ -312,6 +312,7 @@ fn a_hit_on_the_device_passes_one_on_the_host_only_if_that_takes_long_to_load() 
                 priority: 0,
                 order: None,
                 has_run: false,
+                is_prefilled: false,
                 time: 0.0,
             };
             admission.add(text, arrival, &chain(text)[..]).unwrap();

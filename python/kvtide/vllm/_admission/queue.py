@@ -14,6 +14,7 @@ from kvtide.vllm._admission.settings import enable_admission
 from kvtide.vllm._admission.sharing import StepSharing
 from kvtide.vllm._admission.skips import Bar, Skips
 from kvtide.vllm._cache.manager import CacheManager
+from kvtide.vllm._connectors import is_prefilled_elsewhere
 from kvtide.vllm._options import Options
 
 _MAX_PRIORITY = 2**63 - 1
@@ -56,6 +57,7 @@ class AdmissionQueue:
             priority if self.by_priority else 0,
             round(request.arrival_time * 1e6) if self.by_priority else None,
             has_run,
+            self._manager.has_users_connector and is_prefilled_elsewhere(request),
             self.clock(),
         )
         if may_load:
@@ -87,7 +89,10 @@ class AdmissionQueue:
                 self._leave_out(request)
         if not (scheduler.waiting or (takes_loads and loads)):
             return ()
-        while (chosen := self.next_in_line()) and self._bar and self._bar(chosen):
+        requests, may_hold = scheduler.requests, self.holding.is_allowed()
+        while (
+            (chosen := requests.get(self.core.choose(may_hold))) and self._bar and self._bar(chosen)
+        ):
             self._leave_out(chosen)
         self._chosen = chosen
         if chosen is None:
@@ -96,7 +101,9 @@ class AdmissionQueue:
 
     def next_in_line(self) -> Request | None:
         """The request that would be tried next, of those that this step has not passed over."""
-        name = None if self._uses_stock_order else self.core.choose(self.holding.is_allowed())
+        if self._uses_stock_order:
+            return None
+        name = self.core.next_in_line(self.holding.is_allowed())
         request: Request | None = self._scheduler.requests.get(name)
         return request
 

@@ -11,9 +11,9 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 from kvtide._core import layout
 from kvtide._core.layout import Group, LayerKind, Layout
 from kvtide.vllm._compat import releases
+from kvtide.vllm._config_checks import refuse, refuse_host
 from kvtide.vllm._host.config import num_host_blocks
 from kvtide.vllm._options import Options, is_interval_set
-from kvtide.vllm._support import refuse, refuse_host
 
 
 def _state(params: stock.MambaManager.Params) -> LayerKind:

@@ -62,9 +62,8 @@ BACKEND = Feature(
     "its cache manager",
     modules="_cache/adapters.py _cache/hints.py _cache/layout.py _cache/manager.py _cache/pool.py "
     "_cache/views.py _cache/remaps.py _compat/releases.py _connectors.py _gdn/choice.py "
-    "_host/config.py _config_checks.py _in_force.py _plugin.py _scheduler.py "
-    "_selection.py _sessions.py _step_checks.py "
-    "_weights/*.py",
+    "_host/config.py _config_checks.py _in_force.py _plugin.py _scheduler.py _selection.py "
+    "_sessions.py _step_checks.py _weights/*.py",
     names=(
         *_of(
             _CONFIG,
@@ -414,18 +413,21 @@ ADMISSION = Feature(
         *_of(
             _SCHEDULER,
             "_handle_blocked_waiting_request _holds_kv_blocks _inflight_prefills _pause_state "
-            "async_kv_waiting deferred_frees ec_connector lora_config max_num_active_reqs "
-            "num_waiting_for_streaming_input pause_state waiting",
+            "async_kv_waiting deferred_frees ec_connector finished_recving_kv_req_ids lora_config "
+            "max_num_active_reqs num_waiting_for_streaming_input pause_state waiting",
         ),
         *_of(
             "vllm.config:SchedulerConfig",
             "cache_aware_admission_window max_num_queued_reqs max_num_queued_tokens",
         ),
         "vllm.config:SpeculativeConfig.max_num_new_slots_for_drafting",
-        *_of(_REQUEST, "arrival_time has_encoder_inputs"),
+        *_of(_REQUEST, "arrival_time has_encoder_inputs kv_transfer_params num_tokens_with_spec"),
     ),
     replaces=(f"{_ENGINE}.post_step",),
-    uses={f"{_SCHEDULER}.schedule": "_next_waiting_queue long_prefill_token_threshold peek_request pop_request"},
+    uses={
+        f"{_SCHEDULER}.schedule": "_next_waiting_queue long_prefill_token_threshold "
+        "peek_request pop_request"
+    },
     repeats=(
         *_of(_SCHEDULER, "_enqueue_waiting_request _next_waiting_queue"),
         *_of("vllm.v1.core.sched.request_queue", "FCFSRequestQueue PriorityRequestQueue"),

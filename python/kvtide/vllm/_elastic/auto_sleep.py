@@ -222,7 +222,7 @@ class AutoSleep:
         return now - self._last_request >= self._options.sleep_after_s
 
     def _begin_sleep(self) -> None:
-        """Has vLLM reset the prefix cache. No request runs, and the cached blocks are still mapped.
+        """Asks vLLM to reset the prefix cache. No request runs, and its blocks are still mapped.
 
         The engine steps until a connector has stored what it wants to keep. The multimodal cache
         stays, since the front end has a copy that it would not know to reset.

@@ -21,7 +21,7 @@ from vllm.utils.import_utils import import_pynvml
 from kvtide import _arena
 from kvtide._elastic.client import HOST
 from kvtide._native import page_size
-from kvtide.vllm._support import refuse_elastic
+from kvtide.vllm._config_checks import refuse_elastic
 
 # The charge for a CUDA context or a communicator that cannot be measured. It is meant to err high.
 _UNMEASURED_BYTES = 1 << 30

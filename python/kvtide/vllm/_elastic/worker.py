@@ -18,10 +18,10 @@ from kvtide import _arena
 from kvtide._elastic.client import DeviceClient, DeviceLocation, SharingOptions
 from kvtide._elastic.geometry import BufferGeometry
 from kvtide._elastic.messages import BlockUsage, ExtentOp, Reply
+from kvtide.vllm._config_checks import refuse_elastic
 from kvtide.vllm._elastic.buffer import cuda_index
 from kvtide.vllm._elastic.device import Gpu, Host, device_of
 from kvtide.vllm._options import Options
-from kvtide.vllm._support import refuse_elastic
 
 # The ranks have only just connected, so one that takes this long to answer is not coming.
 _GATHER_TIMEOUT = timedelta(seconds=60)

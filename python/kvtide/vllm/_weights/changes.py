@@ -1,6 +1,5 @@
 """What a change of weights does to a scheduler, its cache and its connectors."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,13 @@ from vllm.v1.request import Request
 
 from kvtide.vllm._cache.adapters import Adapter
 from kvtide.vllm._cache.manager import CacheManager
-from kvtide.vllm._weights.connectors import ConnectorReset, offers_reset, users_connectors_in
+from kvtide.vllm._connectors import only_hands_over
+from kvtide.vllm._weights.connectors import (
+    ConnectorReset,
+    ConnectorWithoutReset,
+    offers_reset,
+    users_connectors_in,
+)
 from kvtide.vllm._weights.loads import OutputWithReport, Report
 
 logger = init_logger("vllm.kvtide")
@@ -25,8 +30,11 @@ class Changes:
             ConnectorReset(connector, self._manager)
             for connector in filter(offers_reset, connectors)
         ]
-        self._without_reset = [type(one).__name__ for one in connectors if not offers_reset(one)]
-        """The connectors that the log has yet to name."""
+        self.without_reset = [
+            ConnectorWithoutReset(connector)
+            for connector in connectors
+            if not (offers_reset(connector) or only_hands_over(connector))
+        ]
         self.keeps_cache = False
         """Whether the engine is in a pause whose caller has asked to keep the cache."""
         self._latest_change: object = None
@@ -35,6 +43,9 @@ class Changes:
     def apply(self, cause: str, adapter: Adapter | None = None) -> None:
         """Acts on a change of an adapter, or of the model's own weights. No step is half built."""
         manager, scheduler = self._manager, self._scheduler
+        # Even if blocks are kept: a new prefix from old embeddings would pass for a right one. And
+        # even if no request has started since the last change, since a running one can encode.
+        self._drop_embeddings(adapter)
         # An update comes in many calls, and a connector's reset can be slow.
         if (change := (adapter, self.keeps_cache, manager.num_admitted)) == self._latest_change:
             return
@@ -57,15 +68,10 @@ class Changes:
             elif scheduler.recorder is not None:
                 scheduler.recorder.on_reset()
             logger.info("kvtide has dropped %s cached blocks, after %s", whose, cause)
-        # Even if blocks are kept: a new prefix from old embeddings would pass for a right one.
-        self._drop_embeddings(adapter)
         for reset in self.resets:
             reset.on_change()
-        while self._without_reset:
-            name = self._without_reset.pop()
-            logger.warning(
-                "%s offers no reset. If it keeps blocks, clear it after a change of weights.", name
-            )
+        for connector in self.without_reset:
+            connector.on_change(adapter)
         scheduler.publish_events()
 
     def apply_report(self, report: Report) -> set[Adapter]:
@@ -131,4 +137,4 @@ class Changes:
         # Each goes to the head of the queue, so this keeps their order.
         for request in reversed(list(filter(is_affected, scheduler.running))):
             scheduler.running.remove(request)
-            scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+            scheduler.preempt_between_steps(request)

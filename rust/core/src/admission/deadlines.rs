@@ -25,7 +25,9 @@ impl AdmissionState {
         let due = match (self.settings.max_wait, waiter.turn) {
             (Some(max_wait), _) => waiter.arrival.time + max_wait,
             (None, Some(turn)) => {
-                let own = self.cost.of(waiter.hit, waiter.arrival.length);
+                let own = self
+                    .cost
+                    .of(waiter.hit, waiter.hit + waiter.num_to_compute());
                 turn + WAIT_SHARE * (turn - waiter.arrival.time) + PREFILL_SHARE * own
             }
             (None, None) => Seconds::INFINITY,

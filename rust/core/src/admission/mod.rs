@@ -10,7 +10,7 @@
 //!
 //! Three things can make a request wait although its turn has come:
 //!
-//! 1. It shares a prefix that a running prefill is computing, and will hit that.
+//! 1. It shares a [prefix](prefixes) that a running prefill is computing, and will hit that.
 //! 2. It is *held*. It has little cached, and would displace [contexts] that are about to return.
 //! 3. It does not fit yet. Much smaller requests may then pass it for a while.
 //!
@@ -33,6 +33,7 @@ mod cost;
 mod deadlines;
 mod holds;
 mod preemption;
+mod prefixes;
 mod queue;
 mod retries;
 mod sharing;

@@ -18,7 +18,7 @@ use crate::tiers::TierState;
 const REFRESH_AFTER: Seconds = 1.0;
 
 /// What the engine says of a request that joins its queue.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Default, Clone, Copy)]
 pub struct Arrival {
     /// Its prompt and its output so far, in tokens.
     pub length: usize,
@@ -28,6 +28,8 @@ pub struct Arrival {
     pub order: Option<i64>,
     /// Whether it has run before, as a preempted request or a streamed session has.
     pub has_run: bool,
+    /// Whether another engine has computed its prompt, which a connector will load.
+    pub is_prefilled: bool,
     /// The time at which it joins.
     pub time: Seconds,
 }
@@ -121,9 +123,12 @@ impl Waiter {
         (layout.peak_blocks(self.arrival.length)).saturating_sub(layout.blocks_for(self.shared))
     }
 
-    /// The tokens that its hit leaves.
+    /// The tokens that its hit or its load leaves.
     pub fn num_to_compute(&self) -> usize {
-        self.arrival.length - self.hit
+        match self.arrival.is_prefilled {
+            true => 1,
+            false => self.arrival.length - self.hit,
+        }
     }
 
     pub fn prompt_key(&self) -> PromptKey {
@@ -132,7 +137,7 @@ impl Waiter {
 
     /// Whether most of it is yet to be computed.
     pub fn is_cold(&self) -> bool {
-        self.hit < self.arrival.length / 2
+        !self.arrival.is_prefilled && self.hit < self.arrival.length / 2
     }
 }
 
@@ -166,8 +171,9 @@ impl Queue {
 
     /// Removes a request that starts on a hit of this length, and records whom it has passed.
     pub fn start(&mut self, name: &str, hit: usize) -> Option<Waiter> {
-        let (place, waiter) = self.remove_entry(name)?;
-        let num_tokens = waiter.arrival.length.saturating_sub(hit);
+        let (place, mut waiter) = self.remove_entry(name)?;
+        waiter.hit = hit.min(waiter.arrival.length);
+        let num_tokens = waiter.num_to_compute();
         for (_, ahead) in self.waiters.range_mut(..place) {
             ahead.passed_by += num_tokens;
         }
