@@ -237,8 +237,9 @@ def hook_changes(scheduler: Any, reset_encoder_cache: Callable[[], None]) -> Any
         wrap_all(scheduler, changes, "update_from_output")
     for reset in changes.resets:
         wrap_all(scheduler, reset, "schedule")
-    for hooks in (*changes.resets, *changes.without_reset):
-        wrap_all(hooks.connector, hooks, "get_num_new_matched_tokens")
+        wrap_all(reset.connector, reset, "get_num_new_matched_tokens")
+    for hook in changes.without_reset:
+        wrap_all(hook.connector, hook, "get_num_new_matched_tokens")
     return changes
 
 
