@@ -9,14 +9,14 @@
 //! ```
 //!
 //! For example, a prompt of 10 seconds finds the queue empty and all the slots taken. Short ones
-//! pass it for 5 seconds. Had it waited 40 seconds for its turn, they would pass it for 29.
+//! pass it for 5 seconds. Had it waited 40 seconds for its turn, they would pass it for 25.
 
 use super::Seconds;
 use super::queue::Waiter;
 use super::state::AdmissionState;
 
 /// The parts of its wait for its turn, and of its own prefill, for which a request may be passed.
-const WAIT_SHARE: f64 = 0.6;
+const WAIT_SHARE: f64 = 0.5;
 const PREFILL_SHARE: f64 = 0.5;
 
 impl AdmissionState {
