@@ -68,9 +68,10 @@ def _kvtide_with(**options: Any) -> list[dict[str, Any]]:
 
 
 _WINDOWS = ({}, {"cache_aware_admission_window": 64, "cache_aware_admission_threshold": 0})
-_CHUNKS = ({}, {"long_prefill_token_threshold": 512}, {"long_prefill_token_threshold": 2048})
+_CHUNKS = ({}, {"long_prefill_token_threshold": 512})
 _STOCK_FLAGS = [window | chunk for window in _WINDOWS for chunk in _CHUNKS]
-_OFFLOADING_FLAGS = [{"kv_offloading_size": _HOST_GIB, **flags} for flags in _STOCK_FLAGS]
+# vLLM's offloading takes several times as long to simulate, so it is tried with fewer flags.
+_OFFLOADING_FLAGS = [{"kv_offloading_size": _HOST_GIB, **window} for window in _WINDOWS]
 DEVICE_SETUPS = (
     Setup("Stock", "#d55e00", "default", [{}]),
     Setup("Stock, best flags", "#e69f00", "default", _STOCK_FLAGS),
@@ -171,8 +172,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("trace", nargs="?", type=Path, help="the agents' conversations; by default, generated")
-    add("--clients", type=int, nargs="+", default=[2, 4, 8, 16], help="the numbers of agents")
-    add("--seconds", type=non_negative, default=7200, help="the virtual length of each run")
+    add("--clients", type=int, nargs="+", default=[4, 8, 16], help="the numbers of agents")
+    add("--seconds", type=non_negative, default=3600, help="the virtual length of each run")
     add("--pause", type=non_negative, default=8, help="an agent's median pause, in seconds")
     add("--timeout", type=float, default=math.inf, help="seconds to a first token, or a retry")
     add("--chat", type=non_negative, default=0, help="chat requests a second")
