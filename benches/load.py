@@ -67,8 +67,9 @@ def _kvtide_with(**options: Any) -> list[dict[str, Any]]:
     return [{"additional_config": config}]
 
 
-_WINDOWS = ({}, {"cache_aware_admission_window": 64, "cache_aware_admission_threshold": 0})
-_CHUNKS = ({}, {"long_prefill_token_threshold": 512})
+_BY_HITS = {"cache_aware_admission_window": 64, "cache_aware_admission_threshold": 0}
+_WINDOWS: list[dict[str, int]] = [{}, _BY_HITS]
+_CHUNKS: list[dict[str, int]] = [{}, {"long_prefill_token_threshold": 512}]
 _STOCK_FLAGS = [window | chunk for window in _WINDOWS for chunk in _CHUNKS]
 # vLLM's offloading takes several times as long to simulate, so it is tried with fewer flags.
 _OFFLOADING_FLAGS = [{"kv_offloading_size": _HOST_GIB, **window} for window in _WINDOWS]
