@@ -3,7 +3,8 @@
 import os
 
 os.environ["KVTIDE_CPU"] = "1"
-os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+if __name__ == "__main__":  # The tests import this file, and some of them read the log.
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 import argparse
 import math
