@@ -13,7 +13,7 @@ from support.oracle import transfers
 from support.oracle.connector import transfer_config
 from support.oracle.engine import CheckedEngine
 
-ALL = {"prefix_caching", "adaptive_eviction", "admission", "holds", "dedup"}
+ALL = {"prefix_caching", "adaptive_eviction", "admission", "reordering", "holds", "dedup"}
 
 
 def offloading(num_blocks):
@@ -34,11 +34,19 @@ def lines_with(log, words):
     ("settings", "off", "cause"),
     [
         (dict, set(), None),
-        (lambda: {"cache_aware_admission_window": 8}, {"admission", "holds"}, "Drop that flag"),
+        (
+            lambda: {"cache_aware_admission_window": 8},
+            {"admission", "reordering", "holds"},
+            "Drop that flag",
+        ),
         (lambda: offloading(20), set(), None),
         (lambda: offloading(20) | {"max_num_inflight_kv_loads": 2}, set(), None),
-        (lambda: offloading(500), {"holds"}, "OffloadingConnector may give"),
-        (lambda: {"kv_transfer_config": transfer_config()}, {"holds", "dedup"}, "CheckedConnector"),
+        (lambda: offloading(500), {"reordering", "holds"}, "OffloadingConnector may give"),
+        (
+            lambda: {"kv_transfer_config": transfer_config()},
+            {"reordering", "holds", "dedup"},
+            "CheckedConnector",
+        ),
     ],
     ids=["default", "window", "small connector", "limit on loads", "large connector", "unknown"],
 )

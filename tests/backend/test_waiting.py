@@ -17,6 +17,8 @@ from support.oracle.memory import continuation
 from support.oracle.models import hybrid
 
 STOCK = {"admission": "stock"}
+# By default, vLLM's order holds beside a connector that may have what the device has lost.
+REORDERS = {"options": {"max_wait_s": 600}}
 
 
 def engine_for(num_blocks=2000, groups=None, options=None, **settings):
@@ -236,7 +238,7 @@ def test_decodes_with_no_drafts_leave_a_long_prefill_its_step():
 
 
 def test_a_request_whose_load_has_ended_shares_the_next_step():
-    engine = engine_for(kv_transfer_config=transfer_config())
+    engine = engine_for(kv_transfer_config=transfer_config(), **REORDERS)
     engine.serve(prompt := text(0, 1000))
     engine.scheduler.reset_prefix_cache()
     engine.scheduler.connector.offers["loaded"] = 992, True
@@ -247,8 +249,16 @@ def test_a_request_whose_load_has_ended_shares_the_next_step():
     assert long.is_prefill_chunk
 
 
+def test_beside_a_connector_that_may_have_a_prompt_it_is_not_passed_by_default():
+    engine = engine_for(kv_transfer_config=transfer_config(), max_num_seqs=1)
+    for length in (5000, 3000, 100):
+        engine.add(str(length), text(length, length), 1)
+    engine.drain()
+    assert list(engine.admitted_at) == ["5000", "3000", "100"]
+
+
 def test_no_request_waits_for_anothers_load():
-    engine = engine_for(kv_transfer_config=transfer_config())
+    engine = engine_for(kv_transfer_config=transfer_config(), **REORDERS)
     engine.scheduler.connector.offers["stuck"] = 992, True
     engine.add("stuck", text(0, 1000), 1)
     engine.scheduler.schedule()
@@ -257,12 +267,15 @@ def test_no_request_waits_for_anothers_load():
 
 
 def test_prompts_that_are_handed_over_keep_their_order():
-    engine = engine_for(kv_transfer_config=transfer_config(), max_num_seqs=1)
+    engine = engine_for(kv_transfer_config=transfer_config(), **REORDERS, max_num_seqs=1)
     handed_over = {"kv_transfer_params": {"do_remote_prefill": True}}
     for length in (5000, 3000, 100):
         engine.add(str(length), text(length, length), 1, xargs=handed_over)
     engine.drain()
     assert list(engine.admitted_at) == ["5000", "3000", "100"]
+
+
+# vLLM's limits on KV loads
 
 
 @pytest.mark.parametrize("policy", ["fcfs", "priority"])
@@ -271,7 +284,9 @@ def test_admission_orders_the_queue_under_a_limit_on_loads(limit, policy):
     extra = {"cpu_bytes_to_use": 2000 * BLOCK_BYTES}
     fields = {"kv_role": "kv_both", "kv_connector_extra_config": extra}
     offloading = KVTransferConfig(kv_connector="OffloadingConnector", **fields)
-    engine = engine_for(300, kv_transfer_config=offloading, scheduling_policy=policy, **{limit: 1})
+    engine = engine_for(
+        300, kv_transfer_config=offloading, scheduling_policy=policy, **{limit: 1} | REORDERS
+    )
     transfers.Offloading(engine)
     # Both of vLLM's queues then have requests.
     engine.scheduler.connector.may_load_async = lambda request: request.num_prompt_tokens != 1500

@@ -28,6 +28,7 @@ def features_of(scheduler: Any) -> list[FeatureState]:
     manager, options = scheduler.kv_cache_manager, scheduler.options
     no_caching = None if manager.enable_caching else _NO_CACHING
     orders = options.admission == "adaptive"
+    may_delay, is_auto = orders and options.max_wait_s != 0, options.max_wait_s == "auto"
     if scheduler.admission is None:
         no_admission = no_holds = why_no_admission(scheduler.vllm_config) if orders else None
     else:
@@ -36,7 +37,8 @@ def features_of(scheduler: Any) -> list[FeatureState]:
         _state("prefix_caching", manager.enable_caching),
         _state("adaptive_eviction", options.eviction == "adaptive", no_caching),
         _state("admission", orders, no_admission),
-        _state("holds", orders and options.max_wait_s != 0, no_holds or no_caching),
+        _state("reordering", may_delay, no_admission or (no_holds if is_auto else None)),
+        _state("holds", may_delay, no_holds or no_caching),
         _state("dedup", options.dedup, no_caching or manager.why_no_dedup),
         _state("elastic_memory", options.is_elastic),
         _state("moves", options.is_elastic, manager.why_no_moves),

@@ -8,7 +8,7 @@ from vllm.logger import init_logger
 
 from kvtide._elastic.controller import Supply
 from kvtide._native import Admission
-from kvtide.vllm._admission.settings import why_no_holds
+from kvtide.vllm._admission.settings import why_misses_may_load
 from kvtide.vllm._cache.manager import CacheManager
 
 logger = init_logger("vllm.kvtide")
@@ -23,8 +23,8 @@ class Holding:
     def __init__(self, scheduler: Any, core: Admission) -> None:
         self._scheduler, self._core = scheduler, core
         self._manager: CacheManager = scheduler.kv_cache_manager
-        cache, parallel = scheduler.kv_cache_config, scheduler.vllm_config.parallel_config
-        self.why_off = why_no_holds(self._manager.connectors, cache.num_blocks)
+        parallel = scheduler.vllm_config.parallel_config
+        self.why_off = why_misses_may_load(self._manager)
         # vLLM leaves a data-parallel size above 1 only to ranks that step together.
         has_own_launcher = parallel.distributed_executor_backend == "external_launcher"
         self._is_waited_for = parallel.data_parallel_size > 1 or has_own_launcher

@@ -31,7 +31,7 @@ class AdmissionQueue:
         config = scheduler.vllm_config
         self._scheduler = scheduler
         self._manager: CacheManager = scheduler.kv_cache_manager
-        self.core = self._manager.admission = enable_admission(self._manager.core, config)
+        self.core = self._manager.admission = enable_admission(self._manager, config)
         self.clock = self._manager.clock
         self.by_priority = scheduler.scheduler_config.policy == "priority"
         self.holding = Holding(scheduler, self.core)

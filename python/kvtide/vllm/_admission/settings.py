@@ -2,10 +2,10 @@
 
 from vllm.config import VllmConfig
 
-from kvtide._native import Admission, Manager
+from kvtide._native import Admission
 from kvtide.vllm import _compat
+from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._compat.features import ADMISSION
-from kvtide.vllm._connectors import Connectors
 from kvtide.vllm._options import RANKS_KEY, Options
 
 
@@ -20,24 +20,32 @@ def why_no_admission(config: VllmConfig) -> str | None:
     return None
 
 
-def why_no_holds(connectors: Connectors, num_blocks: int) -> str | None:
-    """The cause and the remedy, if a connector would load an evicted context for much less.
+def why_misses_may_load(manager: CacheManager) -> str | None:
+    """The cause and the remedy, if a connector may load for little what the device has lost.
 
-    A connector also keeps copies of what the device has, so one that is no larger adds nothing.
+    kvtide cannot see what a connector has, so it would hold or pass a request for a prefill that
+    never comes. But a connector also keeps copies of what the device has, so one that is no larger
+    adds nothing.
     """
-    size = connectors.num_blocks_given_back
-    if size is not None and size <= num_blocks:
+    size = manager.connectors.num_blocks_given_back
+    if size is not None and size <= manager.layout.num_blocks:
         return None
-    names = " or ".join(connectors.names)
-    return (
-        f'{names} may give evicted contexts back. Use the option "host" in its place to have them'
-    )
+    names = " or ".join(manager.connectors.names)
+    return f'{names} may give evicted contexts back. Use the option "host" in its place'
 
 
-def enable_admission(manager: Manager, config: VllmConfig) -> Admission:
+def max_wait_s(manager: CacheManager, options: Options) -> float | None:
+    """The fixed wait after which a request is due, or None if each request's is worked out."""
+    keeps_order = options.max_wait_s == "auto" and why_misses_may_load(manager)
+    return 0 if keeps_order else options.fixed_max_wait_s
+
+
+def enable_admission(manager: CacheManager, config: VllmConfig) -> Admission:
     # The front end counts its limits over all the ranks that it sends to.
     num_ranks = dict(config.additional_config).get(RANKS_KEY, 1)  # type: ignore[arg-type]
     settings = config.scheduler_config
     limits = (settings.max_num_queued_reqs, settings.max_num_queued_tokens)
     shares = (None if limit is None else limit // num_ranks for limit in limits)
-    return Admission(manager, Options.of(config.additional_config).fixed_max_wait_s, *shares)
+    return Admission(
+        manager.core, max_wait_s(manager, Options.of(config.additional_config)), *shares
+    )
