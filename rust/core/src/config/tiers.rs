@@ -28,7 +28,7 @@ pub struct TierIds([BlockId; Tier::ALL.len() + 1]);
 
 impl TierIds {
     pub fn new(num_device_blocks: usize) -> Self {
-        Self([num_device_blocks as BlockId; _])
+        Self([num_device_blocks as BlockId; Tier::ALL.len() + 1])
     }
 
     pub fn set_capacity(&mut self, tier: Tier, num_blocks: usize) {
