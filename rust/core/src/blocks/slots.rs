@@ -126,7 +126,7 @@ impl Blocks {
             tiers,
             empty: (1..start).rev().collect(),
             empty_in_tier: Tier::ALL.map(|tier| tiers.of(tier).rev().collect()),
-            num_evictable: [0; _],
+            num_evictable: [0; 2 + Tier::ALL.len()],
             num_unmapped: 0,
         }
     }
@@ -373,7 +373,8 @@ impl Blocks {
 
     /// Checks each block against the references and keys that others count for it.
     pub fn check_integrity(&self, refs: &[u32], keys: &[Option<Keys>]) -> Result<()> {
-        let (mut empty, mut num_evictable, mut num_unmapped) = (Vec::new(), [0; _], 0);
+        let (mut empty, mut num_evictable, mut num_unmapped) =
+            (Vec::new(), [0; 2 + Tier::ALL.len()], 0);
         for (block, &slot) in (0..).zip(&self.slots) {
             let (refs, keys) = (refs[block as usize], keys[block as usize]);
             ensure!(
