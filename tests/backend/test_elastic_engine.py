@@ -87,6 +87,11 @@ class Executor:
     def wake_up(self, tags=None):
         pass
 
+    def add_lora(self, lora_request):
+        raise AssertionError("these engines have no adapters")
+
+    remove_lora = add_lora
+
 
 class InputQueue:
     """An engine's input, where a message arrives once `is_due` says so."""
