@@ -17,6 +17,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from kvtide._native import Manager
 from kvtide.replay._trace import TOKENS_PER_ID, Request
+from kvtide.simulate._link import Link
 from kvtide.vllm._hashing import RequestHasher, hash_in_rust
 from support.bare_elastic import share_memory
 from support.bare_scheduler import (
@@ -29,7 +30,6 @@ from support.bare_scheduler import (
     state_group,
     stock_hasher,
 )
-from support.link import Link
 
 POOL_TOKENS = 3_000_000
 MAX_OUTPUT_TOKENS = 400

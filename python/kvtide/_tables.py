@@ -15,3 +15,8 @@ def print_table(rows: Sequence[Sequence[str]], justify: JustifyMethod) -> None:
         table.add_row(*map(Text, row))
     for line in Console(width=sys.maxsize, force_terminal=False).render_lines(table, pad=False):
         print("".join(segment.text for segment in line).rstrip())
+
+
+def printable(text: str) -> str:
+    """A user's text, with nothing that a terminal would obey."""
+    return text if text.isprintable() else ascii(text)

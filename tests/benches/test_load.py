@@ -5,8 +5,9 @@ from itertools import islice
 import pytest
 
 import load
+from kvtide.simulate._results import Outcome, Results, best_of
 from support.clients import generated_agent, unrelated_prompts
-from support.virtual_server import Patience, Results, VirtualServer
+from support.virtual_server import Patience, VirtualServer
 
 
 @pytest.mark.parametrize("backend", ["default", "kvtide"])
@@ -38,10 +39,10 @@ def test_a_turn_fails_once_its_retries_time_out_and_each_class_has_its_own_figur
 
 def test_the_best_flags_serve_the_most_and_the_wait_breaks_a_tie():
     def outcome(num_answered, wait):
-        return load.Outcome({}, Results(60, num_answered, first_token_seconds=[wait]), {})
+        return Outcome(1, "Stock", "", Results(60, num_answered, first_token_seconds=[wait]), {})
 
     outcomes = [outcome(50, 1), outcome(100, 9), outcome(99, 5)]
-    assert load.best_of(outcomes) is outcomes[2]
+    assert best_of(outcomes) is outcomes[2]
 
 
 @pytest.mark.parametrize("arguments", ["--clients 0", "--timeout 0", "--chat nan", "--batch -1"])

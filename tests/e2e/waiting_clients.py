@@ -16,18 +16,20 @@ import httpx
 import pytest
 
 from kvtide.replay._trace import digest
+from kvtide.simulate._costs import Attention, StepCosts
+from kvtide.simulate._engine import Engine
+from kvtide.simulate._results import Results
 from support.chat import MODEL
 from support.elastic_server import eventually, metric
 from support.local_server import vllm_serve
-from support.virtual_server import Patience, Results, Roofline, Turn, VirtualServer
+from support.virtual_server import Patience, Turn, VirtualServer
 
 # The sizes suit one core, which computes a few hundred tokens a second.
 BLOCK_SIZE, POOL_TOKENS, LONG, SHORT, CONTEXT = 16, 2880, 2000, 128, 640
 SIZES = {"block_size": BLOCK_SIZE, "max_num_batched_tokens": 256, "max_num_seqs": 16}
 PATIENCE = Patience(timeout=20)
-# SmolLM2 in float32: 30 layers, with 9 heads of 64, of which 3 have keys and values.
+# SmolLM2 in float32: 30 layers, each with 3 heads of 64 for keys and for values.
 WEIGHT_BYTES, TOKEN_BYTES = 4 * 135e6, 30 * 2 * 3 * 64 * 4
-FLOPS_PER_TOKEN, FLOPS_PER_PAIR = 2 * 106e6, 4 * 30 * 9 * 64
 
 
 def turn_of(text, num_tokens, num_output_tokens=2, pause=0.2):
@@ -65,7 +67,7 @@ def body_of(turn):
 
 
 def measure_costs(server):
-    """Fits the roofline's rates to a decode and two prefills, each alone on the server."""
+    """Fits a step's costs to a decode and two prefills, each alone on the server."""
 
     def seconds(text, num_tokens, num_output_tokens=1):
         body, start = body_of(turn_of(text, num_tokens, num_output_tokens)), time.monotonic()
@@ -81,17 +83,8 @@ def measure_costs(server):
     per_pair = max(2 * (per_long_token - per_short_token) / (long - short), 1e-12)
     per_token = per_short_token - per_pair * short / 2
     print(f"A decode takes {per_decode:.3f} s, and {long} tokens {per_long_token * long:.1f} s")
-    return Roofline(
-        pool_tokens=POOL_TOKENS,
-        linear_flops=FLOPS_PER_TOKEN / per_token,
-        attention_flops=FLOPS_PER_PAIR / per_pair,
-        weight_bytes_per_second=WEIGHT_BYTES / per_decode,
-        kv_bytes_per_second=WEIGHT_BYTES / per_decode,
-        weight_bytes=WEIGHT_BYTES,
-        kv_bytes_per_token=TOKEN_BYTES,
-        flops_per_token=FLOPS_PER_TOKEN,
-        flops_per_pair=FLOPS_PER_PAIR,
-    )
+    attention = Attention(per_pair, per_read=per_decode * TOKEN_BYTES / WEIGHT_BYTES)
+    return StepCosts(per_token, per_decode, [attention])
 
 
 async def take_turn(http, turn, results):
@@ -145,7 +138,8 @@ async def measure(url, clients, seconds):
 
 
 def simulate(backend, costs, clients, seconds):
-    server = VirtualServer(backend, costs, **SIZES)
+    engine = Engine.dense(costs, POOL_TOKENS, TOKEN_BYTES, BLOCK_SIZE)
+    server = VirtualServer(backend, engine, **SIZES)
     for client_class, after, turns in clients:
         server.connect(turns, after, client_class, PATIENCE)
     server.run(seconds=seconds)

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from kvtide._sizes import format_tokens, parse_tokens
-from kvtide.cli import _replay, main
+from kvtide.cli import _progress, main
 
 # 2 KiB for a token, and 3 groups of states that each fill a block of 576 tokens.
 HYBRID = {
@@ -244,7 +244,7 @@ def test_without_matplotlib_the_error_says_what_to_install(replay, monkeypatch):
 
 
 def test_a_log_gets_progress_as_lines(trace, monkeypatch, capsys):
-    monkeypatch.setattr(_replay, "_SECONDS_BETWEEN_LOGS", 0)
+    monkeypatch.setattr(_progress, "_SECONDS_BETWEEN_LOGS", 0)
     assert main(["replay", str(trace("ab", "abcdefg")), "--sizes", "2k", "--json"]) == 0
     out, err = capsys.readouterr()
     assert json.loads(out)["requests"] == 2

@@ -3,16 +3,12 @@
 import argparse
 import json
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import Progress
-
+from kvtide._tables import printable
+from kvtide.cli._progress import progress
 from kvtide.replay._chart import require_chart, save_chart
 from kvtide.replay._fields import whole_number
 from kvtide.replay._hub import load_model
@@ -40,7 +36,6 @@ from kvtide.replay._sweep import POLICIES, sweep
 from kvtide.replay._synthetic import synthetic_trace
 from kvtide.replay._trace import load_trace
 
-_SECONDS_BETWEEN_LOGS = 10
 _OF_THE_HOST = (
     "Copies to and from the host take no time. With a host, LRU stands for vLLM's offloading, "
     "which keeps a copy of all that the device holds. It runs as one pool of the larger size."
@@ -144,7 +139,7 @@ def _replay(
         requests = synthetic_trace(concurrency=num_at_once)
     else:
         hash_size = sizing.geometry(TOKEN_BLOCK_SIZE).hash_size
-        with _progress("Reading", total=None) as advance:
+        with progress("Reading", total=None) as advance:
             requests = load_trace(
                 Path(trace),
                 advance,
@@ -168,10 +163,10 @@ def _replay(
         raise ValueError(
             f"{len(pools)} pools with {len(hosts)} host tiers each are more than {MAX_POOLS}"
         )
-    with _progress("Replaying", len(POLICIES) * len(pairs) * len(prompts)) as advance:
+    with progress("Replaying", len(POLICIES) * len(pairs) * len(prompts)) as advance:
         result = sweep(prompts, geometry, pairs, advance)
 
-    title = "Synthetic workload" if trace is None else _printable(Path(trace).absolute().name)
+    title = "Synthetic workload" if trace is None else printable(Path(trace).absolute().name)
     engine = _recorded_engine(requests)
     assumptions = [*requests.assumptions, *_of_answers(requests)]
     if not recorded:
@@ -211,29 +206,3 @@ def _of_answers(trace: Trace) -> list[str]:
         f"{unknown:,} of the answers are not in the trace, and so are never hit. They take room "
         "only where it has their lengths. A server hits more where its clients send answers back."
     ]
-
-
-@contextmanager
-def _progress(activity: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Counts requests. A terminal gets a bar, and a log gets a line now and then."""
-    console = Console(stderr=True)
-    if console.is_interactive:
-        with Progress(console=console, transient=True) as bar:
-            task = bar.add_task(activity, total=total)
-            yield lambda count: bar.advance(task, count)
-        return
-    done, next_log = 0, time.monotonic() + _SECONDS_BETWEEN_LOGS
-
-    def advance(count: int) -> None:
-        nonlocal done, next_log
-        done += count
-        if (now := time.monotonic()) >= next_log:
-            next_log = now + _SECONDS_BETWEEN_LOGS
-            amount = f"{done / total:.0%}" if total else f"{done:,} requests"
-            print(f"{activity}: {amount}", file=sys.stderr)
-
-    yield advance
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)

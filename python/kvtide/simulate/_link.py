@@ -12,6 +12,8 @@ from vllm.v1.simple_kv_offload.metadata import (
     SimpleCPUOffloadWorkerMetadata,
 )
 
+from kvtide.simulate._engine import Engine
+
 
 class _Copy(NamedTuple):
     end: float
@@ -29,7 +31,8 @@ class Link:
 
     @property
     def next_end(self) -> float:
-        return min((it[0].end for it in (self._stores, self._loads) if it), default=math.inf)
+        queues = (self._stores, self._loads)
+        return min((queue[0].end for queue in queues if queue), default=math.inf)
 
     def start(self, metadata: Any, step_start: float, step_end: float) -> None:
         """A step's loads start with it, and its stores after it."""
@@ -51,8 +54,8 @@ class Link:
         counted = stores if self._is_simple else stores + loads
         kind = SimpleCPUOffloadWorkerMetadata if self._is_simple else OffloadingWorkerMetadata
         return KVConnectorOutput(
-            finished_recving={name for it in loads for name in it.request_ids},
-            kv_connector_worker_meta=kind({it.number: 1 for it in counted}),
+            finished_recving={name for load in loads for name in load.request_ids},
+            kv_connector_worker_meta=kind({copy.number: 1 for copy in counted}),
         )
 
     def _add(self, queue: deque[_Copy], time: float, blocks: Any, number: int, names: Any) -> None:
@@ -66,3 +69,7 @@ class Link:
         while queue and queue[0].end <= now:
             ended.append(queue.popleft())
         return ended
+
+
+def host_link(scheduler: Any, engine: Engine) -> Link:
+    return Link(engine.block_bytes / engine.link_bandwidth)

@@ -1,0 +1,83 @@
+"""The ways to run a node that are compared: stock vLLM as it comes and at its best, and kvtide."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from kvtide.simulate._balancers import Balancer, PrefixRouter, VllmBalancer
+from kvtide.simulate._engine import Engine
+from kvtide.simulate._node import Node
+
+_BY_HITS = {"cache_aware_admission_window": 64, "cache_aware_admission_threshold": 0}
+_SMALL_CHUNKS = {"long_prefill_token_threshold": 512}
+
+
+class Hardware(NamedTuple):
+    engine: Engine
+    num_ranks: int = 1
+    lockstep: bool = False
+    host_bytes: int = 0
+    """For each rank."""
+
+
+class Server(NamedTuple):
+    """One way to start the node."""
+
+    hardware: Hardware
+    backend: str
+    engine_args: dict[str, Any]
+    balancer: Callable[[Node], Balancer] = VllmBalancer
+
+    def start(self) -> Node:
+        return Node(
+            self.backend,
+            self.hardware.engine,
+            num_ranks=self.hardware.num_ranks,
+            lockstep=self.hardware.lockstep,
+            balancer=self.balancer,
+            **self.engine_args,
+        )
+
+    @property
+    def tuning(self) -> str:
+        """What sets it apart from stock's defaults, as an operator would bring that about."""
+        names = (name for name in self.engine_args if name in _BY_HITS | _SMALL_CHUNKS)
+        flags = " ".join(f"--{name.replace('_', '-')} {self.engine_args[name]}" for name in names)
+        router = "a cache-aware router" if self.balancer is PrefixRouter else ""
+        return " and ".join(filter(None, [router, flags]))
+
+
+class Setup(NamedTuple):
+    label: str
+    servers: Sequence[Server]
+    """Each load is run on all of them, and the best is reported."""
+
+
+def stock(hardware: Hardware) -> Server:
+    offloading = {"kv_offloading_size": hardware.host_bytes / 2**30} if hardware.host_bytes else {}
+    return Server(hardware, "default", offloading)
+
+
+def tuned_stock(hardware: Hardware) -> list[Server]:
+    """Stock's defaults, and each combination of the flags that can beat them."""
+    default = stock(hardware)
+    balancer = PrefixRouter if hardware.num_ranks > 1 else VllmBalancer
+    tuned = [
+        default._replace(engine_args=default.engine_args | window | chunks, balancer=balancer)
+        for window in ({}, _BY_HITS)
+        for chunks in ({}, _SMALL_CHUNKS)
+    ]
+    return tuned if default in tuned else [default, *tuned]
+
+
+def kvtide(hardware: Hardware, **options: Any) -> Server:
+    tiers = {"host": hardware.host_bytes} if hardware.host_bytes else {}
+    chosen = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": tiers | options}
+    return Server(hardware, "kvtide", {"additional_config": chosen})
+
+
+def usual_setups(hardware: Hardware, **options: Any) -> list[Setup]:
+    return [
+        Setup("Stock", [stock(hardware)]),
+        Setup("Stock, tuned", tuned_stock(hardware)),
+        Setup("kvtide", [kvtide(hardware, **options)]),
+    ]
