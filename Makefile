@@ -23,7 +23,7 @@ test: test-rust
 
 # The tests of the core, the library and the backend, which need no model.
 test-quick: test-rust
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/library tests/backend
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/library tests/placement tests/backend
 
 test-rust: install
 	cargo test --locked --package kvtide-core --package kvtide-memory
