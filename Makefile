@@ -12,13 +12,13 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-quick test-rust lint oracle soak ledger-kills verify-check gpu-check
 .PHONY: bench bench-estimates bench-load bench-phases bench-sharing dashboard-check
-.PHONY: install install-check lock dist test-parallel test-other-release triton-check
+.PHONY: install model install-check lock dist test-parallel test-other-release triton-check
 .PHONY: admission-check waiting-check host-check replay-check sleep-check upgrade-check contract compat fuzz-rust
 
-demo: install
+demo: model
 	$(BIN)/python examples/demo.py
 
-test: test-rust
+test: test-rust model
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The tests of the core, the library and the backend, which need no model.
@@ -55,7 +55,7 @@ bench-estimates: install
 bench-phases:
 	cargo test --locked --release --package kvtide-core --test hit_rates -- --ignored --nocapture
 
-bench-sharing: install
+bench-sharing: model
 	$(BIN)/python benches/three_engines.py
 	$(BIN)/python benches/ten_models.py
 	$(BIN)/python benches/large_pool.py
@@ -80,19 +80,19 @@ admission-check: install
 	$(BIN)/pytest tests/e2e/looping_clients.py -rP --show-capture=stdout
 
 # A long prompt beside short ones, and agents that time out and retry, on real servers beside stock.
-waiting-check: install
+waiting-check: model
 	$(BIN)/pytest tests/e2e/waiting_clients.py -rP --show-capture=stdout
 
 # Every query of docs/grafana.json, on a real Prometheus. PROMETHEUS names its program.
 export PROMETHEUS ?= prometheus
-dashboard-check: install
+dashboard-check: model
 	$(BIN)/pytest tests/e2e/dashboard_queries.py -rP --show-capture=stdout
 
-host-check: install
+host-check: model
 	$(BIN)/pytest tests/e2e/host_servers.py -rP --show-capture=stdout
 
 # Replay beside a real server's recorded chat, and beside vLLM's own layouts for CUDA.
-replay-check: install
+replay-check: model
 	$(BIN)/pytest tests/replay/recorded_chat.py tests/replay/cuda_layouts.py -rP --show-capture=stdout
 
 # Three real servers that fit only one at a time.
@@ -113,7 +113,7 @@ test-parallel: install
 	tests/parallel/run.sh tests/parallel
 
 # The Python tests on the supported release of vLLM that requirements.lock does not pin.
-test-other-release: install
+test-other-release: model
 	tests/other_release.sh $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The kernels must compile to the same shape under Triton 3.6, which comes with torch 2.11.
@@ -144,7 +144,7 @@ dist: $(VENV)/installed
 	rm -rf dist
 	$(BIN)/maturin build --release --sdist --zig --compatibility manylinux_2_28 --out dist
 
-install-check: install dist
+install-check: model dist
 	tests/install_check.sh
 
 lock: $(VENV)/installed
@@ -152,6 +152,9 @@ lock: $(VENV)/installed
 		--python-version 3.11 --no-header --no-annotate --quiet --output-file requirements.lock
 
 install: $(NATIVE)
+
+model: install
+	$(BIN)/python tests/download_model.py
 
 $(NATIVE): $(VENV)/installed pyproject.toml $(RUST_SOURCES)
 	$(BIN)/maturin develop --release --locked --uv
