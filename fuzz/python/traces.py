@@ -13,7 +13,7 @@ with atheris.instrument_imports(include=["kvtide"]):
     from kvtide.replay._pools import PoolSize
     from kvtide.replay._prompts import hash_prompts
     from kvtide.replay._reader import Settings
-    from kvtide.replay._recording import format_header, format_row
+    from kvtide.replay._recording import Origin, format_header, format_row
     from kvtide.replay._requests import Span
     from kvtide.replay._sweep import sweep
     from kvtide.replay._trace import Loader
@@ -36,7 +36,7 @@ def row(source, unit, has_tokens):
 
 def recording(source, shape):
     """A header, at times with other settings, and rows that overlap in time."""
-    header = json.loads(format_header(shape.layout(9, "adaptive"), 0, shape.step_tokens))
+    header = json.loads(format_header(shape.layout(9, "adaptive"), 0, shape.step_tokens, Origin()))
     for part in (header, header["layout"], header["layout"]["groups"][0]):
         if source.ConsumeIntInRange(0, 3) == 3:
             part |= edited(source, {}, list(part))
@@ -45,7 +45,9 @@ def recording(source, shape):
         span = Span(*sorted(source.ConsumeIntInRange(0, 9) for _ in Span._fields))
         length, num_output = (source.ConsumeIntInRange(least, 6 * size) for least in (1, 0))
         ids = [str(source.ConsumeIntInRange(0, 1)) for _ in range((length + num_output) // size)]
-        rows.append(json.loads(format_row(span, length, num_output, 0, ids)))
+        rows.append(json.loads(format_row(span, length, num_output, 0, ids, None)))
+        if source.ConsumeIntInRange(0, 7) == 7:
+            rows.append({"reset": span.end})
     return rows
 
 

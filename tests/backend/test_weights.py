@@ -1,6 +1,5 @@
 """No request hits what other weights computed. The oracle checks every read on the way."""
 
-import json
 import os
 import pickle
 from collections import Counter
@@ -12,6 +11,7 @@ from vllm.config import KVTransferConfig
 from vllm.lora import worker_manager
 from vllm.lora.request import LoRARequest
 
+from kvtide.replay._trace import load_trace
 from kvtide.vllm._cache.adapters import Adapter
 from kvtide.vllm._weights import loads
 from kvtide.vllm._weights.calls import EngineHooks, ExecutorHooks
@@ -315,7 +315,7 @@ def test_the_store_of_routed_experts_is_reset_unless_a_request_runs(is_running, 
     assert ("the old weights' routed experts" in vllm_log.text) == is_running
 
 
-def test_a_recording_has_no_id_in_common_across_a_change(tmp_path):
+def test_a_recording_replays_no_hit_across_a_change(tmp_path):
     options = {"record": str(path := tmp_path / "trace.jsonl")}
     chosen = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": options}
     engine, trainer = trained(additional_config=chosen)
@@ -330,8 +330,8 @@ def test_a_recording_has_no_id_in_common_across_a_change(tmp_path):
     engine.drain()
     engine.serve(PROMPT)
     engine.scheduler.recorder.close()
-    ids = [json.loads(row)["hash_ids"][0] for row in path.read_text().splitlines()[1:]]
-    assert [ids.index(first) for first in ids] == [0, 1, 2, 1, 4, 5]
+    ids = [request.prefixes[0] for request in load_trace(path).requests]
+    assert [ids.index(first) for first in ids] == [0, 1, 2, 1, 1, 5]
 
 
 # Calls

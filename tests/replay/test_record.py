@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 import stat
 import subprocess
@@ -14,9 +15,10 @@ from vllm.v1.request import RequestStatus
 
 from kvtide.cli import main
 from kvtide.replay._geometry import Geometry
+from kvtide.replay._recording import Origin
 from kvtide.replay._trace import load_trace
 from kvtide.vllm import _record
-from kvtide.vllm._record import Recorder
+from kvtide.vllm._record import Recorder, Server
 from support.bare_scheduler import (
     attention_group,
     build_scheduler,
@@ -174,6 +176,86 @@ def test_no_hit_is_replayed_across_a_reset(tmp_path, replay):
     assert result["recorded"]["hit_rate"] == result["max_hit_rate"] == 2 * 32 / (4 * 40)
 
 
+def serve(scheduler, name, prompt, num_output=1, num_steps=1):
+    scheduler.add_request(new_request(name, prompt, num_output, stock_hasher(16)))
+    for _ in range(num_steps):
+        step = scheduler.schedule()
+        names = list(step.num_scheduled_tokens)
+        answers = ModelRunnerOutput(names, sampled_token_ids=[[0] for _ in names])
+        scheduler.update_from_output(step, answers)
+
+
+def test_a_request_that_runs_across_a_reset_hits_before_it_and_is_hit_after_it(tmp_path, replay):
+    scheduler = recording_scheduler(tmp_path / "trace")
+    serve(scheduler, "before", [1] * 40)
+    serve(scheduler, "across", [1] * 70, num_output=3)
+    assert scheduler.reset_prefix_cache(reset_running_requests=True)
+    serve(scheduler, "after", [1] * 70, num_steps=3)
+    scheduler.shutdown()
+    result = replay(tmp_path / "trace")
+    assert result["recorded"]["hit_rate"] == result["max_hit_rate"] == (32 + 64) / 180
+
+
+def ranks_of_a_server(path, num_ranks, **engine_args):
+    """Schedulers whose configs have made the trip that vLLM's make to its engines."""
+    options = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": {"record": str(path)}}
+    engine_args |= {"additional_config": options, "data_parallel_size": num_ranks}
+    sent = pickle.dumps(engine_config("kvtide", **engine_args))
+    for rank in range(num_ranks):
+        config = pickle.loads(sent)
+        config.parallel_config.data_parallel_index = rank
+        config.parallel_config.reconfigure_for_independent_dp_rank()
+        config.__post_init__()
+        yield build_scheduler(config, 100)
+
+
+def test_a_servers_ranks_share_a_key_that_is_nowhere_to_be_read(tmp_path):
+    ranks = list(ranks_of_a_server(tmp_path / "trace.jsonl", 2))
+    serve(ranks[0], "first", [1] * 40)
+    # A reset of the one rank leaves what the other has.
+    assert ranks[1].reset_prefix_cache()
+    serve(ranks[1], "second", [1] * 70)
+    for scheduler in ranks:
+        scheduler.shutdown()
+    first, second = (trace := load_trace(tmp_path)).rows
+    assert (first.rank, second.rank, trace.recorded.num_ranks, trace.warnings) == (0, 1, 2, [])
+    assert first.request.prefixes == second.request.prefixes[:2]
+    assert "had 2 ranks" in load_trace(tmp_path / "trace.jsonl").warnings[0]
+    config = ranks[0].vllm_config
+    key = config.scheduler_config.server.key
+    shown = f"{config!r} {vars(config.scheduler_config)} {(tmp_path / 'trace.jsonl').read_text()}"
+    assert key.hex() not in shown
+    assert repr(key) not in shown
+
+
+def test_ranks_whose_hashes_are_seeded_apart_are_not_said_to_share_a_key(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    for scheduler in ranks_of_a_server(tmp_path / "t.json", 2, prefix_caching_hash_algo="xxhash"):
+        serve(scheduler, "request", [1] * 40)
+        scheduler.shutdown()
+    assert "under 2 keys" in load_trace(tmp_path).warnings[0]
+
+
+def test_steps_are_sampled_with_their_work_and_their_time(tmp_path, monkeypatch):
+    scheduler = recording_scheduler(tmp_path / "trace", max_num_seqs=7)
+    scheduler.add_request(new_request("a", [1] * 40, 4, stock_hasher(16)))
+    now = time.monotonic()
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "monotonic", lambda: now)
+        for seconds in (0.06, 0.06, 0.03, 0.03):
+            step = scheduler.schedule()
+            now += seconds
+            scheduler.update_from_output(step, ModelRunnerOutput(["a"], sampled_token_ids=[[0]]))
+    scheduler.shutdown()
+    recorded = load_trace(tmp_path / "trace", max_rows=2).recorded
+    assert recorded.steps == [(0.06, 1, 40, 800, 40), (0.03, 1, 1, 41, 42)]
+    assert recorded.max_num_seqs == 7
+
+
+def open_recorder(path):
+    return Recorder(str(path), LAYOUT, 0, 64, Origin(), Server().key)
+
+
 def record(recorder, num_requests):
     for _ in range(num_requests):
         recorder.on_arrival("secret name", 40)
@@ -183,7 +265,7 @@ def record(recorder, num_requests):
 
 def test_ids_cannot_be_matched_with_hashes_or_with_another_recording(tmp_path):
     for _ in range(2):
-        record(recorder := Recorder(str(tmp_path / "trace.jsonl"), LAYOUT, 0, 64), 2)
+        record(recorder := open_recorder(tmp_path / "trace.jsonl"), 2)
         recorder.close()
     files = sorted(tmp_path.iterdir())
     assert [it.name for it in files] == ["trace.1.jsonl", "trace.jsonl"]
@@ -197,7 +279,7 @@ def test_ids_cannot_be_matched_with_hashes_or_with_another_recording(tmp_path):
 @pytest.mark.parametrize(("limit", "value"), [("MAX_REQUESTS", 4), ("MAX_BLOCKS", 14)])
 def test_a_recording_ends_at_its_limit(tmp_path, monkeypatch, log, limit, value):
     monkeypatch.setattr(_record, limit, value)
-    record(recorder := Recorder(str(tmp_path / "trace"), LAYOUT, 0, 64), 9)
+    record(recorder := open_recorder(tmp_path / "trace"), 9)
     recorder.close()
     assert len(load_trace(tmp_path / "trace").rows) == 4
     assert "the limits are" in log.text
@@ -208,7 +290,7 @@ def test_a_disk_that_hangs_ends_the_recording_and_never_blocks(tmp_path, monkeyp
     with os.fdopen(reader, "rb") as pipe:
         monkeypatch.setattr(_record, "_create", lambda name: (name, os.fdopen(writer, "wb")))
         monkeypatch.setattr(_record, "_MAX_BACKLOG", 4000)
-        record(recorder := Recorder("trace", LAYOUT, 0, 64), 5000)
+        record(recorder := open_recorder("trace"), 5000)
         assert "the disk does not keep up" in log.text
         monkeypatch.setattr(_record, "_SECONDS_TO_CLOSE", 0)
         recorder.close()
@@ -220,9 +302,9 @@ def test_a_disk_that_hangs_ends_the_recording_and_never_blocks(tmp_path, monkeyp
 FULL_DISK = """
 import resource, sys, time
 from kvtide.replay._geometry import Geometry
-from kvtide.vllm._record import Recorder
+from kvtide.vllm._record import Origin, Recorder
 resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
-recorder = Recorder(sys.argv[1], Geometry.dense(16).layout(100, "lru"), 0, 64)
+recorder = Recorder(sys.argv[1], Geometry.dense(16).layout(100, "lru"), 0, 64, Origin(), b"")
 for _ in range(100):
     recorder.on_arrival("r", 40), recorder.on_start("r", 0), recorder.on_end("r", 40, [b"1", b"2"])
 recorder.close()
@@ -249,7 +331,7 @@ def test_a_bad_setting_is_refused_at_start_up(tmp_path):
         (str(tmp_path), "must name a file"),
     ]:
         with pytest.raises(ValueError, match=message):
-            Recorder(name, LAYOUT, 0, 64)
+            open_recorder(name)
     with pytest.raises(ValueError, match="needs prefix caching"):
         recording_scheduler(tmp_path / "trace", enable_prefix_caching=False)
     assert not list(tmp_path.iterdir())
@@ -275,7 +357,7 @@ def test_a_file_of_the_first_version_replays_wherever_its_last_row_is_cut(tmp_pa
 @pytest.mark.parametrize(
     ("old", "new", "options", "message"),
     [
-        ('recording":1', 'recording":2', [], "has version 2, and this kvtide reads version 1"),
+        ('recording":1', 'recording":3', [], "version 3, and this kvtide reads up to version 2"),
         ('"lookback":23', '"lookback":-1', [], "layout in this header is damaged"),
         ("sliding window", "sliding door", [], "layout in this header is damaged"),
         ('"end":90.1,', '"end":90.1', [], "line 2: this row is not valid JSON"),

@@ -43,7 +43,7 @@ def hash_prompts(trace: Trace, geometry: Geometry) -> list[TracePrompt]:
         return inside.setdefault(found, found)
 
     prompts = []
-    for number, (request, num_known, span) in enumerate(trace.rows):
+    for number, (request, num_known, span, _) in enumerate(trace.rows):
         length, num_decoded = request.num_tokens, max(request.num_output_tokens - 1, 0)
         if cuts_tails and num_known == length:
             length = num_known = min(length, length // unit * unit + 1)

@@ -66,6 +66,10 @@ class Reader(ABC):
         """Whether this can be a later row of such a trace."""
         return self.recognizes(fields)
 
+    def counts(self, fields: Fields) -> bool:
+        """Whether this is a row for `--max-rows`, and not a note beside the requests."""
+        return True
+
     @abstractmethod
     def read(self, fields: Fields, place: Place) -> None:
         """Takes in one JSON object, or raises a `ValueError` that says what is wrong with it."""

@@ -1,51 +1,93 @@
-"""The format that the option `record` writes: JSON Lines, with a header and a row for each request.
+"""The format that the option `record` writes: JSON Lines, with a header and three kinds of row.
 
 ```text
-{"kvtide_recording": 1, "block_bytes": 65536, "step_tokens": 8192, "layout": {...}}
+{"kvtide_recording": 2, "block_bytes": 65536, "step_tokens": 8192, "rank": 0, ..., "layout": {...}}
 {"timestamp": 5.0, "start": 5.2, "end": 90.1, "input_length": 20, "output_length": 14,
  "hit_length": 16, "hash_ids": ["8f14e45fceea167a", "c9f0f895fb98ab91"]}
+{"step_ms": 31.4, "requests": 5, "tokens": 260, "pairs": 183000, "context": 4100}
+{"reset": 95.5}
 ```
 
-Rows are in the order of their ends, and times are in milliseconds since 1970. There is an id for
-each of the engine's block hashes, the answer's too. An aborted prompt has only those that it
-had computed.
+Requests are in the order of their ends, and times are in milliseconds since 1970. There is an id
+for each of the engine's block hashes, the answer's too. An aborted prompt has only those that it
+had computed. A request or a reset that is of one LoRA adapter has an id for it under `adapter`.
+
+Version 1 has only requests, and a header with the layout and the two sizes.
 """
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from dataclasses import fields as fields_of
 
 from kvtide._core.layout import Group, LayerKind, Layout
 from kvtide._errors import KvtideError
 from kvtide._native import Manager
-from kvtide.replay._fields import duration, first_key, first_line, spellings, whole_number
+from kvtide.replay._fields import duration, first_key, first_line, name_of, spellings, whole_number
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._reader import Fields, Place, Reader, Settings, output_length
-from kvtide.replay._requests import MAX_PROMPT_TOKENS, Recorded, Request, Row, Span, Trace
+from kvtide.replay._requests import (
+    MAX_PROMPT_TOKENS,
+    MAX_RANKS,
+    Recorded,
+    Request,
+    Row,
+    Span,
+    Step,
+    Trace,
+)
+from kvtide.replay._resets import Reset, Served, renamed
 
-HEADER_KEY, VERSION = "kvtide_recording", 1
+HEADER_KEY, VERSION = "kvtide_recording", 2
 
 _KINDS = {kind.name: kind for kind in LayerKind.__subclasses__()}
 _TIME_KEYS = ("timestamp", "start", "end")
+_STEP_KEYS = ("requests", "tokens", "pairs", "context")
+_MAX_STEPS = 100_000
 
 
-def format_header(layout: Layout, block_bytes: int, step_tokens: int) -> bytes:
+@dataclass(frozen=True)
+class Origin:
+    """What a header says of its engine, besides the layout and its sizes."""
+
+    rank: int = 0
+    num_ranks: int = 1
+    key_id: str = ""
+    """Equal in two recordings if their ids are comparable."""
+    max_num_seqs: int | None = None
+    max_model_len: int | None = None
+    num_draft_tokens: int = 0
+
+
+def format_header(layout: Layout, block_bytes: int, step_tokens: int, origin: Origin) -> bytes:
     described = asdict(layout)
     for group, fields in zip(layout.groups, described["groups"], strict=True):
         fields["kind"] = {"name": group.kind.name, **fields["kind"]}
     sizes = {"block_bytes": block_bytes, "step_tokens": step_tokens}
-    return _line({HEADER_KEY: VERSION, **sizes, "layout": described})
+    return _line({HEADER_KEY: VERSION, **sizes, **asdict(origin), "layout": described})
 
 
-def format_row(span: Span, length: int, num_output: int, hit: int, ids: Sequence[str]) -> bytes:
+def format_row(
+    span: Span, length: int, num_output: int, hit: int, ids: Sequence[str], adapter: str | None
+) -> bytes:
     times = {key: round(time, 3) for key, time in zip(_TIME_KEYS, span, strict=True)}
     lengths = {"input_length": length, "output_length": num_output, "hit_length": hit}
-    return _line({**times, **lengths, "hash_ids": ids})
+    return _line({**times, **lengths, "adapter": adapter, "hash_ids": ids})
+
+
+def format_step(step: Step) -> bytes:
+    counts = dict(zip(_STEP_KEYS, step[1:], strict=True))
+    return _line({"step_ms": round(1000 * step.seconds, 3), **counts})
+
+
+def format_reset(time: float, adapter: str | None) -> bytes:
+    return _line({"reset": round(time, 3), "adapter": adapter})
 
 
 def _line(fields: Fields) -> bytes:
-    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+    given = {key: value for key, value in fields.items() if value is not None}
+    return json.dumps(given, separators=(",", ":")).encode() + b"\n"
 
 
 class RecordingReader(Reader):
@@ -54,7 +96,10 @@ class RecordingReader(Reader):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._geometry: Geometry | None = None
-        self._hit_tokens = 0
+        self._origins: list[Origin] = []
+        self._served: list[Served] = []
+        self._resets: list[Reset] = []
+        self._steps = deque[Step](maxlen=_MAX_STEPS)
 
     @classmethod
     def recognizes(cls, fields: Fields) -> bool:
@@ -62,16 +107,26 @@ class RecordingReader(Reader):
         return is_row or fields.get(HEADER_KEY) is not None
 
     def accepts(self, fields: Fields) -> bool:
-        return first_key(fields, HEADER_KEY, "hit_length") is not None
+        return first_key(fields, HEADER_KEY, "hit_length", "step_ms", "reset") is not None
+
+    def counts(self, fields: Fields) -> bool:
+        return first_key(fields, "step_ms", "reset") is None
 
     def read(self, fields: Fields, place: Place) -> None:
         if fields.get(HEADER_KEY) is not None:
-            geometry = _parse_header(fields)
+            geometry = _parse_geometry(fields)
             first = self._geometry = self._geometry or geometry
             if (geometry.groups, geometry.hash_size) != (first.groups, first.hash_size):
                 raise ValueError("this recording is of another cache layout than the first")
+            self._origins.append(_parse_origin(fields))
         elif self._geometry is None:
             raise ValueError("this row is from a recording, and its first line is missing")
+        elif fields.get("step_ms") is not None:
+            counts = (whole_number(key, fields.get(key), 0, 2**63) for key in _STEP_KEYS)
+            self._steps.append(Step(duration("step_ms", fields["step_ms"]) / 1000, *counts))
+        elif fields.get("reset") is not None:
+            time = duration("reset", fields["reset"])
+            self._resets.append(Reset(time, self._origins[-1].rank, _adapter(fields)))
         else:
             self._read_request(fields, self._geometry.hash_size)
 
@@ -84,25 +139,77 @@ class RecordingReader(Reader):
         ids = spellings(fields.get("hash_ids"))
         if len(ids) > (length + num_output) // unit:
             raise ValueError(f"{length + num_output} tokens have no {len(ids)} blocks of {unit}")
-        self._hit_tokens += whole_number("hit_length", fields.get("hit_length"), 0, length)
-        self.add(Row(Request(length, num_output, self.prefixes.of(ids)), len(ids) * unit, span))
+        num_hit = whole_number("hit_length", fields.get("hit_length"), 0, length)
+        request = Request(length, num_output, self.prefixes.of(ids))
+        self.add(row := Row(request, len(ids) * unit, span, self._origins[-1].rank))
+        self._served.append(Served(row, num_hit, _adapter(fields)))
 
     def finish(self) -> Trace:
         assert self._geometry is not None, "a first row that is no header is refused"
         if self.settings.concurrency is not None:
             raise ValueError("a recording says which requests ran at once. Drop --concurrency")
-        rows = sorted(self.rows, key=lambda row: row.span.start)
-        recorded = Recorded(self._geometry, self._hit_tokens)
+        unit, origin = self._geometry.hash_size, self._origins[0]
+        served = sorted(self._served, key=lambda request: request.row.span.start)
+        rows = renamed(served, self._resets, unit) if self._resets else (row for row, *_ in served)
+        ranks = sorted({origin.rank for origin in self._origins})
+        numbers = {rank: number for number, rank in enumerate(ranks)}
+        recorded = Recorded(
+            self._geometry,
+            sum(request.num_hit for request in served),
+            len(ranks),
+            list(self._steps),
+            origin.max_num_seqs,
+            origin.max_model_len,
+            origin.num_draft_tokens,
+        )
         assumptions = ["Requests start and end when they did, or as soon after as there is room."]
         if self._geometry.block_bytes is not None:
             assumptions.append("Memory is that of one device.")
-        return Trace(rows, self._geometry.hash_size, assumptions, recorded)
+        first = min((row.span.arrival for row in self.rows), default=0)
+        return Trace(
+            [row._replace(rank=numbers[row.rank]) for row in rows],
+            unit,
+            assumptions,
+            recorded,
+            arrivals=[(request.row.span.arrival - first) / 1000 for request in served],
+            warnings=list(self._warnings(len(ranks))),
+        )
+
+    def _warnings(self, num_ranks: int) -> Iterator[str]:
+        if num_ranks < (expected := max(origin.num_ranks for origin in self._origins)):
+            yield (
+                f"The server had {expected} ranks, and this is the traffic of {num_ranks}. "
+                "Replay the files of all its ranks together."
+            )
+        if (num_keys := len({origin.key_id for origin in self._origins})) > 1:
+            yield (
+                f"The files were recorded under {num_keys} keys, as by several servers or across "
+                "a restart. Replay sees no prefix that is shared between those."
+            )
 
 
-def _parse_header(fields: Fields) -> Geometry:
-    if (version := whole_number(HEADER_KEY, fields[HEADER_KEY], 1, 2**32)) != VERSION:
+def _adapter(fields: Fields) -> str | None:
+    return None if fields.get("adapter") is None else name_of(fields["adapter"])
+
+
+def _parse_origin(fields: Fields) -> Origin:
+    def count(key: str, least: int, most: int = 2**32) -> int | None:
+        return None if fields.get(key) is None else whole_number(key, fields[key], least, most)
+
+    return Origin(
+        count("rank", 0, MAX_RANKS - 1) or 0,
+        count("num_ranks", 1, MAX_RANKS) or 1,
+        name_of(fields.get("key_id")),
+        count("max_num_seqs", 1),
+        count("max_model_len", 1),
+        count("num_draft_tokens", 0) or 0,
+    )
+
+
+def _parse_geometry(fields: Fields) -> Geometry:
+    if (version := whole_number(HEADER_KEY, fields[HEADER_KEY], 1, 2**32)) > VERSION:
         raise ValueError(
-            f"this recording has version {version}, and this kvtide reads version {VERSION}. "
+            f"this recording has version {version}, and this kvtide reads up to version {VERSION}. "
             "Upgrade kvtide"
         )
     block_bytes = whole_number("block_bytes", fields.get("block_bytes"), 0, 2**63)

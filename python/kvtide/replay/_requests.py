@@ -1,7 +1,7 @@
 """A trace: requests in the order of their starts, with digests that name their prefixes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ TOKEN_BLOCK_SIZE = 16
 MAX_REQUESTS = 1_000_000
 MAX_BLOCKS = 20_000_000
 MAX_PROMPT_TOKENS = 1 << 24
+MAX_RANKS = 1024
 
 ROOT = bytes(16)
 
@@ -37,13 +38,33 @@ class Row(NamedTuple):
     num_known_tokens: int
     """The tokens that the request's prefixes name: its prompt, and what is known of its answer."""
     span: Span = Span()
+    rank: int = 0
+    """In a recording, which of its ranks served the request."""
+
+
+class Step(NamedTuple):
+    """A step that an engine has timed."""
+
+    seconds: float
+    num_requests: int
+    num_tokens: int
+    num_pairs: int
+    """The pairs of a query and a key in full attention."""
+    num_context_tokens: int
+    """The tokens of its requests, up to the last that it computes."""
 
 
 class Recorded(NamedTuple):
-    """What a recording says of the engine that made it."""
+    """What a recording says of the engines that made it. Version 1 has only the first two."""
 
     geometry: Geometry
     hit_tokens: int
+    num_ranks: int = 1
+    """The ranks whose files were read."""
+    steps: Sequence[Step] = ()
+    max_num_seqs: int | None = None
+    max_model_len: int | None = None
+    num_draft_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,6 +74,12 @@ class Trace:
     assumptions: Sequence[str] = ()
     """What the file left open and replay had to settle, as sentences for the report."""
     recorded: Recorded | None = None
+    arrivals: Sequence[float] | None = None
+    """When each row really arrived, in seconds after the first, if the trace says."""
+    warnings: Sequence[str] = ()
+    """What may make the result wrong, as sentences that go before it."""
+    left_out: Mapping[str, int] = field(default_factory=dict)
+    """The numbers of rows that are not replayed, by cause."""
 
     @property
     def requests(self) -> list[Request]:

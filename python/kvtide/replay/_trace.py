@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from io import BufferedReader
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -86,12 +85,13 @@ class Loader:
     def read(self, file: BufferedReader, name: str) -> None:
         most = self._settings.max_rows
         self._num_files += self._num_rows != most
-        for place, value in islice(self._values(file, name), most and most - self._num_rows):
-            self._num_rows += 1
+        for place, value in self._values(file, name) if self._num_rows != most else ():
             try:
                 self._read_row(_fields(value), place)
             except ValueError as error:
                 raise place.error(error) from None
+            if self._num_rows == most:
+                break
 
     def _values(self, file: BufferedReader, name: str) -> Iterator[tuple[Place, object]]:
         try:
@@ -115,6 +115,7 @@ class Loader:
             raise ValueError(
                 f"this row has {found}, and {first.seen_from(place)} has {reader.contents}"
             )
+        self._num_rows += reader.counts(fields)
         num_before = len(reader.rows)
         reader.read(fields, place)
         self._advance(len(reader.rows) - num_before)

@@ -12,11 +12,13 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
 
+from kvtide.replay._recording import Origin
 from kvtide.vllm import _compat, _install
 from kvtide.vllm._admission.preemption import victim_for_urgent_request
 from kvtide.vllm._admission.queue import AdmissionQueue
 from kvtide.vllm._admission.settings import why_no_admission
 from kvtide.vllm._cache import remaps
+from kvtide.vllm._cache.adapters import Adapter
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._clock import StepClock
 from kvtide.vllm._compat import features, releases
@@ -24,7 +26,7 @@ from kvtide.vllm._config_checks import require_supported_config
 from kvtide.vllm._in_force import log_features
 from kvtide.vllm._options import Options
 from kvtide.vllm._patches import patched
-from kvtide.vllm._record import Recorder
+from kvtide.vllm._record import Recorder, Server
 from kvtide.vllm._sessions import Sessions
 from kvtide.vllm._step_checks import require_progress, safe_step_budget
 
@@ -73,7 +75,18 @@ class Scheduler(scheduler.Scheduler):
             return None
         cache, layout = self.kv_cache_config, self.kv_cache_manager.layout
         block_bytes = releases.pool_bytes(cache) // cache.num_blocks
-        return Recorder(path, layout, block_bytes, self.max_num_scheduled_tokens)
+        # An engine that names this class as its `scheduler_cls` is told of no other ranks.
+        server = getattr(self.scheduler_config, "server", None) or Server()
+        origin = Origin(
+            self.parallel_config.data_parallel_index,
+            server.num_ranks,
+            server.key_id,
+            self.max_num_running_reqs,
+            self.max_model_len,
+            self.num_spec_tokens,
+        )
+        step_tokens = self.max_num_scheduled_tokens
+        return Recorder(path, layout, block_bytes, step_tokens, origin, server.key)
 
     def add_request(self, request: Request) -> None:
         # A known id brings the next turn of a session, which holds its blocks.
@@ -108,6 +121,8 @@ class Scheduler(scheduler.Scheduler):
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         # The checks here run at every step, so they are inline and cost no call.
         manager, admission, max_chunk = self.kv_cache_manager, self.admission, None
+        if self.recorder is not None:
+            self.recorder.before_step()
         if self.sessions.to_preempt is not None:
             self.sessions.preempt(self.sessions.to_preempt)
         # A step that only carries copies is no sign that the engine is busy.
@@ -145,13 +160,14 @@ class Scheduler(scheduler.Scheduler):
         if (step_id := manager.core.step_to_ack) is not None:
             manager.send_remaps_with(output, step_id)
         if self.recorder is not None:
-            for new in output.scheduled_new_reqs:
-                self.recorder.on_start(new.req_id, new.num_computed_tokens)
+            self.recorder.on_step(output, self.requests)
         return output
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: Any
     ) -> Any:
+        if self.recorder is not None:
+            self.recorder.on_answer(scheduler_output)
         if (metadata := getattr(scheduler_output, remaps.METADATA, None)) is not None:
             self.kv_cache_manager.core.ack(metadata.step_id)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
@@ -164,11 +180,12 @@ class Scheduler(scheduler.Scheduler):
         if is_aborted and self.admission is not None and not request.num_output_tokens:
             self.admission.core.abort(request.request_id, self.admission.clock())
         if self.recorder is not None:
-            hashes, version = request.block_hashes, self.kv_cache_manager.version_of(request)
+            hashes, lora = request.block_hashes, request.lora_request
             if not request.num_output_tokens:
                 # A request that was aborted in its prefill has cached only a part of its prompt.
                 hashes = hashes[: request.num_computed_tokens // self.hash_block_size]
-            self.recorder.on_end(request.request_id, request.num_tokens, hashes, version)
+            adapter = None if lora is None else Adapter.of(lora)
+            self.recorder.on_end(request.request_id, request.num_tokens, hashes, adapter)
         return super()._free_request(request, *args, **kwargs)
 
     def shutdown(self) -> None:

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import os
+from typing import cast
 
 from vllm.config import SchedulerConfig, VllmConfig
 from vllm.v1.core.sched import async_scheduler, prefix_lm_scheduler, scheduler
@@ -11,6 +13,7 @@ from kvtide.vllm import _install
 from kvtide.vllm._config_checks import require_supported_config
 from kvtide.vllm._gdn import choice as gdn
 from kvtide.vllm._options import RANKS_KEY
+from kvtide.vllm._record import Server
 from kvtide.vllm._scheduler import AsyncScheduler, Scheduler
 
 # A worker is sent a finished config, so nothing chooses kvtide again in its process. But to
@@ -24,6 +27,9 @@ class KvtideSchedulerConfig(SchedulerConfig):
     `scheduler_cls` stays unset, because vLLM and some models read it to pick a class themselves.
     """
 
+    server: Server | None = None
+    """It has a secret, so it is no field: vLLM neither logs it nor hashes it for its caches."""
+
     def get_scheduler_cls(self) -> type[SchedulerInterface]:
         chosen = super().get_scheduler_cls()
         # That class switches to its async twin only when it is instantiated as itself.
@@ -36,6 +42,7 @@ def select_kvtide(config: VllmConfig) -> None:
     require_supported_config(config)
     _retype_scheduler_config(config, KvtideSchedulerConfig)
     _remember_ranks(config)
+    _share_recording_key(config)
     gdn.require_supported_config(config)
     _install.hook_front_end(config.additional_config)
     # This refuses a scheduler that cannot work now, and not after the weights have loaded.
@@ -54,6 +61,15 @@ def _remember_ranks(config: VllmConfig) -> None:
     num_ranks = parallel.data_parallel_size_local if is_local else parallel.data_parallel_size
     if has_limit and num_ranks > 1 and isinstance(config.additional_config, dict):
         config.additional_config = {RANKS_KEY: num_ranks} | config.additional_config
+
+
+def _share_recording_key(config: VllmConfig) -> None:
+    """Gives the ranks one key. Each checks its copy of the config again, and keeps the key."""
+    settings = cast(KvtideSchedulerConfig, config.scheduler_config)
+    # With no PYTHONHASHSEED, each rank seeds these hashes by itself, so its ids match no other's.
+    is_xxhash = config.cache_config.prefix_caching_hash_algo.startswith("xxhash")
+    if settings.server is None and (not is_xxhash or "PYTHONHASHSEED" in os.environ):
+        settings.server = Server(config.parallel_config.data_parallel_size)
 
 
 def _retype_scheduler_config(config: VllmConfig, wanted: type[SchedulerConfig]) -> None:

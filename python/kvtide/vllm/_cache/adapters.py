@@ -5,7 +5,6 @@ An adapter that is unloaded and loaded again gets a new id. Requests with the ol
 queued, and have the new one's hashes with the old weights.
 """
 
-from collections import Counter
 from typing import NamedTuple, Self
 
 from vllm.lora.request import LoRARequest
@@ -27,7 +26,6 @@ class Adapters:
     def __init__(self) -> None:
         self.loaded: dict[int, Adapter | None] = {}
         """What the workers have under each id. None stands for an earlier version of an adapter."""
-        self.num_changes = Counter[Adapter]()
         self._numbers: dict[Adapter, int] = {}
 
     def number(self, adapter: Adapter) -> int:

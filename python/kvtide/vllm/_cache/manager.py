@@ -305,16 +305,6 @@ class CacheManager:
         else:
             self.withdraw_unwritten(request)
 
-    def version_of(self, request: Request) -> str:
-        """A name that differs between requests whose weights differ, though their hashes agree.
-
-        It leaves out changes of the model's own weights, which empty the whole cache.
-        """
-        if request.request_id in self.core and not self.core.may_publish(request.request_id):
-            return f"stale {request.request_id}"
-        lora = request.lora_request
-        return "" if lora is None else str(self.adapters.num_changes[Adapter.of(lora)])
-
     def free(self, request: Request) -> None:
         for deferred in self.pop_blocks_for_free(request):
             self.core.finish_free(deferred)

@@ -63,10 +63,8 @@ class Changes:
         else:
             manager.core.invalidate(number)
             self._drop_routed_experts(adapter)
-            if adapter is not None:
-                manager.adapters.num_changes[adapter] += 1
-            elif scheduler.recorder is not None:
-                scheduler.recorder.on_reset()
+            if scheduler.recorder is not None:
+                scheduler.recorder.on_reset(adapter)
             logger.info("kvtide has dropped %s cached blocks, after %s", whose, cause)
         for reset in self.resets:
             reset.on_change()
