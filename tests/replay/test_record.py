@@ -351,7 +351,7 @@ def test_a_file_of_the_first_version_replays_wherever_its_last_row_is_cut(tmp_pa
     for end in range(VERSION_1.rindex("{") + 1, len(VERSION_1) - 1):
         path.write_text(VERSION_1[:end])
         trace = load_trace(path)
-        assert (len(trace.rows), "cut short" in trace.assumptions[-1]) == (1, True)
+        assert (len(trace.rows), trace.left_out) == (1, {"cut short": 1})
 
 
 @pytest.mark.parametrize(

@@ -47,10 +47,10 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     add(
         "trace",
         metavar="TRACE",
-        nargs="?",
-        help="a JSON or JSON Lines file, or a folder of them: a server's recording, OpenAI "
-        "requests, ShareGPT, `vllm bench` prompts, token ids, or a trace of Mooncake or "
-        "kv-cache-tester (default: a synthetic workload)",
+        nargs="*",
+        help="JSON or JSON Lines files, or a folder of them: a server's recordings, a log of "
+        "OpenAI's or Anthropic's calls, ShareGPT, prompts as text or token ids, or a trace of "
+        "Dynamo, Mooncake or kv-cache-tester (default: a synthetic workload)",
     )
     add(
         "--sizes",
@@ -113,7 +113,7 @@ def replay(**options: Any) -> int:
 
 
 def _replay(
-    trace: str | None,
+    trace: list[str],
     sizes: list[str] | None,
     host: list[str] | None,
     model: str | None,
@@ -135,13 +135,13 @@ def _replay(
         require_chart(plot)
     sizing = Sizing(None if model is None else load_model(model), kv_cache_dtype, chosen)
 
-    if trace is None:
+    if not trace:
         requests = synthetic_trace(concurrency=num_at_once)
     else:
         hash_size = sizing.geometry(TOKEN_BLOCK_SIZE).hash_size
         with progress("Reading", total=None) as advance:
             requests = load_trace(
-                Path(trace),
+                list(map(Path, trace)),
                 advance,
                 tokens_per_id=unit,
                 token_block_size=hash_size,
@@ -166,7 +166,8 @@ def _replay(
     with progress("Replaying", len(POLICIES) * len(pairs) * len(prompts)) as advance:
         result = sweep(prompts, geometry, pairs, advance)
 
-    title = "Synthetic workload" if trace is None else printable(Path(trace).absolute().name)
+    title = printable(Path(trace[0]).absolute().name) if trace else "Synthetic workload"
+    title += f" and {len(trace) - 1} more" if len(trace) > 1 else ""
     engine = _recorded_engine(requests)
     assumptions = [*requests.assumptions, *_of_answers(requests)]
     if not recorded:
@@ -177,9 +178,10 @@ def _replay(
         assumptions.append(_OF_THE_HOST)
     if as_json:
         more = {"recorded": engine and asdict(engine), "assumptions": assumptions}
+        more |= {"warnings": requests.warnings, "left_out": requests.left_out}
         print(json.dumps(asdict(result) | more))
     else:
-        print_report(result, title, engine, assumptions)
+        print_report(result, title, engine, requests.warnings, assumptions)
     if plot is not None:
         save_chart(result, title, plot)
 
@@ -191,7 +193,7 @@ def _count(flag: str, given: str | None, most: int) -> int | None:
 def _recorded_engine(trace: Trace) -> RecordedEngine | None:
     if trace.recorded is None:
         return None
-    geometry, hit_tokens = trace.recorded
+    geometry, hit_tokens = trace.recorded.geometry, trace.recorded.hit_tokens
     num_blocks, eviction = geometry.template.num_blocks, geometry.template.eviction
     hit_rate = hit_tokens / trace.num_tokens
     tokens, on_host = map(geometry.tokens_in, (num_blocks, geometry.template.num_host_blocks))

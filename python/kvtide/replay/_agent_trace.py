@@ -7,8 +7,9 @@ unless its `hash_id_scope` is `global`.
 from itertools import pairwise
 
 from kvtide.replay._fields import duration, objects, one_of, spellings, whole_number
+from kvtide.replay._left_out import LeftOut, Place
 from kvtide.replay._mooncake import fit_ids
-from kvtide.replay._reader import Fields, Place, Reader, Settings, output_length
+from kvtide.replay._reader import Fields, Reader, Settings, output_length
 from kvtide.replay._requests import MAX_PROMPT_TOKENS, Request, Row, Span, Trace, digest, root_of
 from kvtide.replay._timing import by_clients
 
@@ -18,8 +19,8 @@ _MAX_NESTING = 16
 class AgentTraceReader(Reader):
     contents = "a conversation of kv-cache-tester"
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, left_out: LeftOut) -> None:
+        super().__init__(settings, left_out)
         self._places: list[Place] = []
         self._ends: list[int] = []
         self._block_size = 0

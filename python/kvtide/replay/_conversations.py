@@ -1,9 +1,11 @@
 """Datasets with a whole conversation in each row: ShareGPT, and chats for fine-tuning."""
 
-from kvtide.replay._fields import first_key, objects, one_of, parsed_if_json, show
+from kvtide.replay import _anthropic
+from kvtide.replay._fields import first_key, objects, one_of, show
+from kvtide.replay._left_out import LeftOut, Place
 from kvtide.replay._log import API_KEYS, ID_KEYS
 from kvtide.replay._messages import Message, parse_message, system_prompt
-from kvtide.replay._reader import Fields, Place, Settings
+from kvtide.replay._reader import Fields, Settings
 from kvtide.replay._requests import Row, Trace, root_of
 from kvtide.replay._timing import by_clients, turn_by_turn
 from kvtide.replay._tokenizer import Answer
@@ -25,8 +27,8 @@ class ConversationReader(TokenReader):
 
     contents = "a whole conversation"
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, left_out: LeftOut) -> None:
+        super().__init__(settings, left_out)
         self._conversations: list[list[Row]] = []
 
     @classmethod
@@ -46,7 +48,8 @@ class ConversationReader(TokenReader):
     def read(self, fields: Fields, place: Place) -> None:
         key = first_key(fields, *_KEYS)
         assert key is not None, "this reader has accepted the row"
-        fields = {**fields, "tools": parsed_if_json(fields.get("tools"))}
+        if key == "messages" and _anthropic.is_anthropic(fields):
+            fields = _anthropic.as_chat(fields, lambda: self.tokenizer.takes_later_system)
         messages, first = system_prompt(fields), len(self.rows)
         for message in map(_message, objects(key, fields[key])):
             if message["role"] == "assistant" and not any(it["role"] == "user" for it in messages):

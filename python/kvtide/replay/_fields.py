@@ -4,12 +4,10 @@ import json
 import reprlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
 # Past this number, neighbouring integers round to the same float.
 _MAX_EXACT_FLOAT = 2**53
-_MAX_TIMESTAMP = 1e300
 
 
 def whole_number(name: str, value: object, least: int, most: int) -> int:
@@ -73,23 +71,6 @@ def duration(name: str, value: object) -> float:
             if 0 <= (number := float(value)) < _MAX_EXACT_FLOAT:
                 return number
     raise ValueError(f"{name} must be a number, and not negative, got {show(value)}")
-
-
-def timestamp(value: object) -> float:
-    """A number in any unit, or an ISO 8601 time in milliseconds. Nanoseconds keep every digit."""
-    if type(value) is int and abs(value) < _MAX_TIMESTAMP:
-        return value
-    if isinstance(value, str | float):
-        for read in (int, float, _milliseconds) if isinstance(value, str) else (float,):
-            with suppress(ValueError, OverflowError):
-                if abs(number := read(value)) < _MAX_TIMESTAMP:  # type: ignore[arg-type]
-                    return number
-    raise ValueError(f"timestamp must be a number or an ISO 8601 time, got {show(value)}")
-
-
-def _milliseconds(text: str) -> float:
-    time = datetime.fromisoformat(text.strip())
-    return 1000 * time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
 
 def parsed_if_json(value: object) -> object:

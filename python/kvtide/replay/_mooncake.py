@@ -9,8 +9,10 @@ from itertools import pairwise
 
 from kvtide._sizes import cdiv
 from kvtide.replay._fields import duration, name_of, spellings, whole_number
-from kvtide.replay._reader import Fields, Place, Reader, Settings, Timestamps, output_length
+from kvtide.replay._left_out import LeftOut, Place
+from kvtide.replay._reader import Fields, Reader, Settings, output_length
 from kvtide.replay._requests import MAX_PROMPT_TOKENS, Request, Row, Trace, digest, root_of
+from kvtide.replay._times import After, Time, Timeline, time_of
 from kvtide.replay._timing import in_order
 
 # Rows hold whole prompts if more than this share are longer than the row before, even if a clock
@@ -20,11 +22,13 @@ _MOSTLY = 0.75
 
 class MooncakeReader(Reader):
     contents = "hash_ids"
+    _unit_source = "--tokens-per-id"
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, left_out: LeftOut) -> None:
+        super().__init__(settings, left_out)
         self._places: list[Place] = []
-        self._times = Timestamps()
+        self._unit = settings.tokens_per_id
+        self._times: list[Time] = []
         self._sessions: dict[str, list[int]] = {}
         self._first_ids: list[list[bytes]] = []
         self._has_delays = False
@@ -40,23 +44,22 @@ class MooncakeReader(Reader):
         session = []
         if fields.get("session_id") not in (None, ""):
             session = self._sessions.setdefault(name_of(fields["session_id"]), [])
-        if session and fields.get("timestamp") is None:
+        if (time := time_of(fields)) is None and session:
             self._has_delays |= fields.get("delay") is not None
-            self._times.add_after(session[-1], duration("delay", fields.get("delay") or 0))
-        else:
-            self._times.add(fields, place)
+            time = After(session[-1], duration("delay", fields.get("delay") or 0))
+        self._times.append(time)
         session.append(len(self.rows))
         self._places.append(place)
         self._first_ids.append(ids[:1])
         self.add(Row(Request(length, num_output, self.prefixes.of(ids, root_of(fields))), length))
 
     def finish(self) -> Trace:
-        unit, assumptions = self.settings.tokens_per_id, []
-        fit_ids(self.rows, self._places, unit, "--tokens-per-id")
+        unit, assumptions, timeline = self._unit, [], Timeline(self._times, is_in_ms=True)
+        fit_ids(self.rows, self._places, unit, self._unit_source)
         sessions = [
-            sorted(it, key=self._times.times.__getitem__)
-            for it in self._sessions.values()
-            if len(it) > 1
+            sorted(session, key=timeline.times.__getitem__)
+            for session in self._sessions.values()
+            if len(session) > 1
         ]
         if sessions and self._hold_only_new_tokens(sessions):
             assumptions.append("A session's later rows hold only what each turn adds (--sessions).")
@@ -64,15 +67,17 @@ class MooncakeReader(Reader):
                 self._join_turns(session)
         elif sessions:
             assumptions.append("Each row of a session holds its whole prompt (--sessions).")
-        rows, timing = in_order(self._times.sort(self.rows), unit, self.settings.concurrency)
-        return Trace(rows, unit, [*assumptions, *self._times.assumptions(), timing])
+        rows, arrivals = timeline.sort(self.rows)
+        rows, timing = in_order(rows, unit, self.settings.concurrency)
+        warnings = list(timeline.warnings())
+        return Trace(rows, unit, [*assumptions, timing], arrivals=arrivals, warnings=warnings)
 
     def _hold_only_new_tokens(self, sessions: list[list[int]]) -> bool:
         """Whether later rows neither start like the row before, nor keep growing."""
         if self.settings.sessions != "auto":
             return self.settings.sessions == "deltas"
         pairs = [pair for session in sessions for pair in pairwise(session)]
-        lengths, unit = [row.request.num_tokens for row in self.rows], self.settings.tokens_per_id
+        lengths, unit = [row.request.num_tokens for row in self.rows], self._unit
         # A partly filled id changes as a prompt grows, so it is no evidence.
         starts = [self._first_ids[a] == self._first_ids[b] for a, b in pairs if lengths[a] >= unit]
         if starts and starts.count(True) >= starts.count(False):
@@ -82,7 +87,7 @@ class MooncakeReader(Reader):
 
     def _join_turns(self, session: list[int]) -> None:
         """Gives each turn its whole prompt. What follows the first prompt is the session's own."""
-        unit, first = self.settings.tokens_per_id, self.rows[session[0]].request
+        unit, first = self._unit, self.rows[session[0]].request
         prefixes, total = first.prefixes[: first.num_tokens // unit], 0
         for number in session:
             num_added, num_output, old = self.rows[number].request

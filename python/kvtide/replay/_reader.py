@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from kvtide.replay._fields import first_key, timestamp, whole_number
+from kvtide.replay._fields import first_key, whole_number
+from kvtide.replay._left_out import FatalError, LeftOut, Place
 from kvtide.replay._requests import (
     MAX_BLOCKS,
     MAX_PROMPT_TOKENS,
@@ -34,25 +35,16 @@ class Settings:
     max_rows: int | None = None
 
 
-class Place(NamedTuple):
-    file: str
-    line: int
-
-    def error(self, cause: object) -> ValueError:
-        return ValueError(f"{self.file!r}, line {self.line}: {cause}")
-
-    def seen_from(self, other: "Place") -> str:
-        return f"line {self.line}" + ("" if self.file == other.file else f" of {self.file!r}")
-
-
 class Reader(ABC):
     """Gathers the rows of one format, from one file or several."""
 
     contents: ClassVar[str]
     """What a row of this format has, for messages."""
+    is_strict: ClassVar[bool] = True
+    """Whether a malformed row means a damaged file. A log has whatever its clients sent."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, left_out: LeftOut) -> None:
+        self.settings, self.left_out = settings, left_out
         self.prefixes = Prefixes()
         self.rows: list[Row] = []
         self._num_ids = 0
@@ -84,39 +76,10 @@ class Reader(ABC):
     def count_ids(self, count: int) -> None:
         self._num_ids += count
         if len(self.rows) > MAX_REQUESTS or self._num_ids > MAX_BLOCKS:
-            raise ValueError(
+            raise FatalError(
                 f"the limits are {MAX_REQUESTS:,} requests and {MAX_BLOCKS:,} ids or blocks. "
                 "Replay the part before this row, with --max-rows"
             )
-
-
-class Timestamps:
-    """The time of each row. Either all rows have one, or none has."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-        self._first: tuple[Place, bool] | None = None
-
-    def add(self, fields: Fields, place: Place) -> None:
-        given = fields.get("timestamp")
-        first, has_time = self._first = self._first or (place, given is not None)
-        if has_time != (given is not None):
-            raise ValueError(f"only one of this row and {first.seen_from(place)} has a timestamp")
-        self.times.append(timestamp(given) if has_time else 0)
-
-    def add_after(self, earlier: int, delay: float) -> None:
-        """Adds a row that follows an earlier one. With no timestamps, the file's order holds."""
-        self.times.append(self.times[earlier] + delay if self._has_times else 0)
-
-    @property
-    def _has_times(self) -> bool:
-        return self._first is not None and self._first[1]
-
-    def assumptions(self) -> list[str]:
-        return [] if self._has_times else ["Rows have no `timestamp`, and so keep their order."]
-
-    def sort(self, rows: list[Row]) -> list[Row]:
-        return [rows[it] for it in sorted(range(len(rows)), key=self.times.__getitem__)]
 
 
 def output_length(fields: Fields, *keys: str) -> int:

@@ -26,7 +26,8 @@ from kvtide._errors import KvtideError
 from kvtide._native import Manager
 from kvtide.replay._fields import duration, first_key, first_line, name_of, spellings, whole_number
 from kvtide.replay._geometry import Geometry
-from kvtide.replay._reader import Fields, Place, Reader, Settings, output_length
+from kvtide.replay._left_out import LeftOut, Place
+from kvtide.replay._reader import Fields, Reader, Settings, output_length
 from kvtide.replay._requests import (
     MAX_PROMPT_TOKENS,
     MAX_RANKS,
@@ -93,8 +94,8 @@ def _line(fields: Fields) -> bytes:
 class RecordingReader(Reader):
     contents = "a recording"
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, left_out: LeftOut) -> None:
+        super().__init__(settings, left_out)
         self._geometry: Geometry | None = None
         self._origins: list[Origin] = []
         self._served: list[Served] = []

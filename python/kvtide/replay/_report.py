@@ -25,8 +25,14 @@ class RecordedEngine:
 
 
 def print_report(
-    result: Sweep, title: str, recorded: RecordedEngine | None, assumptions: Sequence[str]
+    result: Sweep,
+    title: str,
+    recorded: RecordedEngine | None,
+    warnings: Sequence[str],
+    assumptions: Sequence[str],
 ) -> None:
+    for sentence in warnings:
+        print(textwrap.fill(sentence, _WIDTH), end="\n\n")
     tokens = format_tokens(result.prompt_tokens)
     print(f"{title}: {result.requests:,} requests, {tokens} prompt tokens")
     blocks = f"Blocks of {result.block_size:,} tokens"

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvtide.replay._fields import first_line, show
-from kvtide.replay._messages import Message, without_developer_role
+from kvtide.replay._left_out import FatalError, UnusableError
+from kvtide.replay._messages import Message, parse_tools, without_developer_role
 
 _TEMPLATE_ARGUMENTS = ("tools", "documents", "reasoning_effort")
 
@@ -44,12 +45,12 @@ class Tokenizer:
     @cached_property
     def _loaded(self) -> Any:
         if self.name is None:
-            raise ValueError(
+            raise FatalError(
                 "it has text, which needs the model's tokenizer. Give --model or --tokenizer, "
                 "with a folder or a name on the Hugging Face Hub"
             )
         if find_spec("transformers") is None or find_spec("jinja2") is None:
-            raise ValueError(
+            raise FatalError(
                 "text needs the extra kvtide[text]: run `pip install transformers jinja2`"
             )
         # transformers would otherwise warn that it has no torch to run a model with.
@@ -63,16 +64,34 @@ class Tokenizer:
             tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         except Exception as error:  # The errors differ by tokenizer and by version.
             cause = first_line(error)
-            raise ValueError(f"{source!r} gave no tokenizer ({cause}). {advice}") from None
+            raise FatalError(f"{source!r} gave no tokenizer ({cause}). {advice}") from None
         # From a lone config.json, transformers makes a tokenizer that has only special tokens.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise ValueError(f"{source!r} has no tokenizer files. {advice}")
+            raise FatalError(f"{source!r} has no tokenizer files. {advice}")
         self.is_used = True
         return tokenizer
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self._loaded.chat_template)
+
+    @cached_property
+    def takes_later_system(self) -> bool:
+        """Whether the chat template allows a system message after a user's."""
+        try:
+            messages = [{"role": role, "content": "a"} for role in ("system", "user") * 2]
+            self._render(messages, {}, opens_answer=False)
+        except UnusableError:
+            return False
+        return True
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether a text has been through a chat template, and so starts with a special token."""
+        return text.startswith(self._added_tokens)
+
+    @cached_property
+    def _added_tokens(self) -> tuple[str, ...]:
+        return tuple(token for token in self._loaded.get_added_vocab() if token.strip())
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         try:
@@ -126,11 +145,13 @@ class Tokenizer:
         continues: bool = False,
     ) -> str:
         if not self.has_chat_template:
-            raise ValueError(f"it has a chat, and {self.name!r} has no chat template")
+            raise FatalError(f"it has a chat, and {self.name!r} has no chat template")
         extra = request.get("chat_template_kwargs") or {}
         if not isinstance(extra, dict):
             raise ValueError(f"chat_template_kwargs must be an object, got {show(extra)}")
         arguments = {key: request[key] for key in _TEMPLATE_ARGUMENTS if request.get(key)}
+        if "tools" in arguments:
+            arguments["tools"] = parse_tools(arguments["tools"])
         if effort := arguments.get("reasoning_effort"):
             arguments["enable_thinking"] = effort != "none"
         self._has_dropped_tools |= "tools" in arguments and not self._mentions("tools")
@@ -144,4 +165,5 @@ class Tokenizer:
                 self._loaded.apply_chat_template(messages, **arguments | extra | fixed | ending)
             )
         except Exception as error:  # A template can raise anything.
-            raise ValueError(f"the chat template refuses it ({first_line(error)})") from None
+            detail = f"the chat template refuses it ({first_line(error)})"
+            raise UnusableError("refused by the chat template", detail) from None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvtide.replay._fields import whole_number
+from kvtide.replay._left_out import LeftOut
 from kvtide.replay._reader import Reader, Settings
 from kvtide.replay._requests import MAX_PROMPT_TOKENS, Request, Row, Trace
 from kvtide.replay._tokenizer import Answer, Tokenizer
@@ -21,8 +22,10 @@ class Prompt(NamedTuple):
 
 
 class TokenReader(Reader):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    is_strict = False
+
+    def __init__(self, settings: Settings, left_out: LeftOut) -> None:
+        super().__init__(settings, left_out)
         self.tokenizer = Tokenizer(settings.tokenizer)
 
     def prompt_of(self, tokens: Sequence[int], root: bytes, name: str = "the prompt") -> Prompt:

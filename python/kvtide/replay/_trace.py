@@ -1,34 +1,43 @@
 """Loading a trace from a file or a folder, in whichever format its rows turn out to be."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 from kvtide.replay._agent_trace import AgentTraceReader
+from kvtide.replay._calls import require_generation
 from kvtide.replay._conversations import ConversationReader
-from kvtide.replay._fields import name_of, parsed_if_json, show
+from kvtide.replay._dynamo import DynamoReader
+from kvtide.replay._fields import name_of, show
+from kvtide.replay._left_out import FatalError, LeftOut, Place, UnusableError
 from kvtide.replay._log import LogReader
 from kvtide.replay._mooncake import MooncakeReader
-from kvtide.replay._reader import Fields, Place, Reader, Settings
+from kvtide.replay._reader import Fields, Reader, Settings
 from kvtide.replay._recording import RecordingReader
 from kvtide.replay._requests import TOKENS_PER_ID, Request, Trace, digest
-from kvtide.replay._rows import MAX_CHARACTERS, CutShortError, NotJsonError, RowError, read_rows
+from kvtide.replay._rows import MAX_CHARACTERS, NotJsonError, RowError, read_rows
+from kvtide.replay._wrappers import unwrapped
 
 __all__ = ["TOKENS_PER_ID", "Loader", "Request", "digest", "load_trace"]
 
 # A trace is in the first of these formats that recognizes its first row.
-_READERS = (RecordingReader, MooncakeReader, ConversationReader, LogReader, AgentTraceReader)
-# Logs and batch files wrap a request and its response in these. Each may hold the next.
-_WRAPPERS = ("request", "body", "extra_body", "response", "body", "usage")
+_READERS = (
+    RecordingReader,
+    DynamoReader,
+    MooncakeReader,
+    ConversationReader,
+    LogReader,
+    AgentTraceReader,
+)
 _TRACE_NAME = re.compile(r".*\.(json|jsonl|ndjson)(\.gz)?", re.IGNORECASE | re.DOTALL)
 _LENGTH_NAME = re.compile(r"(context|input|prompt|request)[ _]?(tokens|len)", re.IGNORECASE)
 _CONTENT_NAME = re.compile(r"hash_ids|token_ids|input_ids|messages|\bprompt\b", re.IGNORECASE)
 _EXPECTED = (
     "expected an object with input_length and hash_ids, or with prompt_token_ids, prompt, "
-    "messages, conversations or requests"
+    "input, text, messages, conversations or requests"
 )
 _LENGTHS_ONLY = (
     "it has lengths only, which do not say what prompts share, so no hit rate follows from it. "
@@ -38,19 +47,27 @@ _BATCH_OUTPUT = "this row is a batch's output, which has no prompt. Replay the i
 
 
 def load_trace(
-    path: Path, advance: Callable[[int], None] = lambda _: None, **settings: Any
+    path: Path | Sequence[Path], advance: Callable[[int], None] = lambda _: None, **settings: Any
 ) -> Trace:
-    """Reads a file, or the JSON files of a folder in the order of their names."""
-    loader = Loader(Settings(**settings), advance)
+    """Reads some files as one trace. A folder stands for its JSON files, in order of name."""
+    loader, paths = (
+        Loader(Settings(**settings), advance),
+        [path] if isinstance(path, Path) else path,
+    )
+    files, others = [], []
     try:
-        files, others = _in_folder(path) if path.is_dir() else ([path], [])
+        for given in paths:
+            inside, beside = _in_folder(given) if given.is_dir() else ([given], [])
+            files += inside
+            others += beside
         _check_sizes(files)
         for file in files:
             with file.open("rb") as opened:
                 loader.read(opened, str(file))
     except OSError as error:
-        raise ValueError(f"cannot read {error.filename or str(path)!r}: {error.strerror}") from None
-    trace = loader.finish(str(path))
+        name = error.filename or str(paths[0])
+        raise ValueError(f"cannot read {name!r}: {error.strerror}") from None
+    trace = loader.finish(str(paths[0]))
     left_out = [f"The folder's other entries are left out: {show(others)}."] if others else []
     return replace(trace, assumptions=[*trace.assumptions, *left_out])
 
@@ -79,29 +96,35 @@ class Loader:
     def __init__(self, settings: Settings, advance: Callable[[int], None]) -> None:
         self._settings, self._advance = settings, advance
         self._first: tuple[Reader, Place] | None = None
-        self._num_files = self._num_rows = self._num_cut_short = 0
+        self._num_files = self._num_rows = 0
+        self._left_out = LeftOut()
         self._models: set[str] = set()
 
     def read(self, file: BufferedReader, name: str) -> None:
-        most = self._settings.max_rows
-        self._num_files += self._num_rows != most
-        for place, value in self._values(file, name) if self._num_rows != most else ():
+        if self._num_rows == self._settings.max_rows:
+            return
+        self._num_files += 1
+        for place, value in self._values(file, name):
+            self._num_rows += 1
             try:
                 self._read_row(_fields(value), place)
             except ValueError as error:
-                raise place.error(error) from None
-            if self._num_rows == most:
-                break
+                if (
+                    self._first
+                    and self._first[0].is_strict
+                    and not isinstance(error, UnusableError)
+                ):
+                    raise place.error(error) from None
+                self._left_out.add(place, error)
+            if self._num_rows == self._settings.max_rows:
+                return
 
     def _values(self, file: BufferedReader, name: str) -> Iterator[tuple[Place, object]]:
         try:
             for line, value in read_rows(file):
                 yield Place(name, line), value
         except RowError as error:
-            is_recording = self._first and isinstance(self._first[0], RecordingReader)
-            if not (is_recording and isinstance(error, CutShortError)):
-                raise Place(name, error.line).error(error) from None
-            self._num_cut_short += 1
+            raise Place(name, error.line).error(error) from None
         except NotJsonError as error:
             cause = _LENGTHS_ONLY if _has_lengths_only(error.start) else error
             raise ValueError(f"cannot replay {name!r}: {cause}") from None
@@ -109,63 +132,67 @@ class Loader:
             raise ValueError(f"cannot read {name!r}: {error}") from None
 
     def _read_row(self, fields: Fields, place: Place) -> None:
-        reader, first = self._first = self._first or (self._format(fields)(self._settings), place)
+        if self._first is None:
+            self._first = _format(fields)(self._settings, self._left_out), place
+        reader, first = self._first
         if not reader.accepts(fields):
-            found = self._format(fields).contents
-            raise ValueError(
+            found = _format(fields).contents
+            raise FatalError(
                 f"this row has {found}, and {first.seen_from(place)} has {reader.contents}"
             )
-        self._num_rows += reader.counts(fields)
+        self._num_rows -= not reader.counts(fields)
         num_before = len(reader.rows)
         reader.read(fields, place)
-        self._advance(len(reader.rows) - num_before)
-        if fields.get("model") and not isinstance(reader, AgentTraceReader):
+        self._advance(num_new := len(reader.rows) - num_before)
+        if num_new and fields.get("model") and not isinstance(reader, AgentTraceReader):
             self._models.add(name_of(fields["model"]))
 
-    def _format(self, fields: Fields) -> type[Reader]:
-        for kind in _READERS:
-            if kind.recognizes(fields):
-                return kind
-        given = [key for key, value in fields.items() if value is not None]
-        if "custom_id" in given and "url" not in given:
-            raise ValueError(_BATCH_OUTPUT)
-        if _has_lengths_only(" ".join(given)) and self._first is None:
-            raise ValueError(_LENGTHS_ONLY)
-        raise ValueError(f"{_EXPECTED}, got the keys {show(given)}")
-
     def finish(self, name: str) -> Trace:
-        if self._first is None or not self._first[0].rows:
+        trace = self._first[0].finish() if self._first else Trace([], 1)
+        self._left_out.require_a_minority(self._num_rows)
+        if not (self._first and trace.rows):
             raise ValueError(f"cannot read {name!r}: it holds no requests that ran")
-        if self._settings.sessions == "deltas" and not isinstance(self._first[0], MooncakeReader):
+        if self._settings.sessions == "deltas" and type(self._first[0]) is not MooncakeReader:
             raise ValueError("--sessions deltas needs rows with session_id and hash_ids")
-        trace = self._first[0].finish()
-        return replace(trace, assumptions=[*trace.assumptions, *self._assumptions()])
+        return replace(
+            trace,
+            assumptions=[*trace.assumptions, *self._assumptions(trace)],
+            warnings=[
+                *trace.warnings,
+                *self._left_out.warnings(self._num_rows, self._num_files > 1),
+            ],
+            left_out=dict(self._left_out.counts),
+        )
 
-    def _assumptions(self) -> Iterator[str]:
+    def _assumptions(self, trace: Trace) -> Iterator[str]:
         if self._num_rows == self._settings.max_rows:
             yield f"Only the first {self._num_rows:,} rows are read (--max-rows)."
-        if self._num_files > 1:
-            yield f"All {self._num_files:,} files are the traffic of one engine."
+        if self._num_files > 1 and not (trace.recorded and trace.recorded.num_ranks > 1):
+            yield f"All {self._num_files:,} files are the traffic of one server."
         if len(self._models) > 1:
             yield f"The {len(self._models):,} models share one pool, and no prefix."
-        if self._num_cut_short:
-            yield "The recording was cut short, so its last row is left out."
 
 
 def _fields(value: object) -> Fields:
-    """A row's fields, with those of the request and the response that it wraps."""
+    if isinstance(value, ValueError):
+        raise value
     if isinstance(value, list):
         return {"prompt_token_ids": value}
     if not isinstance(value, dict):
         raise ValueError(f"{_EXPECTED}, got {show(value)}")
-    fields = value
-    for key in _WRAPPERS:
-        inner = parsed_if_json(fields.pop(key, None))
-        if key == "response" and isinstance(inner, str):
-            inner = {"choices": [{"text": inner}]}
-        if isinstance(inner, dict):
-            fields = inner | {name: field for name, field in fields.items() if field is not None}
-    return fields
+    return unwrapped(value)
+
+
+def _format(fields: Fields) -> type[Reader]:
+    for kind in _READERS:
+        if kind.recognizes(fields):
+            return kind
+    require_generation(fields)
+    if "custom_id" in fields and "url" not in fields:
+        raise UnusableError("no prompt", _BATCH_OUTPUT)
+    if _has_lengths_only(" ".join(fields)):
+        raise UnusableError("lengths only", _LENGTHS_ONLY)
+    raise UnusableError("no prompt", f"{_EXPECTED}, got the keys {show(list(fields))}")
 
 
 def _has_lengths_only(names: str) -> bool:

@@ -63,7 +63,7 @@ BACKEND = Feature(
     modules="_cache/adapters.py _cache/hints.py _cache/layout.py _cache/manager.py _cache/pool.py "
     "_cache/views.py _cache/remaps.py _compat/releases.py _connectors.py _gdn/choice.py "
     "_host/config.py _config_checks.py _in_force.py _plugin.py _scheduler.py _selection.py "
-    "_sessions.py _step_checks.py _weights/*.py",
+    "_record.py _sessions.py _step_checks.py _weights/*.py",
     names=(
         *_of(
             _CONFIG,
@@ -85,7 +85,7 @@ BACKEND = Feature(
         ),
         *_of("vllm.config:ModelConfig", "is_hybrid max_model_len"),
         "vllm.config:ObservabilityConfig.kv_cache_metrics",
-        f"{_PARALLEL}.decode_context_parallel_size",
+        *_of(_PARALLEL, "data_parallel_index data_parallel_size decode_context_parallel_size"),
         *_of(
             _SCHEDULER,
             "_free_request_blocks _spec_decode_step_blocks block_size cache_config connector "
@@ -95,6 +95,8 @@ BACKEND = Feature(
             "kv_holding_waiting num_hash_lookahead_tokens reset_preempted_req_ids",
         ),
         *_of(_OUTPUT, "mamba_prefill_checkpoints scheduled_new_reqs"),
+        *_of(_OUTPUT, "num_scheduled_tokens total_num_scheduled_tokens"),
+        *_of(_SCHEDULER, "max_model_len max_num_running_reqs parallel_config"),
         "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
         *_of("vllm.v1.core.sched.prefix_lm_scheduler", "PrefixLMAsyncScheduler PrefixLMScheduler"),
         *_of(
