@@ -15,7 +15,7 @@ with atheris.instrument_imports(include=["kvtide"]):
     from kvtide.replay._reader import Settings
     from kvtide.replay._recording import Origin, format_header, format_row
     from kvtide.replay._requests import Span
-    from kvtide.replay._sweep import sweep
+    from kvtide.replay._sweep import Node, Tiers, sweep
     from kvtide.replay._trace import Loader
 
 WORDS = ["timestamp", "input_length", "output_length", "hash_ids", "prompt", "2025-01-01T00:00Z"]
@@ -87,9 +87,10 @@ def check(source):
     except ValueError as error:
         require_explained(error)
         return
-    sizes = PoolSize(num_blocks, 0, None), PoolSize(num_host_blocks, 0, None)
+    sizes = Tiers(PoolSize(num_blocks, 0, None), PoolSize(num_host_blocks, 0, None))
+    node = Node(source.PickValueInList([1, 1, 3]))
     try:
-        result = sweep(prompts, shape, [sizes], lambda _: None)
+        result = sweep(prompts, shape, [sizes], lambda _: None, node)
     except ValueError as error:
         # An edited header can describe an engine that could not serve its requests.
         if not trace.recorded:

@@ -346,12 +346,21 @@ def test_a_file_of_the_first_version_replays_wherever_its_last_row_is_cut(tmp_pa
         "eviction": "adaptive",
         "hit_rate": 32 / 60,
         "host_tokens": 0,
+        "ranks": 1,
+        "other_rank_rate": 0,
     }
     assert [(it["blocks"], it["adaptive"]["hit_tokens"]) for it in result["pools"]] == [(40, 32)]
     for end in range(VERSION_1.rindex("{") + 1, len(VERSION_1) - 1):
         path.write_text(VERSION_1[:end])
         trace = load_trace(path)
         assert (len(trace.rows), trace.left_out) == (1, {"cut short": 1})
+
+
+def test_hits_that_the_recording_cannot_explain_are_pointed_out(tmp_path, replay):
+    (path := tmp_path / "trace").write_text(VERSION_1)
+    assert replay(path)["warnings"] == []
+    path.write_text(VERSION_1.replace("8f14", "0000", 1))
+    assert "hit prefixes that no recorded request had computed" in replay(path)["warnings"][0]
 
 
 @pytest.mark.parametrize(

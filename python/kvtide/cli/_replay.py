@@ -21,24 +21,29 @@ from kvtide.replay._pools import (
     usual_hosts,
     usual_pools,
 )
-from kvtide.replay._prompts import hash_prompts
+from kvtide.replay._prompts import TracePrompt, hash_prompts
 from kvtide.replay._reader import SESSIONS
 from kvtide.replay._report import RecordedEngine, print_report
 from kvtide.replay._requests import (
     MAX_PROMPT_TOKENS,
+    MAX_RANKS,
     MAX_REQUESTS,
     TOKEN_BLOCK_SIZE,
     TOKENS_PER_ID,
     Trace,
 )
 from kvtide.replay._sizing import BITS, Sizing
-from kvtide.replay._sweep import POLICIES, sweep
+from kvtide.replay._sweep import Node, Sweep, Tiers, max_hit_tokens, sweep
 from kvtide.replay._synthetic import synthetic_trace
 from kvtide.replay._trace import load_trace
 
 _OF_THE_HOST = (
     "Copies to and from the host take no time. With a host, LRU stands for vLLM's offloading, "
     "which keeps a copy of all that the device holds. It runs as one pool of the larger size."
+)
+_OF_THE_RANKS = (
+    "Each of the {} ranks has a pool and a host tier of the size shown. LRU has vLLM's placement "
+    "and ADAPTIVE has kvtide's. The optimum has all their memory as one pool."
 )
 
 
@@ -64,6 +69,12 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         action="append",
         help="sizes of a host tier to try with each pool, like 0,1M,4M or with --model 150GiB "
         "(default: 0, which is none, and a recording's own)",
+    )
+    add(
+        "--ranks",
+        metavar="N",
+        help="how many data-parallel ranks share the traffic, each with such a pool "
+        "(default: 1, or those of a server's recordings)",
     )
     add("--model", help="a config.json, its folder, or a name on the Hugging Face Hub")
     add("--tokenizer", help="for a trace with text: a folder or a name (default: the model's)")
@@ -116,6 +127,7 @@ def _replay(
     trace: list[str],
     sizes: list[str] | None,
     host: list[str] | None,
+    ranks: str | None,
     model: str | None,
     tokenizer: str | None,
     kv_cache_dtype: str,
@@ -131,6 +143,7 @@ def _replay(
     chosen = _count("--block-size", block_size, MAX_PROMPT_TOKENS)
     num_at_once = _count("--concurrency", concurrency, MAX_REQUESTS)
     num_rows = _count("--max-rows", max_rows, sys.maxsize)
+    num_ranks = _count("--ranks", ranks, MAX_RANKS)
     if plot is not None:
         require_chart(plot)
     sizing = Sizing(None if model is None else load_model(model), kv_cache_dtype, chosen)
@@ -159,16 +172,19 @@ def _replay(
     hosts = parse_hosts(asked["--host"], geometry) if host else usual_hosts(geometry)
     prompts = hash_prompts(requests, geometry)
     pools = pools or (pools_around if recorded else usual_pools)(prompts, geometry)
-    if len(pairs := [(pool, host) for host in hosts for pool in pools]) > MAX_POOLS:
+    if len(pairs := [Tiers(pool, host) for host in hosts for pool in pools]) > MAX_POOLS:
         raise ValueError(
             f"{len(pools)} pools with {len(hosts)} host tiers each are more than {MAX_POOLS}"
         )
-    with progress("Replaying", len(POLICIES) * len(pairs) * len(prompts)) as advance:
-        result = sweep(prompts, geometry, pairs, advance)
+    num_recorded = recorded.num_ranks if recorded else 1
+    node = Node(num_ranks or num_recorded, is_as_recorded=num_ranks in (None, num_recorded))
+    with progress("Replaying", node.num_runs * len(pairs) * len(prompts)) as advance:
+        result = sweep(prompts, geometry, pairs, advance, node)
 
     title = printable(Path(trace[0]).absolute().name) if trace else "Synthetic workload"
     title += f" and {len(trace) - 1} more" if len(trace) > 1 else ""
-    engine = _recorded_engine(requests)
+    engine = _recorded_engine(requests, prompts, result)
+    warnings = [*requests.warnings, *_of_other_hits(engine, result)]
     assumptions = [*requests.assumptions, *_of_answers(requests)]
     if not recorded:
         assumptions += sizing.assumptions(geometry)
@@ -176,12 +192,14 @@ def _replay(
         assumptions += [it for flag, text in asked.items() for it in units_understood(flag, text)]
     if result.has_host:
         assumptions.append(_OF_THE_HOST)
+    if node.num_ranks > 1:
+        assumptions.append(_OF_THE_RANKS.format(node.num_ranks))
     if as_json:
         more = {"recorded": engine and asdict(engine), "assumptions": assumptions}
-        more |= {"warnings": requests.warnings, "left_out": requests.left_out}
+        more |= {"warnings": warnings, "left_out": requests.left_out}
         print(json.dumps(asdict(result) | more))
     else:
-        print_report(result, title, engine, requests.warnings, assumptions)
+        print_report(result, title, engine, warnings, assumptions)
     if plot is not None:
         save_chart(result, title, plot)
 
@@ -190,14 +208,30 @@ def _count(flag: str, given: str | None, most: int) -> int | None:
     return None if given is None else whole_number(flag, given, 1, most)
 
 
-def _recorded_engine(trace: Trace) -> RecordedEngine | None:
+def _recorded_engine(
+    trace: Trace, prompts: list[TracePrompt], result: Sweep
+) -> RecordedEngine | None:
     if trace.recorded is None:
         return None
     geometry, hit_tokens = trace.recorded.geometry, trace.recorded.hit_tokens
     num_blocks, eviction = geometry.template.num_blocks, geometry.template.eviction
     hit_rate = hit_tokens / trace.num_tokens
     tokens, on_host = map(geometry.tokens_in, (num_blocks, geometry.template.num_host_blocks))
-    return RecordedEngine(tokens, num_blocks, eviction, hit_rate, on_host)
+    num_ranks, lost = trace.recorded.num_ranks, 0.0
+    if num_ranks > 1:
+        ranks = [prompt.rank for prompt in prompts]
+        lost = result.max_hit_rate - max_hit_tokens(prompts, ranks, geometry) / trace.num_tokens
+    return RecordedEngine(tokens, num_blocks, eviction, hit_rate, on_host, num_ranks, lost)
+
+
+def _of_other_hits(engine: RecordedEngine | None, result: Sweep) -> list[str]:
+    if engine is None or engine.hit_rate <= result.max_hit_rate:
+        return []
+    return [
+        "The engine hit prefixes that no recorded request had computed, so replay's hit rates are "
+        "too low. They came from a disk or a connector, from requests that had not ended, or in a "
+        "recording of version 1 from before a reset."
+    ]
 
 
 def _of_answers(trace: Trace) -> list[str]:

@@ -70,4 +70,4 @@ class AgentTraceReader(Reader):
         assumptions = [timing]
         if self._has_local_ids and len(conversations) > 1:
             assumptions.append("Conversations share no prefix, as each has ids of its own.")
-        return Trace(rows, self._block_size, assumptions)
+        return Trace(rows, self._block_size, assumptions, span_seconds=1)

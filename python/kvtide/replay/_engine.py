@@ -15,9 +15,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
+from typing import NamedTuple
 
 from kvtide._core.messages import Prompt, Step
 from kvtide._native import HostTier, Manager
+from kvtide.replay._balancers import Balancer, OneRank
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._prompts import TracePrompt
 
@@ -34,6 +36,56 @@ class _Request:
     next_event: int = -1
     """The number of its event in the heap. A preemption leaves a stale one there."""
     is_enqueued: bool = False
+    rank: int | None = None
+
+
+class Served(NamedTuple):
+    rank: int
+    num_hit: int
+
+
+def serve(
+    engines: Sequence["Engine"],
+    balancer: Balancer,
+    prompts: Sequence[TracePrompt],
+    advance: Callable[[int], None],
+) -> list[Served]:
+    """Serves requests on a node's ranks. They are in order of start, and each fits a pool."""
+    requests = [
+        _Request(str(number), traced, traced.length) for number, traced in enumerate(prompts)
+    ]
+    queued = (each for each in requests if each.traced.span.arrival < each.traced.span.start)
+    arrivals = deque(sorted(queued, key=lambda request: request.traced.span.arrival))
+    seconds = 0.0
+
+    def run_until(time: float) -> None:
+        for engine in engines:
+            engine.run_until(time)
+            for request in engine.started:
+                balancer.on_first_token(request.name, request.hit or 0)
+            for request in engine.ended:
+                balancer.on_end(request.name, request.traced, seconds)
+            engine.started.clear()
+            engine.ended.clear()
+
+    def engine_of(request: _Request) -> Engine:
+        nonlocal seconds
+        if request.rank is None:
+            seconds = max(seconds, request.traced.arrival_seconds)
+            request.rank = balancer.choose(request.name, request.traced, seconds)
+        return engines[request.rank]
+
+    for request in requests:
+        start = request.traced.span.start
+        while arrivals and (arrival := arrivals[0].traced.span.arrival) <= start:
+            run_until(arrival)
+            engine_of(arrivals[0]).enqueue(arrivals[0])
+            arrivals.popleft()
+        run_until(start)
+        engine_of(request).submit(request)
+        advance(1)
+    run_until(math.inf)
+    return [Served(request.rank or 0, request.hit or 0) for request in requests]
 
 
 class Engine:
@@ -53,31 +105,26 @@ class Engine:
         self._event_numbers = count()
         self._now = -math.inf
         self._is_full = False
+        # The requests of which the balancer has yet to hear.
+        self.started: list[_Request] = []
+        self.ended: list[_Request] = []
 
     @property
     def missed_tokens(self) -> dict[str, int]:
         return self._core.missed_tokens
 
     def serve(self, prompts: Sequence[TracePrompt], advance: Callable[[int], None]) -> list[int]:
-        """The tokens that each request hits. They are in order of start, and each fits the pool."""
-        requests = [_Request(str(number), it, it.length) for number, it in enumerate(prompts)]
-        queued = (it for it in requests if it.traced.span.arrival < it.traced.span.start)
-        arrivals = deque(sorted(queued, key=lambda it: it.traced.span.arrival))
-        for request in requests:
-            start = request.traced.span.start
-            while arrivals and (arrival := arrivals[0].traced.span.arrival) <= start:
-                self._run_until(arrival)
-                self._enqueue(arrivals.popleft())
-            self._run_until(start)
-            self._waiting.append(request)
-            self._run_until(start)
-            if self._waiting:
-                self._enqueue(request)
-            advance(1)
-        self._run_until(math.inf)
-        return [it.hit or 0 for it in requests]
+        """The tokens that each request hits, with this engine alone."""
+        return [served.num_hit for served in serve([self], OneRank(), prompts, advance)]
 
-    def _run_until(self, end: float) -> None:
+    def submit(self, request: _Request) -> None:
+        """Starts a request now, or as soon as there is room."""
+        self._waiting.append(request)
+        self.run_until(self._now)
+        if self._waiting:
+            self.enqueue(request)
+
+    def run_until(self, end: float) -> None:
         events = self._events
         while True:
             if self._waiting and not self._is_full and not (events and events[0][0] <= self._now):
@@ -91,7 +138,7 @@ class Engine:
                 break
         self._now = end
 
-    def _enqueue(self, request: _Request) -> None:
+    def enqueue(self, request: _Request) -> None:
         if request.hit is None and not request.is_enqueued:
             request.is_enqueued = True
             self._protect_hit(request)
@@ -135,7 +182,9 @@ class Engine:
                 self._wait_for_room()
             return
         self._running[name] = self._waiting.popleft()
-        request.hit = hit.num_tokens if request.hit is None else request.hit
+        if request.hit is None:
+            request.hit = hit.num_tokens
+            self.started.append(request)
         request.num_computed = step[1]
         core.publish(name, hashes, step[1])
         self._core.answer_at_once(request.name)
@@ -176,6 +225,7 @@ class Engine:
             self._schedule(request)
         else:
             self._free(request, is_complete=True)
+            self.ended.append(request)
             self._is_full = False
 
     def _advance(self, request: _Request, step: Step) -> bool:

@@ -15,6 +15,9 @@ class TracePrompt(NamedTuple):
     num_decoded: int = 0
     """The number of the answer's tokens that are computed, which is all but its last."""
     span: Span = Span()
+    rank: int = 0
+    arrival_seconds: float = 0
+    """Its arrival on a real clock, for the rules that depend on one."""
 
     @property
     def final_length(self) -> int:
@@ -43,7 +46,7 @@ def hash_prompts(trace: Trace, geometry: Geometry) -> list[TracePrompt]:
         return inside.setdefault(found, found)
 
     prompts = []
-    for number, (request, num_known, span, _) in enumerate(trace.rows):
+    for number, (request, num_known, span, rank) in enumerate(trace.rows):
         length, num_decoded = request.num_tokens, max(request.num_output_tokens - 1, 0)
         if cuts_tails and num_known == length:
             length = num_known = min(length, length // unit * unit + 1)
@@ -58,5 +61,7 @@ def hash_prompts(trace: Trace, geometry: Geometry) -> list[TracePrompt]:
         # An answer that the trace does not have takes its room, and is never hit.
         unknown = range(len(hashes), (length + num_decoded) // size)
         hashes += [digest(b"block %d of answer %d" % (it, number)) for it in unknown]
-        prompts.append(TracePrompt(length, hashes, request.num_tokens - length, num_decoded, span))
+        seconds = trace.arrivals[number] if trace.arrivals else span.arrival * trace.span_seconds
+        num_cut = request.num_tokens - length
+        prompts.append(TracePrompt(length, hashes, num_cut, num_decoded, span, rank, seconds))
     return prompts

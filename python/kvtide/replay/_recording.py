@@ -57,7 +57,6 @@ class Origin:
     key_id: str = ""
     """Equal in two recordings if their ids are comparable."""
     max_num_seqs: int | None = None
-    max_model_len: int | None = None
     num_draft_tokens: int = 0
 
 
@@ -119,7 +118,7 @@ class RecordingReader(Reader):
             first = self._geometry = self._geometry or geometry
             if (geometry.groups, geometry.hash_size) != (first.groups, first.hash_size):
                 raise ValueError("this recording is of another cache layout than the first")
-            self._origins.append(_parse_origin(fields))
+            self._origins.append(_parse_origin(fields, place))
         elif self._geometry is None:
             raise ValueError("this row is from a recording, and its first line is missing")
         elif fields.get("step_ms") is not None:
@@ -160,7 +159,6 @@ class RecordingReader(Reader):
             len(ranks),
             list(self._steps),
             origin.max_num_seqs,
-            origin.max_model_len,
             origin.num_draft_tokens,
         )
         assumptions = ["Requests start and end when they did, or as soon after as there is room."]
@@ -184,8 +182,8 @@ class RecordingReader(Reader):
             )
         if (num_keys := len({origin.key_id for origin in self._origins})) > 1:
             yield (
-                f"The files were recorded under {num_keys} keys, as by several servers or across "
-                "a restart. Replay sees no prefix that is shared between those."
+                f"The files were recorded under {num_keys} keys, as on several hosts, across a "
+                "restart or in version 1. Replay sees no prefix that is shared between those."
             )
 
 
@@ -193,16 +191,16 @@ def _adapter(fields: Fields) -> str | None:
     return None if fields.get("adapter") is None else name_of(fields["adapter"])
 
 
-def _parse_origin(fields: Fields) -> Origin:
+def _parse_origin(fields: Fields, place: Place) -> Origin:
     def count(key: str, least: int, most: int = 2**32) -> int | None:
         return None if fields.get(key) is None else whole_number(key, fields[key], least, most)
 
     return Origin(
         count("rank", 0, MAX_RANKS - 1) or 0,
         count("num_ranks", 1, MAX_RANKS) or 1,
-        name_of(fields.get("key_id")),
+        # In version 1, each recording has a key of its own.
+        name_of(fields.get("key_id", place)),
         count("max_num_seqs", 1),
-        count("max_model_len", 1),
         count("num_draft_tokens", 0) or 0,
     )
 

@@ -22,6 +22,9 @@ class RecordedEngine:
     eviction: str
     hit_rate: float
     host_tokens: int
+    ranks: int
+    other_rank_rate: float
+    """The share of the prompt tokens that only another rank had computed before."""
 
 
 def print_report(
@@ -42,12 +45,24 @@ def print_report(
     print(blocks)
     if recorded is not None:
         host = f", a host tier of {format_tokens(recorded.host_tokens)}"
+        who = (
+            f"The {recorded.ranks} engines themselves"
+            if recorded.ranks > 1
+            else "The engine itself"
+        )
         print(
-            f"The engine itself hit {recorded.hit_rate:.1%}, with a pool of "
+            f"{who} hit {recorded.hit_rate:.1%}, with a pool of "
             f"{format_tokens(recorded.tokens)} tokens{host if recorded.host_tokens else ''} "
             f"and {recorded.eviction} eviction."
         )
+        if recorded.ranks > 1:
+            print(
+                f"Placement lost {recorded.other_rank_rate:.1%} of the prompt tokens, which only "
+                "another rank had computed."
+            )
     _print_hit_rates(result)
+    if result.ranks > 1:
+        _print_placements(result)
     _print_misses(result)
     print("\nAssumed")
     for sentence in assumptions:
@@ -64,6 +79,20 @@ def _print_hit_rates(result: Sweep) -> None:
         rates = [pool.lru.hit_rate, pool.adaptive.hit_rate, pool.optimum_hit_rate]
         shares = ["-" if rate is None else f"{rate:.1%}" for rate in rates]
         rows.append(_pool_cells(result, pool) + shares)
+    print_table(rows, "right")
+
+
+def _print_placements(result: Sweep) -> None:
+    names = list(result.pools[0].placements)
+    print(
+        f"\nHit rate on {result.ranks} ranks with adaptive eviction, by placement. "
+        f"GAIN is that of adaptive over {names[0]}."
+    )
+    rows = [[*_pool_headings(result), *map(str.upper, names), "GAIN"]]
+    for pool in result.pools:
+        gain = pool.placements["adaptive"] - pool.placements[names[0]]
+        shares = [f"{rate:.1%}" for rate in pool.placements.values()]
+        rows.append([*_pool_cells(result, pool), *shares, f"{gain:+z.1%}"])
     print_table(rows, "right")
 
 

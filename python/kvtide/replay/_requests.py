@@ -17,6 +17,8 @@ MAX_RANKS = 1024
 
 ROOT = bytes(16)
 
+_STEP_SECONDS = 0.025
+
 
 class Request(NamedTuple):
     num_tokens: int
@@ -63,7 +65,6 @@ class Recorded(NamedTuple):
     """The ranks whose files were read."""
     steps: Sequence[Step] = ()
     max_num_seqs: int | None = None
-    max_model_len: int | None = None
     num_draft_tokens: int = 0
 
 
@@ -76,6 +77,8 @@ class Trace:
     recorded: Recorded | None = None
     arrivals: Sequence[float] | None = None
     """When each row really arrived, in seconds after the first, if the trace says."""
+    span_seconds: float = _STEP_SECONDS
+    """The unit of the spans, where there are no arrivals. Most formats count in steps."""
     warnings: Sequence[str] = ()
     """What may make the result wrong, as sentences that go before it."""
     left_out: Mapping[str, int] = field(default_factory=dict)

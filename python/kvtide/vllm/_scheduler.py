@@ -82,7 +82,6 @@ class Scheduler(scheduler.Scheduler):
             server.num_ranks,
             server.key_id,
             self.max_num_running_reqs,
-            self.max_model_len,
             self.num_spec_tokens,
         )
         step_tokens = self.max_num_scheduled_tokens

@@ -96,7 +96,7 @@ BACKEND = Feature(
         ),
         *_of(_OUTPUT, "mamba_prefill_checkpoints scheduled_new_reqs"),
         *_of(_OUTPUT, "num_scheduled_tokens total_num_scheduled_tokens"),
-        *_of(_SCHEDULER, "max_model_len max_num_running_reqs parallel_config"),
+        *_of(_SCHEDULER, "max_num_running_reqs parallel_config"),
         "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
         *_of("vllm.v1.core.sched.prefix_lm_scheduler", "PrefixLMAsyncScheduler PrefixLMScheduler"),
         *_of(
