@@ -22,6 +22,7 @@ class RoutedTraffic(Traffic):
         super()._step()
         self.scheduler.publish_events()
         assert self.router.index == cached_prefixes(self.engine.manager)
+        self.router.check_trees()
 
 
 def routed(groups, num_blocks=64, backend="kvtide", **settings):

@@ -6,13 +6,17 @@ from itertools import chain, count, islice, repeat
 from types import SimpleNamespace
 
 import pytest
+from prometheus_client import REGISTRY
 from vllm.config import KVTransferConfig
 from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.metrics.loggers import StatLoggerManager
+from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.request import RequestStatus
 
 from kvtide._elastic.controller import Supply
 from kvtide.replay._trace import digest
 from kvtide.vllm._admission.holding import Holding
+from kvtide.vllm._metrics import Reporter
 from kvtide.vllm._options import RANKS_KEY
 from kvtide.vllm._patches import wrap
 from support.bare_scheduler import engine_config
@@ -252,3 +256,29 @@ def test_the_log_says_once_that_holding_starts_and_once_that_it_ends(vllm_log):
     server.run(200)
     lines = [it.message for it in vllm_log.records if "holding" in it.message]
     assert ["no longer" in it for it in lines] == [False, True]
+
+
+def test_routers_can_tell_held_requests_from_a_queue_at_every_step():
+    server, core = holding()
+    scheduler, loggers = server.scheduler, StatLoggerManager(engine_config("kvtide"))
+    scheduler.collect_stats, scheduler.kv_cache_manager.prefix_cache_stats = (
+        True,
+        PrefixCacheStats(),
+    )
+    reporter = Reporter(scheduler.kv_cache_manager, [])
+    labels = {"model_name": engine_config("kvtide").model_config.served_model_name, "engine": "0"}
+
+    def num_waiting(reason):
+        name = "vllm:num_requests_waiting_by_reason"
+        return REGISTRY.get_sample_value(name, labels | {"reason": reason})
+
+    num_busy_steps = 0
+    while num_busy_steps < 5:
+        server.step()
+        stats = reporter.make_stats(scheduler.make_stats)
+        # vLLM's balancer reads this before the front end's loggers do.
+        assert stats.num_waiting_reqs == len(scheduler.waiting)
+        loggers.record(stats, None)
+        assert num_waiting("deferred") == core.num_held
+        assert num_waiting("capacity") == len(scheduler.waiting) - core.num_held
+        num_busy_steps += bool(core.num_held and scheduler.running)

@@ -32,6 +32,7 @@ class Routed(HostTraffic):
         super()._step()
         self.scheduler.publish_events()
         assert self.router.index == cached_prefixes(self.engine.manager)
+        self.router.check_trees()
         stats = self.engine.manager.host.core.stats
         assert stats.num_only_on_host <= len(self.router.on_host) <= sum(stats[:2])
 

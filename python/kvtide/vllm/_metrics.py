@@ -23,6 +23,7 @@ logger = init_logger("vllm.kvtide")
 # The prefixes of a figure's key in the statistics, and of its metric's name.
 _KEY_PREFIX = "kvtide:"
 _PREFIX = "vllm:kvtide_"
+_HELD_KEY = _KEY_PREFIX + "held_requests"
 _SECONDS_BETWEEN_REPORTS = 0.1
 
 _GAUGES = {
@@ -84,6 +85,9 @@ class Reporter:
             stats.num_kv_fetch_reqs_by_stage.update(
                 (_KEY_PREFIX + name, it) for name, it in figures
             )
+        elif (admission := self._manager.admission) is not None and admission.num_held:
+            # Every report of the queue's length must say how much of it is held.
+            stats.num_kv_fetch_reqs_by_stage[_HELD_KEY] = admission.num_held
         return stats
 
     def _figures(self) -> dict[str, int]:
@@ -164,6 +168,7 @@ class Exporter:
     ) -> None:
         if scheduler_stats is not None:
             carrier = scheduler_stats.num_kv_fetch_reqs_by_stage
+            _count_as_deferred(scheduler_stats, carrier.get(_HELD_KEY, 0))
             for key in [key for key in carrier if key.startswith(_KEY_PREFIX)]:
                 name, _, detail = key.removeprefix(_KEY_PREFIX).partition(":")
                 self._take(engine_idx or 0, name, detail, carrier.pop(key))
@@ -263,3 +268,13 @@ class Exporter:
         for labels in self._labels.values():
             latency.labels(*labels)
             waking.labels(*labels)
+
+
+def _count_as_deferred(stats: SchedulerStats, num_held: int) -> None:
+    """Moves held requests out of those that wait for capacity, which routers take for a queue.
+
+    The front end does it, so that vLLM's own balancer still counts them as the rank's load.
+    """
+    num_held = min(num_held, stats.num_waiting_reqs)
+    stats.num_waiting_reqs -= num_held
+    stats.num_skipped_waiting_reqs += num_held

@@ -316,7 +316,7 @@ CONNECTORS = Feature(
 
 EVENTS = Feature(
     "KV events",
-    modules="_cache/events.py",
+    modules="_cache/announcer.py _cache/events.py",
     names=(
         *_of(
             _UTILS,
@@ -375,7 +375,10 @@ METRICS = Feature(
         f"{_SCHEDULER}.collect_stats",
         *_of(f"{_INTERFACE}:KVCacheConfig", "kv_cache_tensors pipeline_stages"),
         f"{_INTERFACE}:KVCacheStage.bytes_per_block",
-        *_of("vllm.v1.metrics.stats:SchedulerStats", "num_kv_fetch_reqs_by_stage num_running_reqs"),
+        *_of(
+            "vllm.v1.metrics.stats:SchedulerStats",
+            "num_kv_fetch_reqs_by_stage num_running_reqs num_skipped_waiting_reqs num_waiting_reqs",
+        ),
         *_of(
             f"{_LOGGERS}:PrometheusStatLogger",
             "_counter_cls _gauge_cls _histogram_cls per_engine_labelvalues",
