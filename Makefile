@@ -26,7 +26,7 @@ test-quick: test-rust
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/library tests/placement tests/backend
 
 test-rust: install
-	cargo test --locked --package kvtide-core --package kvtide-memory
+	cargo test --locked --package kvtide-core --package kvtide-memory --package kvtide-disk
 
 lint: install
 	cargo fmt --check

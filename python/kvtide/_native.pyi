@@ -1,6 +1,10 @@
 from collections.abc import Iterable, Sequence
+from os import PathLike
 from typing import Any, Literal, Self, SupportsIndex, TypeAlias, final
 
+from typing_extensions import Buffer
+
+from kvtide._core.disk import DiskStats, Ended, FolderStatus
 from kvtide._core.layout import Layout
 from kvtide._core.messages import (
     BlockHashes,
@@ -29,6 +33,7 @@ __all__ = [
     "BlockPool",
     "ByteAllowance",
     "DeferredFree",
+    "DiskStore",
     "Footprint",
     "HostTier",
     "LookupCursor",
@@ -38,6 +43,8 @@ __all__ = [
     "Reservation",
     "__version__",
     "aligned_split",
+    "clear_disk",
+    "disk_status",
     "hash_blocks",
     "list_engines",
     "page_size",
@@ -188,6 +195,44 @@ class Reservation:
     def map(self, ranges: _Ranges) -> bool: ...
     def unmap(self, ranges: _Ranges) -> None: ...
     def clear(self) -> None: ...
+
+@final
+class DiskStore:
+    """A process's use of a disk tier's folder. Only the calls that take `timeout_s` wait.
+
+    `memory` has a buffer of bytes for each region, and a block is the same row of each. A call that
+    returns a number starts a job. Until `poll` reports that job, nothing may change its blocks.
+    """
+
+    def __new__(
+        cls,
+        path: str | PathLike[str],
+        size: int,
+        *,
+        memory: Sequence[Buffer] = ...,
+        num_blocks: int = 0,
+        write_rate: int | None = None,
+        timeout_s: float = 30.0,
+    ) -> Self: ...
+    def lookup(self, identity: bytes, keys: Sequence[bytes]) -> int: ...
+    def raise_values(
+        self, identity: bytes, keys: Sequence[bytes], values: Sequence[float]
+    ) -> int: ...
+    def read(self, identity: bytes, keys: Sequence[bytes], blocks: Sequence[int]) -> int: ...
+    def write(
+        self, identity: bytes, keys: Sequence[bytes], blocks: Sequence[int], values: Sequence[float]
+    ) -> int: ...
+    def write_record(self, name: str, contents: bytes) -> int: ...
+    def read_record(self, name: str, timeout_s: float) -> bytes | None: ...
+    def cancel(self, job: int) -> None: ...
+    def poll(self) -> list[Ended]: ...
+    def take_faults(self) -> list[str]: ...
+    def stats(self) -> DiskStats: ...
+    def wait(self, timeout_s: float) -> bool: ...
+    def close(self, timeout_s: float) -> bool: ...
+
+def disk_status(path: str | PathLike[str]) -> FolderStatus | None: ...
+def clear_disk(path: str | PathLike[str]) -> bool: ...
 
 @final
 class Footprint:

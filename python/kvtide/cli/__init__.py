@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvtide import __version__
-from kvtide.cli import _replay, _verify
+from kvtide.cli import _disk, _replay, _verify
 from kvtide.cli._budget import budget
 from kvtide.cli._limit import limit
 from kvtide.cli._status import status
@@ -70,6 +70,8 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("size", metavar="SIZE", help="like 24GiB, for each device")
     command.add_argument("--pool", default="default", help="of these engines (default: default)")
     command.add_argument("--device", help="only on this device, as `kvtide status` shows it")
+    summary = "inspect or clear a disk tier's folder"
+    _disk.add_actions(commands.add_parser("disk", help=summary, description=summary))
     _replay.add_arguments(
         add("replay", _replay.replay, "show the hit rate that each pool size gives on a trace")
     )

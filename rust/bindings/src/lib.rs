@@ -4,6 +4,7 @@
 
 mod admission;
 mod arguments;
+mod disk;
 mod errors;
 mod hashing;
 mod headroom;
@@ -21,6 +22,8 @@ mod split;
 mod _native {
     #[pymodule_export]
     use crate::admission::Admission;
+    #[pymodule_export]
+    use crate::disk::{DiskStore, clear_disk, disk_status};
     #[pymodule_export]
     use crate::hashing::hash_blocks;
     #[pymodule_export]

@@ -3,7 +3,7 @@
 //!
 //! The modules are independent. A worker charges the [`ledger`] before it maps pages from a
 //! [`backing`], and credits it after it unmaps them. The [`ballast`] is for the library's
-//! `MemoryError`. All of kvtide's `unsafe` is in [`backing`] and [`ballast`], but for one call in
+//! `MemoryError`. All of the crate's `unsafe` is in [`backing`] and [`ballast`], but for one call in
 //! `fork.rs`.
 
 #![warn(missing_docs)]
