@@ -260,7 +260,7 @@ def test_status_and_clear_beside_a_user(folder, capsys):
     assert list(folder.iterdir()) == [notes]
     user = User(folder)
     user.write(range(64))
-    assert kvtide("status").split() == "Size 8 MiB Used 1 MiB (13%) Blobs 64 Written 1 MiB".split()
+    assert kvtide("status") == "Size     8 MiB\nUsed     1 MiB (13%)\nBlobs    64\nWritten  1 MiB\n"
     assert json.loads(kvtide("status", "--json"))["used_bytes"] == MIB
     assert "is cleared" in kvtide("clear")
     assert bytes_taken(folder) < 16384
