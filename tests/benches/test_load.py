@@ -12,8 +12,8 @@ from support.virtual_server import Patience, VirtualServer
 
 @pytest.mark.parametrize("backend", ["default", "kvtide"])
 def test_skipping_decodes_does_not_change_the_figures(backend):
-    def run(skips_decodes):
-        server = VirtualServer(backend, skips_decodes=skips_decodes)
+    def run(skips_repeats):
+        server = VirtualServer(backend, skips_repeats=skips_repeats)
         for seed in range(3):
             server.connect(generated_agent(seed), after=seed)
         return server.run(12)

@@ -35,12 +35,18 @@ def test_a_request_alone_takes_the_sum_of_its_steps():
 
 @pytest.mark.parametrize(
     "settings",
-    [{"lockstep": False}, {"lockstep": True}, {"backend": "kvtide", "additional_config": HOST}],
-    ids=["alone", "lockstep", "host"],
+    [
+        {"lockstep": False},
+        {"lockstep": True},
+        {"backend": "kvtide", "additional_config": HOST},
+        {"long_prefill_token_threshold": 512},
+        {"long_prefill_token_threshold": 512, "kv_offloading_size": 100, "lockstep": True},
+    ],
+    ids=["alone", "lockstep", "host", "small chunks", "small chunks and offloading"],
 )
 def test_skipping_decodes_does_not_change_a_nodes_figures(settings):
     stepped, skipped = (
-        with_agents(3, num_ranks=2, balancer=PrefixRouter, skips_decodes=skips, **settings).run(10)
+        with_agents(3, num_ranks=2, balancer=PrefixRouter, skips_repeats=skips, **settings).run(10)
         for skips in (False, True)
     )
     assert skipped.hit_tokens == stepped.hit_tokens > 0

@@ -21,8 +21,8 @@ BLOCK_SIZE = SLOW_ENGINE.geometry.hash_size
 
 
 class VirtualServer(Node):
-    def __init__(self, backend, engine=SLOW_ENGINE, skips_decodes=False, **settings):
-        super().__init__(backend, engine, skips_decodes=skips_decodes, **settings)
+    def __init__(self, backend, engine=SLOW_ENGINE, skips_repeats=False, **settings):
+        super().__init__(backend, engine, skips_repeats=skips_repeats, **settings)
 
     @property
     def scheduler(self):

@@ -1,5 +1,6 @@
 """Runs each setup under each load, on all the cores that this process may use."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 from kvtide.simulate._loads import Load
 from kvtide.simulate._results import Outcome, Results, best_of
-from kvtide.simulate._scheduler import model_path
+from kvtide.simulate._scheduler import scheduler_for
 from kvtide.simulate._setups import Server, Setup
 
 # Each process has its own schedulers and cache of hashes, so many would take much memory.
@@ -53,8 +54,7 @@ def _run_all(
     # A forked process has vLLM imported, and the runs with their traces.
     context = multiprocessing.get_context("fork")
     shares_done: Any = context.RawArray("d", len(runs))
-    # The folder is removed by the process that makes it, which a forked one would not do.
-    model_path()
+    _prepare(runs)
     stop_reader, stop_writer = context.Pipe(duplex=False)
     num_processes = min(len(runs), len(os.sched_getaffinity(0)), _MAX_PROCESSES)
     shared = runs, shares_done, stop_reader, stop_writer
@@ -77,6 +77,12 @@ def _run_all(
             stop_writer.close()
 
 
+def _prepare(runs: Sequence[_Run]) -> None:
+    """Does once what only a process's first scheduler does, such as kvtide's checks of vLLM."""
+    for server in {run.server.backend: run.server for run in runs}.values():
+        scheduler_for(server.hardware.engine, server.backend, **server.engine_args)
+
+
 # In a forked process
 
 _runs: Sequence[_Run] = ()
@@ -91,6 +97,8 @@ def _start_process(
     _runs, _shares_done = runs, shares_done
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     stop_writer.close()
+    # The collector would otherwise go through all of vLLM's objects again and again.
+    gc.freeze()
 
     def exit_at_stop() -> None:
         stop_reader.poll(None)

@@ -1,8 +1,9 @@
 """When steps begin and end.
 
-Nearly all steps of a real engine only add a token to each answer. Such steps change nothing that a
-scheduler decides by, so a run of them is not scheduled but added up, which is over ten times as
-fast. The run ends before the next block fills, answer ends or copy ends, and when a request comes.
+Nearly all steps of a real engine repeat the one before: they add a token to each answer, and under
+`--long-prefill-token-threshold` a small chunk to each prefill. They change nothing that a scheduler
+decides by, so they are not scheduled but added up. Such repeats end before the next block fills,
+prefill or answer ends, or copy ends, and when a request comes.
 """
 
 import math
@@ -25,15 +26,15 @@ class _Repeats(NamedTuple):
 class Lockstep:
     """Ranks whose step lasts as long as the slowest one's. A rank that steps alone has its own."""
 
-    def __init__(self, ranks: Sequence[Rank], skips_decodes: bool) -> None:
-        self._ranks, self._skips_decodes = ranks, skips_decodes
+    def __init__(self, ranks: Sequence[Rank], skips_repeats: bool) -> None:
+        self._ranks, self._skips_repeats = ranks, skips_repeats
         self.end_time: float | None = None
         """When the step or the repeats under way end. It is None between steps."""
         self._repeats: _Repeats | None = None
         self._is_empty = False
 
     def begin(self, now: float) -> None:
-        self._repeats = self._plan_repeats(now) if self._skips_decodes else None
+        self._repeats = self._plan_repeats(now) if self._skips_repeats else None
         if self._repeats is not None:
             self.end_time = self._repeats.end
             return
@@ -49,7 +50,7 @@ class Lockstep:
             return
         if (repeats := self._repeats) is not None:
             num_begun = math.ceil((now - repeats.start) / repeats.seconds_each)
-            self._repeats = repeats._replace(num_steps=min(num_begun, repeats.num_steps))
+            self._repeats = self._repeats_of(repeats.start, min(num_begun, repeats.num_steps))
             self.end_time = max(now, self._repeats.end)
         elif self._is_empty:
             self.end_time = now
@@ -68,7 +69,11 @@ class Lockstep:
     def _plan_repeats(self, now: float) -> _Repeats | None:
         if (most := min(rank.max_repeats() for rank in self._ranks)) < 1:
             return None
-        if not (seconds := max(rank.repeat_seconds() for rank in self._ranks)):
+        if not (seconds := self._repeats_of(now, 1).seconds_each):
             return None
         num_steps = int(min(most, (self._next_decision() - now) / seconds))
-        return _Repeats(now, seconds, num_steps) if num_steps > 0 else None
+        return self._repeats_of(now, num_steps) if num_steps > 0 else None
+
+    def _repeats_of(self, start: float, num_steps: int) -> _Repeats:
+        seconds = max(rank.repeat_seconds(num_steps) for rank in self._ranks)
+        return _Repeats(start, seconds, num_steps)

@@ -53,13 +53,13 @@ class Node:
         lockstep: bool = False,
         balancer: Callable[["Node"], Balancer] = VllmBalancer,
         link: Callable[[Any, Engine], Link] = host_link,
-        skips_decodes: bool = True,
+        skips_repeats: bool = True,
         **engine_args: Any,
     ) -> None:
         self.engine, self.now = engine, 0.0
         self._new_scheduler = partial(scheduler_for, engine, backend, **engine_args)
         self._new_balancer, self._new_link = balancer, link
-        self._is_lockstep, self._skips_decodes = lockstep, skips_decodes
+        self._is_lockstep, self._skips_repeats = lockstep, skips_repeats
         self._numbers = count()
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._connections: dict[_Connection, None] = {}
@@ -73,7 +73,7 @@ class Node:
             for scheduler in (self._new_scheduler() for _ in range(num_ranks))
         ]
         groups = [self.ranks] if self._is_lockstep else [[rank] for rank in self.ranks]
-        self._locksteps = [Lockstep(ranks, self._skips_decodes) for ranks in groups]
+        self._locksteps = [Lockstep(ranks, self._skips_repeats) for ranks in groups]
         self.published_counts = [rank.counts for rank in self.ranks]
         """The counts as the API servers last got them. A new list comes only with a change."""
         self.balancer = self._new_balancer(self)

@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from vllm.sampling_params import SamplingParams
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from kvtide.replay._requests import digest
 from kvtide.simulate._clients import Turn
 from kvtide.simulate._engine import Engine
 from kvtide.simulate._link import Link
+from kvtide.vllm._patches import patched
 from kvtide.vllm._scheduler import Scheduler
 
 # Admission and the tiers decide by the time. So a scheduler that has work but computes nothing is
 # asked again this soon, and one that has waiting requests beside its decodes this soon.
 _IDLE_SECONDS, _MAX_SKIP_SECONDS = 0.1, 1.0
+# Blocks are taken and stored only at the end of repeats, so this many chunks late at most.
+_MAX_REPEATED_CHUNKS = 32
 
 
 class Counts(NamedTuple):
@@ -48,6 +51,10 @@ class Rank:
             for timed in (manager, manager.host, scheduler.admission):
                 if timed is not None:
                     timed.clock = clock
+        # A prefill's step can be repeated if it has this many tokens. Admission times each such
+        # step, and windows and states depend on where chunks end, so with those none can.
+        is_repeatable = engine.geometry.is_dense and not isinstance(scheduler, Scheduler)
+        self._chunk_size = is_repeatable * scheduler.scheduler_config.long_prefill_token_threshold
         self.counts = Counts()
         self.num_prefilled_tokens = 0
         # An engine reads its messages only between steps.
@@ -87,6 +94,10 @@ class Rank:
             self._inbox.clear()
             self._publish_counts()
             self._num_plain_steps = 0
+        chunks = self._schedule()
+        return self._engine.costs.seconds(chunks) if chunks else 0
+
+    def _schedule(self) -> list[range]:
         step = self._step = self.scheduler.schedule()
         requests = self.scheduler.requests
         for new in step.scheduled_new_reqs:
@@ -99,7 +110,7 @@ class Rank:
             chunks.append(range(end - num_tokens, end))
             if num_tokens > 1 or not request.num_output_tokens:
                 self.num_prefilled_tokens += num_tokens
-        return self._engine.costs.seconds(chunks) if chunks else 0
+        return chunks
 
     def start_copies(self, step_start: float, step_end: float) -> None:
         if self._step.kv_connector_metadata is not None:
@@ -112,11 +123,7 @@ class Rank:
         answer.kv_connector_output = self.link.report(self._clock())
         self.scheduler.update_from_output(step, answer)
         self._publish_counts()
-        is_plain = (
-            step.total_num_scheduled_tokens == len(requests) == len(self.scheduler.running)
-            and all(sampled)
-            and not (step.preempted_req_ids or answer.kv_connector_output)
-        )
+        is_plain = self._is_plain(answer.kv_connector_output)
         self._num_plain_steps = self._num_plain_steps + 1 if is_plain else 0
         outputs = []
         for request, tokens in zip(requests, sampled, strict=True):
@@ -124,6 +131,26 @@ class Rank:
             if tokens and (name in self._hits or request.is_finished()):
                 outputs.append(Output(name, self._hits.pop(name, None), request.is_finished()))
         return outputs
+
+    def _is_plain(self, copies: KVConnectorOutput | None) -> bool:
+        """Whether the step that has ended only took each running request a usual amount further."""
+        step, requests = self._step, self._stepping
+        if step.preempted_req_ids or len(requests) != len(self.scheduler.running):
+            return False
+        for request in requests:
+            usual = self._chunk_size if request.is_prefill_chunk else 1
+            if step.num_scheduled_tokens[request.request_id] != usual:
+                return False
+        if not self._is_prefilling:
+            return copies is None
+        # Each chunk starts a store, so stores are reported late here. Loads never are.
+        statuses = (request.status for request in self.scheduler.requests.values())
+        has_loaded = copies is not None and copies.finished_recving
+        return not has_loaded and RequestStatus.WAITING_FOR_REMOTE_KVS not in statuses
+
+    @property
+    def _is_prefilling(self) -> bool:
+        return any(request.is_prefill_chunk for request in self._stepping)
 
     def _publish_counts(self) -> None:
         scheduler = self.scheduler
@@ -135,30 +162,57 @@ class Rank:
             seconds = _IDLE_SECONDS if self.scheduler.has_requests() else math.inf
         else:
             seconds = _MAX_SKIP_SECONDS if self.counts.num_waiting else math.inf
-        return min(self._clock() + seconds, self.link.next_end)
+        return min(self._clock() + seconds, math.inf if self._is_prefilling else self.link.next_end)
 
-    # Steps that would only repeat a decode
+    # Steps that would only repeat the last
 
     def max_repeats(self) -> float:
-        """How often the last step can be repeated before a block fills or an answer ends."""
+        """How often the last step can be repeated before a block fills or a request moves on."""
         if self._inbox or self._num_plain_steps < self._num_plain_steps_needed:
             return 0
         size, most = self._engine.geometry.hash_size, math.inf
         for request in self._stepping:
-            num_left = request.max_tokens - request.num_output_tokens
-            most = min(most, num_left - 1, -request.num_computed_tokens % size - 1)
+            if request.is_prefill_chunk:
+                num_left = request.num_tokens - request.num_computed_tokens
+                most = min(most, (num_left - 1) // self._chunk_size, _MAX_REPEATED_CHUNKS)
+            else:
+                num_left = request.max_tokens - request.num_output_tokens
+                most = min(most, num_left - 1, -request.num_computed_tokens % size - 1)
         return most
 
-    def repeat_seconds(self) -> float:
-        chunks = [range(r.num_computed_tokens, r.num_tokens) for r in self._stepping]
+    def repeat_seconds(self, num_steps: int) -> float:
+        """The mean time of this many repeats, which is that of the middle one."""
+        chunks = []
+        for request in self._stepping:
+            size = self._chunk_size if request.is_prefill_chunk else 1
+            start = request.num_computed_tokens + size * (num_steps - 1) // 2
+            chunks.append(range(start, start + size))
         return self._engine.costs.seconds(chunks) if chunks else 0
 
     def repeat(self, num_steps: int) -> None:
-        """Gives each request the tokens of some steps, which the scheduler never sees."""
-        for request in self._stepping:
-            request.append_output_token_ids([0] * num_steps)
-            request.num_computed_tokens += num_steps
-        self._num_plain_steps = self._num_plain_steps_needed - 1
+        """Gives each request the tokens of some steps.
+
+        The scheduler never sees those of the answers. Prefills need blocks, so with any of those
+        it gets the last step, and gives them all their chunks as one.
+        """
+        decodes = [request for request in self._stepping if not request.is_prefill_chunk]
+        num_prefills = len(self._stepping) - len(decodes) if num_steps else 0
+        for request in decodes:
+            request.append_output_token_ids([0] * (num_steps - bool(num_prefills)))
+            request.num_computed_tokens += num_steps - bool(num_prefills)
+        if num_prefills:
+            chunk_size, config = num_steps * self._chunk_size, self.scheduler.scheduler_config
+            budget = len(decodes) + num_prefills * chunk_size
+            with (
+                patched(self.scheduler, "max_num_scheduled_tokens", budget),
+                patched(config, "max_num_batched_tokens", budget),
+                patched(config, "long_prefill_token_threshold", chunk_size),
+            ):
+                self._schedule()
+            self.start_copies(self._clock(), self._clock())
+            outputs = self.end_step()
+            assert not outputs, "repeats end before any first or last token"
+        self._num_plain_steps = min(self._num_plain_steps, self._num_plain_steps_needed - 1)
 
 
 def _new_hashes(known: list[bytes], hash_size: int, request: Request) -> list[bytes]:
