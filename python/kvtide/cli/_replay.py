@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from kvtide._tables import printable
 from kvtide.cli._progress import progress
+from kvtide.cli._traces import add_reading_arguments, read_trace, reading_settings, title_of
 from kvtide.replay._chart import require_chart, save_chart
 from kvtide.replay._fields import whole_number
 from kvtide.replay._hub import load_model
@@ -22,20 +21,17 @@ from kvtide.replay._pools import (
     usual_pools,
 )
 from kvtide.replay._prompts import TracePrompt, hash_prompts
-from kvtide.replay._reader import SESSIONS
 from kvtide.replay._report import RecordedEngine, print_report
 from kvtide.replay._requests import (
     MAX_PROMPT_TOKENS,
     MAX_RANKS,
     MAX_REQUESTS,
     TOKEN_BLOCK_SIZE,
-    TOKENS_PER_ID,
     Trace,
 )
 from kvtide.replay._sizing import BITS, Sizing
 from kvtide.replay._sweep import Node, Sweep, Tiers, max_hit_tokens, sweep
 from kvtide.replay._synthetic import synthetic_trace
-from kvtide.replay._trace import load_trace
 
 _OF_THE_HOST = (
     "Copies to and from the host take no time. With a host, LRU stands for vLLM's offloading, "
@@ -77,7 +73,6 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         "(default: 1, or those of a server's recordings)",
     )
     add("--model", help="a config.json, its folder, or a name on the Hugging Face Hub")
-    add("--tokenizer", help="for a trace with text: a folder or a name (default: the model's)")
     add(
         "--kv-cache-dtype",
         choices=BITS,
@@ -90,20 +85,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         help="how many requests may run at once (default: 1, or 16 for whole conversations; "
         "a recording has its own)",
     )
-    add(
-        "--sessions",
-        choices=SESSIONS,
-        default="auto",
-        help="whether a session's later rows hold whole prompts, or only what each turn adds "
-        "(default: auto, which tells from their ids and lengths)",
-    )
-    add("--max-rows", metavar="N", help="read only the first N rows of the trace")
-    add(
-        "--tokens-per-id",
-        metavar="N",
-        default=TOKENS_PER_ID,
-        help="how many tokens each of the hash_ids stands for (default: %(default)s)",
-    )
+    add_reading_arguments(add)
     add(
         "--block-size",
         metavar="N",
@@ -139,10 +121,9 @@ def _replay(
     as_json: bool,
     plot: Path | None,
 ) -> None:
-    unit = whole_number("--tokens-per-id", tokens_per_id, 1, MAX_PROMPT_TOKENS)
+    settings = reading_settings(max_rows, tokens_per_id)
     chosen = _count("--block-size", block_size, MAX_PROMPT_TOKENS)
     num_at_once = _count("--concurrency", concurrency, MAX_REQUESTS)
-    num_rows = _count("--max-rows", max_rows, sys.maxsize)
     num_ranks = _count("--ranks", ranks, MAX_RANKS)
     if plot is not None:
         require_chart(plot)
@@ -152,17 +133,14 @@ def _replay(
         requests = synthetic_trace(concurrency=num_at_once)
     else:
         hash_size = sizing.geometry(TOKEN_BLOCK_SIZE).hash_size
-        with progress("Reading", total=None) as advance:
-            requests = load_trace(
-                list(map(Path, trace)),
-                advance,
-                tokens_per_id=unit,
-                token_block_size=hash_size,
-                tokenizer=tokenizer or model,
-                concurrency=num_at_once,
-                sessions=sessions,
-                max_rows=num_rows,
-            )
+        requests = read_trace(
+            trace,
+            token_block_size=hash_size,
+            tokenizer=tokenizer or model,
+            concurrency=num_at_once,
+            sessions=sessions,
+            **settings,
+        )
     if requests.recorded and (model or block_size):
         raise ValueError("a recording has its engine's layout. Drop --model and --block-size")
     recorded = requests.recorded
@@ -181,8 +159,7 @@ def _replay(
     with progress("Replaying", node.num_runs * len(pairs) * len(prompts)) as advance:
         result = sweep(prompts, geometry, pairs, advance, node)
 
-    title = printable(Path(trace[0]).absolute().name) if trace else "Synthetic workload"
-    title += f" and {len(trace) - 1} more" if len(trace) > 1 else ""
+    title = title_of(trace) if trace else "Synthetic workload"
     engine = _recorded_engine(requests, prompts, result)
     warnings = [*requests.warnings, *_of_other_hits(engine, result)]
     assumptions = [*requests.assumptions, *_of_answers(requests)]

@@ -39,23 +39,23 @@ class Config:
             config = config[key]
         if not isinstance(config, dict):
             raise ValueError(f"expected a JSON object, got {show(config)}")
-        self._fields: dict[str, Any] = _DEFAULTS.get(str(config.get("model_type")), {}) | config
-        self.keys = [key for key, value in self._fields.items() if value]
+        self.fields: dict[str, Any] = _DEFAULTS.get(str(config.get("model_type")), {}) | config
+        self.keys = [key for key, value in self.fields.items() if value]
 
     def with_values(self, values: Mapping[str, object]) -> "Config":
         """A copy in which these keys have other values, where they have any."""
-        return Config(self._fields | {key: it for key, it in values.items() if it is not None})
+        return Config(self.fields | {key: it for key, it in values.items() if it is not None})
 
     def get(self, *keys: str) -> Any:
-        return self._fields.get(first_key(self._fields, *keys) or "")
+        return self.fields.get(first_key(self.fields, *keys) or "")
 
     def has(self, *keys: str) -> bool:
         return bool(self.get(*keys))
 
     def size(self, *keys: str, default: int | None = None, most: int = _MAX_DIMENSION) -> int:
         """The value under the first of these names that has one."""
-        if (key := first_key(self._fields, *keys)) is not None:
-            return whole_number(key, self._fields[key], 1, most)
+        if (key := first_key(self.fields, *keys)) is not None:
+            return whole_number(key, self.fields[key], 1, most)
         if default is None:
             raise ValueError(f"it has no {keys[0]}")
         return default

@@ -16,7 +16,14 @@ _QUANTIZATION_FILE = "hf_quant_config.json"
 
 
 def load_model(name: str) -> Model:
-    """Loads a model from its config.json, a folder that has one, or its name on the hub."""
+    return _parse_model(*load_config(name), name)
+
+
+def load_config(name: str) -> tuple[object, object]:
+    """A model's config, and its hf_quant_config if it has one.
+
+    The name is that of its config.json, of a folder that has one, or of the model on the hub.
+    """
     path = Path(name).expanduser()
     if path.is_dir():
         path /= "config.json"
@@ -24,11 +31,14 @@ def load_model(name: str) -> Model:
         path = _download(name)
     beside = path.with_name(path.name.removesuffix("config.json") + _QUANTIZATION_FILE)
     quantization = _decode(_read(beside), str(beside)) if beside.is_file() else None
-    return parse_model(_read(path), name, quantization)
+    return _decode(_read(path), name), quantization
 
 
 def parse_model(data: bytes, name: str, quantization: object = None) -> Model:
-    config = _decode(data, name)
+    return _parse_model(_decode(data, name), quantization, name)
+
+
+def _parse_model(config: object, quantization: object, name: str) -> Model:
     try:
         return Model.from_config(config, quantization)
     except ValueError as error:

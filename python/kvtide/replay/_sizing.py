@@ -20,14 +20,14 @@ class Sizing:
     def __post_init__(self) -> None:
         if self.model is None and self.kv_cache_dtype != "auto":
             raise ValueError("--kv-cache-dtype needs --model")
-        if self._bits not in (8, 16):
+        if self.bits not in (8, 16):
             raise ValueError(
-                f"the model declares a cache of {self._bits} bits, which replay cannot size. "
+                f"the model declares a cache of {self.bits} bits, which replay cannot size. "
                 "Choose another with --kv-cache-dtype"
             )
 
     @property
-    def _bits(self) -> int:
+    def bits(self) -> int:
         return BITS[self.kv_cache_dtype] or (self.model and self.model.declared_bits) or 16
 
     def geometry(self, tokens_per_id: int) -> Geometry:
@@ -35,11 +35,11 @@ class Sizing:
         if self.model is None:
             return Geometry.dense(self.block_size or tokens_per_id)
         if self.block_size or STATE in self.model.layers:
-            return Geometry.of(self.model, self.block_size or _VLLM_BLOCK_SIZE, self._bits // 8)
-        usual = Geometry.of(self.model, TOKEN_BLOCK_SIZE, self._bits // 8)
+            return Geometry.of(self.model, self.block_size or _VLLM_BLOCK_SIZE, self.bits // 8)
+        usual = Geometry.of(self.model, TOKEN_BLOCK_SIZE, self.bits // 8)
         num_blocks, rest = divmod(tokens_per_id, usual.block_size)
         block_size = tokens_per_id if rest else num_blocks * usual.hash_size
-        return Geometry.of(self.model, block_size, self._bits // 8)
+        return Geometry.of(self.model, block_size, self.bits // 8)
 
     def assumptions(self, geometry: Geometry) -> list[str]:
         found = []
@@ -54,10 +54,10 @@ class Sizing:
         if self.kv_cache_dtype == "auto":
             source = "as the model declares" if model.declared_bits else "which is vLLM's default"
         found += [
-            f"A cached value has {self._bits} bits, {source}.",
+            f"A cached value has {self.bits} bits, {source}.",
             "Memory is that of all devices together, with no copied heads and no draft model.",
         ]
-        if model.has_fp8_on_blackwell and self.kv_cache_dtype == "auto" and self._bits == 16:
+        if model.has_fp8_on_blackwell and self.kv_cache_dtype == "auto" and self.bits == 16:
             found.append("The GPU is no Blackwell, where this model's default is fp8.")
         if model.layers.keys() == {WINDOW}:
             found.append(
@@ -66,7 +66,7 @@ class Sizing:
             )
         if model.index_bytes:
             found.append(f"The indexers add {model.index_bytes:,} bytes to each token.")
-        if model.fp8_extra_bytes and self._bits == 8:
+        if model.fp8_extra_bytes and self.bits == 8:
             size = model.token_bytes(FULL, 1)
             found.append(f"A latent takes {size} bytes, in FlashMLA's format fp8_ds_mla.")
         return found
