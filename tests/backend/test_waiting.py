@@ -134,7 +134,8 @@ def test_a_request_that_lacks_room_for_its_image_gets_it():
     engine = engine_for(long_prefill_token_threshold=8)
     engine.add_encoder(100)
     for step in range(200):
-        if step % 3 == 0:
+        # Each small request starts before the last has ended, so the room never comes free.
+        if step % 4 == 0:
             name = f"small {step}"
             engine.add(name, text(name, 44), 1, mm_features=[image(name, 0, 40)])
         if step == 20:
