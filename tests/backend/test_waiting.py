@@ -219,6 +219,17 @@ def test_a_prefill_that_needs_most_of_a_step_for_a_state_still_ends():
     assert long.num_output_tokens
 
 
+def test_a_prefill_that_needs_most_of_a_step_for_a_whole_image_still_ends():
+    engine = engine_for()
+    engine.add_encoder(500)
+    engine.scheduler.scheduler_config.disable_chunked_mm_input = True
+    long = engine.add("long", text(0, 2000), 1, mm_features=[image("whole", 600, 500)])
+    for step in range(30):
+        engine.step()
+        engine.add(str(step), text(f"short {step}", 100), 1)
+    assert long.num_output_tokens
+
+
 def test_decodes_with_no_drafts_leave_a_long_prefill_its_step():
     engine = engine_for(drafts=8, max_num_seqs=64)
     for seed in range(50):
