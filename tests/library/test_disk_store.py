@@ -191,8 +191,8 @@ def test_a_closed_store_fails_its_jobs_and_lets_its_memory_go(folder):
     user = User(folder)
     assert user.store.close(PATIENCE_S)
     assert user.write([1]) == [FAILED]
-    del user.store
-    user.regions[0].close()
+    user.free_memory()
+    assert user.regions[0].closed
 
 
 @pytest.mark.parametrize("exists", [False, True])

@@ -5,9 +5,11 @@ import hashlib
 import mmap
 import os
 import pickle
+import random
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -99,8 +101,31 @@ class User:
         found = zip(numbers, self.lookup(numbers), strict=True)
         return [number for number, outcome in found if outcome is Outcome.DONE]
 
+    def churn(self, seed, num_jobs, clock):
+        """Writes, reads and cancels chains that other users have too. Returns the hits."""
+        rng, num_hits = random.Random(seed), 0
+        for _ in range(num_jobs):
+            first = 100 * (clock + rng.randrange(12))
+            chain = range(first, first + rng.randint(1, 12))
+            is_write = rng.random() < 0.4
+            values = [first - depth for depth in range(len(chain))]
+            job = self.start_write(chain, values) if is_write else self.start_read(chain)
+            if rng.random() < 0.1:
+                self.store.cancel(job)
+            num_done = self.finish(job).count(Outcome.DONE)
+            num_hits += 0 if is_write else num_done
+        name = f"learned by {self.identity}"
+        self.finish(self.store.write_record(name, self.contents(-1)))
+        assert self.store.read_record(name, 0.1) in (None, self.contents(-1))
+        return num_hits
+
     def faults(self):
         return self.store.take_faults()
+
+    def free_memory(self):
+        del self.store
+        for region in self.regions:
+            region.close()
 
     def call_store(self, method, *arguments):
         return getattr(self.store, method)(*arguments)
@@ -154,7 +179,8 @@ class Process:
 
     def kill(self):
         self.popen.kill()
-        self.popen.communicate()
+        with suppress(BrokenPipeError), self.popen:
+            pass
 
 
 @cache
