@@ -93,7 +93,7 @@ host-check: model
 
 # Replay beside a real server's recorded chat, and beside vLLM's own layouts for CUDA.
 replay-check: model
-	$(BIN)/pytest tests/replay/recorded_chat.py tests/replay/cuda_layouts.py -rP --show-capture=stdout
+	$(BIN)/pytest tests/replay/recorded_chat.py tests/replay/agent_logs.py tests/replay/cuda_layouts.py -rP --show-capture=stdout
 
 # Three real servers that fit only one at a time.
 sleep-check: install

@@ -21,6 +21,16 @@ with atheris.instrument_imports(include=["kvtide"]):
 WORDS = ["timestamp", "input_length", "output_length", "hash_ids", "prompt", "2025-01-01T00:00Z"]
 WORDS += ["session_id", "delay", "cache_salt", "model", "output_token_ids", "requests", "body"]
 WORDS += ["response", "choices", "status", "error", "output_tokens", "messages", "custom_id"]
+WORDS += [
+    "input",
+    "previous_response_id",
+    "startTime",
+    "01/02/2026 10:00",
+    "schema",
+    "dynamo.",
+    "event",
+]
+WORDS += ["input_sequence_hashes", "trace_block_size", "event_type", "step_ms", "reset", "adapter"]
 
 
 def row(source, unit, has_tokens):
