@@ -302,13 +302,23 @@ def test_a_missing_tokenizer_is_not_blamed_on_the_rows(tmp_path):
         load_trace(path)
 
 
+def test_a_gateways_own_keys_in_a_message_change_nothing(read):
+    rows = [call(messages) for _, messages, _ in turns()]
+    marked = [{**rows[0], "messages": [SYSTEM | {"id": 7}, rows[0]["messages"][1]]}, *rows[1:]]
+    assert read(marked).rows == read(rows).rows
+
+
 def test_a_log_goes_on_after_lines_that_are_broken(read):
     whole = lines(CLEAN[:1])
     trace = read(whole[40:] + lines(CLEAN[:3]) + whole[:40] + b"\n" + lines(CLEAN[3:]) + b"Bye\n")
     assert (trace.rows, trace.left_out) == (read(CLEAN).rows, {"not JSON": 2, "malformed": 1})
+    assert read(lines(CLEAN) + whole[:-2] + b",}").left_out == {"malformed": 1}
 
 
-IDS = [{"timestamp": number, "prompt": [number] * 3, "ok": True} for number in range(1, 5)]
+IDS = [
+    {"timestamp": number, "prompt": [number] * 3, "ok": True, "by": "é", "at": -1.5}
+    for number in range(1, 5)
+]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ Message = dict[str, Any]
 BILLING_HEADER = "x-anthropic-billing-header"
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+# Besides its role, content and reasoning, vLLM shows a template only these keys of a message.
+_KEPT_KEYS = ("tool_calls", "tool_call_id", "name", "task", "tools")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 _MEDIA_PARTS = re.compile("image|audio|video|file|document")
 # Clients use either name, and so do templates.
@@ -36,7 +38,7 @@ def system_prompt(request: Mapping[str, Any]) -> list[Message]:
 
 
 def parse_message(given: Mapping[str, Any]) -> Message:
-    message = {key: value for key, value in given.items() if value not in (None, [])}
+    message = {key: given[key] for key in _KEPT_KEYS if given.get(key) not in (None, [])}
     message["role"] = one_of("a message's role", given.get("role"), _ROLES)
     message["content"] = text_of("content", given.get("content"))
     if message["role"] == "system" and message["content"].startswith(BILLING_HEADER):

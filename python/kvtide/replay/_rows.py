@@ -19,7 +19,8 @@ _GAP = re.compile("[ \t\n,\ufeff]*")
 # An array of numbers is a row, so it does not count.
 _ARRAY_OF_ROWS = re.compile(r"\[[ \t\n]*[\[\]{]")
 _NEXT_ROW = re.compile(r"\n(\{|\[\s*[\[{]|\[[\d, ]+\]$)", re.MULTILINE)
-_LAST_LINE = re.compile(r"[^\n]*+\s*+\Z")
+# What a cut can leave of a number, a word or an escape. A crash can add zeros after it.
+_STUMP = re.compile(r"[\w.+\\-]*+[\s\0]*+\Z")
 # For each of these, the decoder counts all the lines before it.
 _MAX_BROKEN_ROWS = 1000
 _HEAD_CHARACTERS = 2000
@@ -135,7 +136,8 @@ def _decode(text: str, start: int, line: int) -> tuple[object, int]:
         value, end = _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
         end = _start_of_next_row(text, start)
-        if end == len(text) and _LAST_LINE.match(text, error.pos):
+        is_at_the_end = error.msg.startswith("Unterminated") or _STUMP.match(text, error.pos)
+        if end == len(text) and is_at_the_end:
             value = CutShortError()
         else:
             place = f"line {line + text.count(chr(10), start, error.pos)}, column {error.colno}"
