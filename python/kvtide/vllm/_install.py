@@ -226,6 +226,21 @@ def _hook_weights(engine: Any, scheduler: Any) -> None:
     wrap_all(executor, on_executor, "add_lora", "remove_lora", "sleep")
     on_engine = EngineHooks(changes, on_executor)
     wrap_all(engine, on_engine, "collective_rpc", "pause_scheduler", "resume_scheduler", "sleep")
+    if _has_disk_tier(scheduler):
+        _hook_identity(scheduler, executor, changes)
+
+
+def _has_disk_tier(scheduler: Any) -> bool:
+    return bool(getattr(Options.of(scheduler.vllm_config.additional_config), "disk", None))
+
+
+def _hook_identity(scheduler: Any, executor: Any, changes: Any) -> None:
+    from kvtide.vllm._identity.computation import Identity
+    from kvtide.vllm._weights import loads
+
+    executor.collective_rpc(loads.read_contents)
+    identity = scheduler.kv_cache_manager.identity = Identity(scheduler, executor, changes)
+    wrap_all(scheduler, identity, "schedule", "reset_prefix_cache", "set_pause_state")
 
 
 def hook_changes(scheduler: Any, reset_encoder_cache: Callable[[], None]) -> Any:

@@ -35,6 +35,7 @@ from kvtide.vllm._options import Options
 
 if TYPE_CHECKING:
     from kvtide.vllm._host.tier import Tier
+    from kvtide.vllm._identity.computation import Identity
 
 logger = init_logger("vllm.kvtide")
 
@@ -116,6 +117,8 @@ class CacheManager:
         if not self.has_users_connector:
             self._enable_moves()
         self.adapters = Adapters()
+        self.identity: Identity | None = None
+        """Whose blocks on disk these are. Only an engine with a disk tier has one."""
         self.num_admitted = 0
         self._heeds_requests = self.core.heeds_requests
         self._queues_by_priority = config.scheduler_config.policy == "priority"

@@ -43,6 +43,8 @@ class Changes:
     def apply(self, cause: str, adapter: Adapter | None = None) -> None:
         """Acts on a change of an adapter, or of the model's own weights. No step is half built."""
         manager, scheduler = self._manager, self._scheduler
+        if adapter is None and manager.identity is not None:
+            manager.identity.on_change()
         # Even if blocks are kept: a new prefix from old embeddings would pass for a right one. And
         # even if no request has started since the last change, since a running one can encode.
         self._drop_embeddings(adapter)
@@ -75,6 +77,7 @@ class Changes:
     def apply_report(self, report: Report) -> set[Adapter]:
         """Acts on the adapters that the workers have loaded, and returns those that changed."""
         manager, changed = self._manager, set(report.changed)
+        changed |= manager.adapters.update_contents(report.contents)
         if report.num_loads >= self._num_loads:
             self._num_loads, manager.adapters.loaded = report.num_loads, report.loaded
         for request in (*self._scheduler.running, *self._scheduler.kv_holding_waiting):

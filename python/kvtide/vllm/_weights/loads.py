@@ -6,6 +6,7 @@ the files are as they were, and the adapter's blocks stay right. So the worker c
 files with those of the load before, and reports with that step's output.
 """
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
@@ -17,7 +18,7 @@ from vllm.lora import worker_manager
 from vllm.lora.request import LoRARequest
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
-from kvtide.vllm._cache.adapters import Adapter
+from kvtide.vllm._cache.adapters import Adapter, Content
 from kvtide.vllm._patches import patched, wrap
 
 logger = init_logger("vllm.kvtide")
@@ -30,6 +31,8 @@ class Report(NamedTuple):
     """The adapters that have been loaded from other files, since the report before."""
     loaded: dict[int, Adapter | None]
     """As `Adapters.loaded`."""
+    contents: dict[Adapter, Content]
+    """Those of the adapters that the worker has. It is empty unless there is a disk tier."""
 
 
 @dataclass(slots=True)
@@ -44,6 +47,8 @@ class Loads:
 
     def __init__(self, manager: Any) -> None:
         self._manager = manager
+        self.reads_contents = False
+        self._contents: dict[Adapter, Content] = {}
         self._latest: dict[Adapter, object] = {}
         self._by_id: dict[int, tuple[Adapter, object]] = {}
         self._changed: set[Adapter] = set()
@@ -65,6 +70,10 @@ class Loads:
         # A file can be written during the load. Tensors with no files are taken to be new.
         version = [(stamp, _stamp(folder)) for folder, stamp in before.items()] or self._num_loads
         adapter = Adapter.of(lora)
+        if self.reads_contents:
+            is_known = self._latest.get(adapter) == version and not lora.load_inplace
+            digest = self._contents[adapter].digest if is_known else _digest(lora, before)
+            self._contents[adapter] = Content(self._num_loads, digest)
         if self._latest.get(adapter, version) != version:
             self._changed.add(adapter)
         self._latest[adapter], self._by_id[lora.lora_int_id] = version, (adapter, version)
@@ -90,7 +99,9 @@ class Loads:
             for number, (adapter, version) in self._by_id.items()
         }
         changed, self._changed, self._num_reported = self._changed, set(), self._num_loads
-        return Report(self._num_loads, changed, loaded)
+        adapters = {adapter for adapter, _ in self._by_id.values()} & self._contents.keys()
+        contents = {adapter: self._contents[adapter] for adapter in adapters}
+        return Report(self._num_loads, changed, loaded, contents)
 
 
 def can_follow(runner: Any) -> bool:
@@ -112,9 +123,31 @@ def take_report(worker: Any) -> Report:
     return loads.take_report()
 
 
+def read_contents(worker: Any) -> None:
+    """Runs in each worker, through `collective_rpc`, before any adapter is loaded."""
+    if loads := getattr(worker.model_runner, "kvtide_loads", None):
+        loads.reads_contents = True
+
+
 def _with_report(report: Report, output: ModelRunnerOutput) -> OutputWithReport:
     values = {field.name: getattr(output, field.name) for field in fields(output)}
     return OutputWithReport(**values, report=report)
+
+
+def _digest(lora: LoRARequest, stamps: dict[str, object]) -> bytes | None:
+    """A digest of the files that were loaded, if each folder still has its stamp from before."""
+    digest = hashlib.sha256(bytes([lora.is_3d_lora_weight]))
+    for folder, stamp in stamps.items():
+        try:
+            for path in filter(Path.is_file, sorted(Path(folder).glob("adapter_*"))):
+                with path.open("rb") as file:
+                    digest.update(bytes(path.relative_to(folder)))
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError:
+            return None
+        if not stamp or _stamp(folder) != stamp:
+            return None
+    return digest.digest() if stamps else None
 
 
 def _stamp(folder: str) -> list[tuple[object, ...]]:
