@@ -11,6 +11,8 @@ from vllm import LLM
 from vllm.lora.request import LoRARequest
 
 from kvtide.verify import _tiny
+from kvtide.vllm import _install
+from kvtide.vllm._cache.adapters import Adapter
 from support.reference_model import greedy_params
 from support.vllm_releases import IS_0_35, needs_0_36
 
@@ -33,6 +35,11 @@ class Trainee:
 
     def save_new_weights(self):
         save_file(self.new_weights(), self._folder / "model.safetensors", {"format": "pt"})
+
+    def identity(self, lora=None):
+        manager = self.engine.scheduler.kv_cache_manager
+        number = lora and manager.adapters.number(Adapter.of(lora))
+        return manager.identity.of(number) if self.has_host else None
 
     def ask(self, prompt, lora=None, salt=None):
         """The hit, and the answer's logprobs."""
@@ -67,6 +74,7 @@ def trainee(request, tmp_path_factory):
     folder = _tiny.save_dense(tmp_path_factory.mktemp("model"), head_dim=16)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        patch.setattr(_install, "_has_disk_tier", lambda scheduler: bool(request.param))
         llm = LLM(
             str(folder),
             additional_config={
@@ -145,9 +153,27 @@ def reload_after_a_pause(trainee):
     ],
 )
 def test_new_weights_start_cold(trainee, change):
-    cached = trainee.cache_a_prompt()
+    cached, before = trainee.cache_a_prompt(), trainee.identity()
     change(trainee)
+    assert trainee.identity() is None
     trainee.assert_starts_cold(*cached)
+    assert not trainee.has_host or trainee.identity() not in (before, None)
+
+
+def test_the_identity_follows_a_write_that_only_a_reset_or_a_pause_reveals(trainee):
+    if not trainee.has_host:
+        pytest.skip("only an engine with a disk tier has an identity")
+    model = trainee.engine.model_executor.driver_worker.get_model()
+    cached, before = trainee.cache_a_prompt(), trainee.identity()
+    trainee.llm.sleep(level=1, reset_connector=False)
+    trainee.llm.wake_up()
+    negate_values(model)
+    trainee.assert_starts_cold(*cached)
+    assert trainee.identity() not in (before, None)
+    negate_values(model)
+    trainee.llm.reset_prefix_cache()
+    trainee.assert_hits(*trainee.cache_a_prompt())
+    assert trainee.identity() == before
 
 
 def test_a_call_that_only_reads_leaves_the_cache(trainee):
@@ -211,9 +237,27 @@ def flag_the_request(engine, lora):
 def test_a_new_adapter_starts_cold_and_the_base_model_hits(trainee, load, tmp_path):
     lora = save_adapter(tmp_path / "policy")
     cached, of_base = trainee.cache_a_prompt(lora), trainee.cache_a_prompt()
+    before = trainee.identity(lora), trainee.identity()
     save_adapter(tmp_path / "policy")
     trainee.assert_starts_cold(*cached, load(trainee.llm.llm_engine, lora))
     trainee.assert_hits(*of_base)
+    assert trainee.identity() == before[1]
+    assert not trainee.has_host or len({*before, trainee.identity(lora), None}) == 4
+
+
+def test_an_adapter_is_unknown_until_its_load_and_after_a_call_that_may_write_to_it(
+    trainee, tmp_path
+):
+    lora = save_adapter(tmp_path / "policy")
+    assert trainee.identity(lora) is None
+    trainee.cache_a_prompt(lora)
+    known = trainee.identity(lora)
+    assert (known is not None) == trainee.has_host
+    trainee.llm.apply_model(id)
+    trainee.cache_a_prompt(lora)
+    assert trainee.identity(lora) is None
+    load_in_place(trainee.llm.llm_engine, lora)
+    assert trainee.identity(lora) == known
 
 
 def test_adapters_that_displace_each_other_hit_until_their_files_change(trainee, tmp_path):

@@ -148,6 +148,16 @@ impl Manager {
         self.0.check_integrity().or_raise()
     }
 
+    // What has been learned, across a restart.
+
+    fn export_learned(&self, max_bytes: usize) -> Vec<u8> {
+        self.0.export_learned(max_bytes)
+    }
+
+    fn import_learned(&mut self, learned: &[u8]) -> PyResult<()> {
+        self.0.import_learned(learned).or_raise()
+    }
+
     // A change of weights. With no adapter, it is of the model's own.
 
     fn invalidate(&mut self, adapter: Option<AdapterId>) {

@@ -15,6 +15,7 @@
 //! | `tiers` | Which blocks are stored to the tiers below the device, and loaded from them |
 //! | `pool` | The one place where a block changes state. It has `blocks`, `index` and `eviction` |
 //! | `dedup`, `elastic`, `pins`, `steps`, `worker_ops` | One feature each, with its own state |
+//! | `saved` | The bytes in which what has been learned outlives a restart |
 //! | `cache` | A request's life, on top of all these |
 //!
 //! A block is *in use* while something holds a reference to it, and *free* otherwise. A free block
@@ -39,6 +40,7 @@ mod index;
 mod pins;
 mod pool;
 mod requests;
+mod saved;
 mod steps;
 mod tiers;
 mod worker_ops;

@@ -11,8 +11,10 @@ use std::collections::VecDeque;
 
 use super::Seconds;
 use crate::chain::BlockHash;
+use crate::error::Result;
 use crate::ids::NodeId;
 use crate::index::PrefixTree;
+use crate::saved::{Reader, Writer};
 
 /// The most contexts that are remembered. A prompt is one if that many would not fit in the pool.
 pub const MAX_CONTEXTS: usize = 256;
@@ -100,6 +102,19 @@ impl Contexts {
     ) -> impl Iterator<Item = &Context> {
         let expected = self.expected.iter();
         expected.filter(move |it| it.priority <= priority && tree.is_live_with(it.node, &it.hash))
+    }
+
+    pub fn save(&self, writer: &mut Writer) {
+        writer.put(self.return_rate);
+        writer.put(self.thrashing_for);
+    }
+
+    pub fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        Ok(Self {
+            return_rate: reader.get(0.0..=1.0)?,
+            thrashing_for: reader.get(0..=THRASH_RETURNS)?,
+            ..Self::default()
+        })
     }
 
     fn count(&mut self, has_returned: bool) {

@@ -8,6 +8,8 @@
 //! cold prompt of 65,536 tokens costs 6.6 + 3.3 seconds.
 
 use super::Seconds;
+use crate::error::Result;
+use crate::saved::{Reader, Writer, require};
 
 /// The context at which attention is presumed to cost as much as the rest of the model.
 const LONG_CONTEXT: f64 = 65_536.0;
@@ -89,6 +91,27 @@ impl CostModel {
             true => (a, b),
             false => (ty / tt, 0.0),
         };
+    }
+
+    pub fn save(&self, writer: &mut Writer) {
+        writer.put(self.per_token);
+        writer.put(self.per_pair);
+        self.sums.iter().for_each(|&sum| writer.put(sum));
+    }
+
+    pub fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        let mut model = Self {
+            per_token: reader.get(f64::MIN_POSITIVE..=1e6)?,
+            per_pair: reader.get(0.0..=1e6)?,
+            sums: [0.0; 5],
+        };
+        for sum in &mut model.sums {
+            *sum = reader.get(0.0..=1e30)?;
+        }
+        // Real sums obey the Cauchy-Schwarz inequality, which keeps the determinant positive.
+        let [tt, tp, pp, ..] = model.sums;
+        require(tp * tp <= tt * pp * (1.0 + 1e-9))?;
+        Ok(model)
     }
 
     fn predict(&self, work: Work) -> Seconds {

@@ -36,10 +36,12 @@ mod preemption;
 mod prefixes;
 mod queue;
 mod retries;
+mod saved;
 mod sharing;
 mod state;
 
 pub use queue::Arrival;
+pub use saved::SavedAdmission;
 pub use state::{Admission, AdmissionSettings, AdmissionState, AdmissionStats};
 
 /// A time or a duration in seconds, on a clock that the engine chooses.

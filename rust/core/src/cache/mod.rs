@@ -8,6 +8,7 @@ mod connector;
 mod extra_checkpoints;
 mod free;
 mod grow;
+mod learned;
 mod lookup;
 mod publish;
 mod state;

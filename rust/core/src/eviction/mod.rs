@@ -10,5 +10,6 @@ mod evictor;
 mod lru;
 mod messages;
 
+pub use adaptive::SavedPolicy;
 pub use evictor::{Eviction, Evictor};
 pub use messages::{Batch, Context, EndedRequest, FreePlan, Hint, Queue, WaitingRequest};

@@ -1,5 +1,8 @@
 //! Classes of tokens that tend to be reused alike. How they are reused is learned, not stated here.
 
+use crate::error::Result;
+use crate::saved::Reader;
+
 const NUM_SIZES: u8 = 5;
 const NUM_GAPS: u8 = 16;
 const NUM_USES: u8 = 6;
@@ -66,6 +69,11 @@ impl Class {
 
     pub fn index(self) -> usize {
         self.0.into()
+    }
+
+    /// Reads an [index](Self::index).
+    pub fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        reader.get(0..=Self::COUNT as u8 - 1).map(Self)
     }
 }
 

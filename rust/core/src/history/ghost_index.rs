@@ -44,6 +44,20 @@ impl GhostIndex {
         (old[0] == tag).then_some(old[1])
     }
 
+    pub fn capacity(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The position, tag and serial of each slot that is in use.
+    pub fn slots(&self) -> impl Iterator<Item = (usize, u32, Serial)> {
+        let slots = self.0.iter().enumerate();
+        slots.filter_map(|(position, &[tag, serial])| (tag != 0).then_some((position, tag, serial)))
+    }
+
+    pub fn set_slot(&mut self, position: usize, tag: u32, serial: Serial) {
+        self.0[position] = [tag, serial];
+    }
+
     /// The first slot of a hash's set, and its tag.
     fn set_and_tag(&self, hash: &BlockHash) -> (usize, u32) {
         let print = fingerprint(hash);

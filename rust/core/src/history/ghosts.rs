@@ -10,6 +10,8 @@
 //! at the age of 30, and the new prompt is classed as a second turn. Had it matched only 0..10,
 //! those hashes would be classed as a shared start, and 10..40 would stay behind as abandoned.
 
+mod saved;
+
 use std::collections::VecDeque;
 use std::mem;
 
@@ -152,6 +154,11 @@ impl GhostCache {
     pub fn hit_density(&mut self) -> HitDensity {
         let elapsed = self.now - mem::replace(&mut self.faded_at, self.now);
         self.hazards.fade(elapsed as u32);
+        self.hazards.hit_density()
+    }
+
+    /// The hit densities by the evidence as it was last faded.
+    pub fn unfaded_hit_density(&self) -> HitDensity {
         self.hazards.hit_density()
     }
 

@@ -21,6 +21,8 @@
 use std::array;
 
 use super::class::Class;
+use crate::error::Result;
+use crate::saved::{Reader, Writer};
 
 /// Each doubling of age is divided into `2^FINENESS` bins.
 const FINENESS: u32 = 1;
@@ -104,6 +106,21 @@ impl Hazards {
                 (tally.reused, tally.exposed) = (fade(tally.reused), fade(tally.exposed));
             }
         }
+    }
+
+    pub fn save(&self, writer: &mut Writer) {
+        for tally in self.0.as_flattened() {
+            writer.put(tally.reused);
+            writer.put(tally.exposed);
+        }
+    }
+
+    pub fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        let mut hazards = Self::new();
+        for tally in hazards.0.as_flattened_mut() {
+            (tally.reused, tally.exposed) = (reader.get(0.0..=1e9)?, reader.get(0.0..=1e9)?);
+        }
+        Ok(hazards)
     }
 
     /// The hit densities by the evidence so far. Until something is reused, they are the priors.

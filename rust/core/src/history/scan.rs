@@ -9,6 +9,9 @@
 //! For example, where one prompt in three is new, the usual streak is 0.5. So the eighth new prompt
 //! in a row is the first of a scan.
 
+use crate::error::Result;
+use crate::saved::{Reader, Writer};
+
 /// By chance, a streak is this many times its usual length about once in 3,000.
 const SURPRISE: f32 = 8.0;
 const SHORTEST_SCAN: f32 = 3.0;
@@ -38,6 +41,22 @@ impl ScanDetector {
             |usual| usual + (self.streak.min(limit) - usual) / f32::from(self.num_streaks);
         (self.usual, self.streak) = (Some(self.usual.map_or(0.0, updated)), 0.0);
         false
+    }
+
+    pub fn save(&self, writer: &mut Writer) {
+        writer.put(self.streak);
+        writer.put(self.num_streaks);
+        writer.put(self.usual.unwrap_or(0.0));
+    }
+
+    pub fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        let (streak, num_streaks) = (reader.get(0.0..=1e9)?, reader.get(0..=MEMORY)?);
+        let usual = reader.get(0.0..=1e9)?;
+        Ok(Self {
+            streak,
+            usual: (num_streaks > 0).then_some(usual),
+            num_streaks,
+        })
     }
 }
 

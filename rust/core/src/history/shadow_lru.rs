@@ -37,6 +37,11 @@ impl ShadowLru {
         self.oldest
     }
 
+    /// Makes a new shadow hold none of the entries before this one.
+    pub fn start_at(&mut self, number: u64) {
+        self.oldest = number;
+    }
+
     /// How many hashes at an entry's end LRU would have evicted.
     pub fn num_evicted_from(&self, number: u64) -> u32 {
         match number.cmp(&self.oldest) {

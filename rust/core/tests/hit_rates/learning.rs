@@ -9,11 +9,11 @@ use kvtide_core::{BlockHash, Eviction};
 
 use crate::engine::{Model, Request, hit_rate, new_cache};
 
-const BLOCK_SIZE: usize = 256;
+pub const BLOCK_SIZE: usize = 256;
 
 /// A kind of client. Its conversations grow by one block a turn.
 #[derive(Clone, Copy)]
-struct Client {
+pub struct Client {
     first_blocks: usize,
     num_turns: usize,
     /// The mean number of other requests between two of its turns.
@@ -24,7 +24,7 @@ struct Client {
 type Turn = (u64, usize);
 
 /// About `count` requests. Whenever no turn is due, one of the clients starts a conversation.
-fn traffic(rng: &mut Rng, clients: &[Client], count: usize) -> Vec<Request> {
+pub fn traffic(rng: &mut Rng, clients: &[Client], count: usize) -> Vec<Request> {
     let mut due = BTreeMap::<usize, Turn>::new();
     for now in 0..count {
         if due.contains_key(&now) {
@@ -68,7 +68,7 @@ fn assert_gain(points: f64, num_blocks: usize, phases: &[(&[Client], usize)]) {
     }
 }
 
-const fn client(first_blocks: usize, num_turns: usize, gap: usize) -> Client {
+pub const fn client(first_blocks: usize, num_turns: usize, gap: usize) -> Client {
     Client {
         first_blocks,
         num_turns,

@@ -3,4 +3,5 @@
 mod engine;
 mod learning;
 mod phases;
+mod restarts;
 mod workloads;

@@ -37,4 +37,4 @@ mod soft_pins;
 mod ttl;
 mod victim;
 
-pub use policy::Adaptive;
+pub use policy::{Adaptive, SavedPolicy};

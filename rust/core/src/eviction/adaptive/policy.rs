@@ -16,6 +16,7 @@ use crate::eviction::messages::{Context, Queue};
 use crate::history::{Class, History, Outcome};
 use crate::ids::{BlockId, Key, NodeId, ROOT};
 use crate::index::PrefixTree;
+use crate::saved::{Reader, Writer};
 
 /// The number of ticks between updates of the hit densities, after the first few hundred.
 const UPDATE_EVERY: u64 = 32;
@@ -44,6 +45,22 @@ pub(super) struct LateBlock {
     pub queue: Queue,
 }
 
+/// What the policy has learned beside the history, across a restart.
+#[derive(Default)]
+pub struct SavedPolicy {
+    recency: Recency,
+    num_reuses: u64,
+}
+
+impl SavedPolicy {
+    pub fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        Ok(Self {
+            recency: Recency::read(reader)?,
+            num_reuses: reader.get(0..=u64::MAX / 2)?,
+        })
+    }
+}
+
 impl Adaptive {
     pub fn new(layout: &Layout) -> Self {
         Self {
@@ -57,6 +74,17 @@ impl Adaptive {
             late_blocks: HashMap::new(),
             next_free_order: 0,
         }
+    }
+
+    pub fn save(&self, writer: &mut Writer) {
+        self.recency.save(writer);
+        writer.put(self.ranking.num_reuses);
+    }
+
+    pub fn restore(&mut self, saved: SavedPolicy, history: &History) {
+        (self.recency, self.ranking.num_reuses) = (saved.recency, saved.num_reuses);
+        self.ranking.scores.hit_density = history.ghosts.unfaded_hit_density();
+        self.runs.set_time(history.ghosts.now());
     }
 
     pub fn insert(&mut self, block: BlockId, queue: Queue) {

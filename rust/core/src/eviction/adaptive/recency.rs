@@ -15,7 +15,9 @@
 
 use std::collections::VecDeque;
 
+use crate::error::Result;
 use crate::history::Outcome;
+use crate::saved::{Reader, Writer};
 
 /// The most requests that [`Latest`] covers, and the part of the pool that they may fill.
 const NUM_LATEST: usize = 8;
@@ -81,6 +83,25 @@ impl Recency {
             age: latest.max(streak).max((regret * widest as f32) as u64),
             is_losing: self.losing_for > 0 || regret > 0.0,
         }
+    }
+
+    /// Saves the long means. The rest is about the latest requests, whose blocks do not last.
+    pub fn save(&self, writer: &mut Writer) {
+        writer.put(self.streak.usual_requests);
+        writer.put(self.streak.usual_tokens);
+        writer.put(self.streak.num_streaks);
+        writer.put(self.regret.usual_length);
+        writer.put(self.regret.sum);
+    }
+
+    pub fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        let mut recency = Self::default();
+        recency.streak.usual_requests = reader.get(0.0..=1e18)?;
+        recency.streak.usual_tokens = reader.get(0.0..=1e18)?;
+        recency.streak.num_streaks = reader.get(0.0..=MEMORY)?;
+        recency.regret.usual_length = reader.get(0.0..=1e18)?;
+        recency.regret.sum = reader.get(-MAX_CREDIT..=2.0 * MAX_REGRET)?;
+        Ok(recency)
     }
 }
 

@@ -1,0 +1,169 @@
+"""The parts of the identity that need no engine: checksums, models' tensors and adapters' files."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from vllm.lora import worker_manager
+from vllm.lora.request import LoRARequest
+
+from kvtide.vllm._cache.adapters import Adapter, Adapters
+from kvtide.vllm._identity import checksum as checksums
+from kvtide.vllm._identity.checksum import checksum
+from kvtide.vllm._identity.weights import UnknownWeightsError, digest_of
+from kvtide.vllm._weights.loads import Loads
+
+TILE = checksums._TILE
+
+
+def random_bytes(size):
+    generator = torch.Generator().manual_seed(size)
+    return torch.randint(-128, 128, (size,), dtype=torch.int8, generator=generator)
+
+
+# Checksums
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    "bool uint8 float4_e2m1fn_x2 float8_e4m3fn float8_e8m0fnu bfloat16 int32 complex128".split(),  # noqa: SIM905
+)
+def test_any_bit_of_any_dtype_changes_the_checksum(dtype):
+    data = random_bytes(TILE + 64)
+    tensor = data.view(getattr(torch, dtype)).view(2, -1).t()
+    seen = [checksum(tensor)]
+    assert checksum(tensor) == seen[0]
+    for position in (0, TILE - 1, TILE + 63):
+        data[position] ^= 1
+        seen.append(checksum(tensor))
+    assert len(set(seen)) == 4
+
+
+def test_the_same_values_in_another_order_or_shape_have_another_checksum():
+    rows = random_bytes(TILE).view(32, -1)
+    others = rows, rows.flip(0), rows.flip(1), rows.view(64, -1), rows.view(torch.uint8), -rows
+    assert len(set(map(checksum, others))) == len(others)
+
+
+def test_the_sums_are_exact_even_for_the_largest_bytes():
+    rows, keys = random_bytes(TILE).view(32, -1), checksums._keys(torch.device("cpu"))
+    rows[0], rows[1] = -128, torch.where(keys[:, 0] < 0, -128, 127)
+    assert torch.equal(torch._int_mm(rows, keys).double(), rows.double() @ keys.double())
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda data: data,
+        lambda data: data[1:],
+        lambda data: data[::3],
+        lambda data: data.view(1, 4, -1)[:, :, :-5],
+        lambda data: data[:100].expand(50, 100),
+        lambda data: data[7],
+        lambda data: data[:0],
+    ],
+)
+def test_small_pieces_have_all_of_a_tensor_in_order(view, monkeypatch):
+    monkeypatch.setattr(checksums, "_MAX_IN_PLACE", 1024)
+    monkeypatch.setattr(checksums, "_MAX_COPY", 256)
+    tensor = view(random_bytes(4000))
+    pieces = list(checksums._pieces(tensor))
+    assert all(len(piece) <= 1024 and piece.data_ptr() % 16 == 0 for piece in pieces)
+    assert [byte for piece in pieces for byte in piece.tolist()] == tensor.flatten().tolist()
+
+
+# A model's tensors
+
+
+def layer_like_vllms():
+    layer = nn.Linear(4, 4)
+    layer.register_buffer("_k_scale", torch.tensor(1.0))
+    layer.register_buffer("cos_sin_cache", torch.ones(4), persistent=False)
+    layer.register_buffer("topk_indices_buffer", torch.ones(4), persistent=False)
+    layer.kv_cache, layer.lora_a_stacked = torch.ones(4), (torch.ones(4),)
+    layer._transformed_l1_weights = (torch.ones(4, 4), torch.ones(4))
+    scale = SimpleNamespace(storage=SimpleNamespace(data=torch.ones(4)))
+    layer.quant_method = SimpleNamespace(w2_precision_config=SimpleNamespace(weight_scale=scale))
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("tensor", "counts"),
+    [
+        (lambda layer: layer.bias, True),
+        (lambda layer: layer._k_scale, True),
+        (lambda layer: layer.cos_sin_cache, True),
+        (lambda layer: layer._transformed_l1_weights[1], True),
+        (lambda layer: layer.quant_method.w2_precision_config.weight_scale.storage.data, True),
+        (lambda layer: layer.topk_indices_buffer, False),
+        (lambda layer: layer.kv_cache, False),
+        (lambda layer: layer.lora_a_stacked[0], False),
+    ],
+)
+def test_weights_count_wherever_a_layer_keeps_them_and_scratch_does_not(tensor, counts):
+    model = nn.Sequential(layer_like_vllms())
+    before = digest_of(model)
+    tensor(model[0]).data.add_(1)
+    assert (digest_of(model) != before) == counts
+
+
+@pytest.mark.parametrize("weight", [torch.empty(0), torch.empty(4, 4, device="meta")])
+def test_a_model_whose_weights_cannot_be_read_has_no_digest(weight):
+    model = nn.Sequential(nn.Linear(4, 4))
+    model[0].weight = nn.Parameter(weight)
+    with pytest.raises(UnknownWeightsError, match=r"0\.weight"):
+        digest_of(model)
+
+
+def test_a_models_own_code_counts_and_its_path_does_not(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    names = {"remote_one": 1, "remote_copy": 1, "remote_other": 2}
+    for name, factor in names.items():
+        source = f"import torch\nclass Net(torch.nn.Module):\n    factor = {factor}\n"
+        (tmp_path / f"{name}.py").write_text(source)
+    one, copy, other = (digest_of(__import__(name).Net()) for name in names)
+    assert one == copy != other
+
+
+# Adapters
+
+
+class Worker:
+    def __init__(self, folder):
+        self.file, self.lora = folder / "adapter_model.bin", LoRARequest("policy", 1, str(folder))
+        self._loads = Loads(SimpleNamespace(list_adapters=lambda: {1}))
+        self._loads.reads_contents = True
+
+    def load(self, content, meanwhile=lambda: None):
+        def stock(lora):
+            worker_manager.get_adapter_absolute_path(lora.lora_path)
+            meanwhile()
+
+        self.file.write_bytes(content)
+        self._loads._load_adapter(stock, self.lora)
+        return self._loads.take_report().contents
+
+    def digest(self, *args):
+        return self.load(*args)[Adapter.of(self.lora)].digest
+
+
+def test_a_restart_knows_an_adapter_by_its_content(tmp_path):
+    old, same, new = (Worker(tmp_path).digest(content) for content in (b"old", b"old", b"new"))
+    assert old == same != new
+    assert None not in (old, new)
+
+
+def test_an_adapter_that_is_written_during_its_load_is_unknown(tmp_path):
+    worker = Worker(tmp_path)
+    assert worker.digest(b"old", lambda: os.truncate(worker.file, 1)) is None
+
+
+def test_a_report_that_overtakes_another_is_a_change_and_stays_in_force(tmp_path):
+    worker, adapters = Worker(tmp_path), Adapters()
+    first, second, third = map(worker.load, (b"1", b"22", b"333"))
+    adapter = Adapter.of(worker.lora)
+    changed = list(map(adapters.update_contents, (first, third, second)))
+    assert changed == [set(), {adapter}, set()]
+    assert adapters.digest_of(adapters.number(adapter)) == third[adapter].digest
