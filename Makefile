@@ -11,9 +11,9 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-quick test-rust lint oracle soak ledger-kills verify-check gpu-check
-.PHONY: bench bench-estimates bench-load bench-phases bench-sharing dashboard-check
+.PHONY: bench bench-estimates bench-load bench-node bench-phases bench-sharing dashboard-check
 .PHONY: install model install-check lock dist test-parallel test-other-release triton-check
-.PHONY: admission-check waiting-check host-check replay-check sleep-check upgrade-check contract compat fuzz-rust
+.PHONY: admission-check waiting-check host-check replay-check simulate-check sleep-check upgrade-check contract compat fuzz-rust
 
 demo: model
 	$(BIN)/python examples/demo.py
@@ -46,6 +46,11 @@ bench: install
 bench-load: export KVTIDE_TRACE := $(value TRACE)
 bench-load: install
 	$(BIN)/python benches/load.py $${KVTIDE_TRACE:+-- "$$KVTIDE_TRACE"}
+
+# The same for a node of four ranks.
+bench-node: export KVTIDE_TRACE := $(value TRACE)
+bench-node: install
+	$(BIN)/python benches/load.py --ranks 4 --plot target/node.svg $${KVTIDE_TRACE:+-- "$$KVTIDE_TRACE"}
 
 bench-estimates: export KVTIDE_TRACE := $(value TRACE)
 bench-estimates: install
@@ -94,6 +99,10 @@ host-check: model
 # Replay beside a real server's recorded chat, and beside vLLM's own layouts for CUDA.
 replay-check: model
 	$(BIN)/pytest tests/replay/recorded_chat.py tests/replay/agent_logs.py tests/replay/cuda_layouts.py -rP --show-capture=stdout
+
+# `kvtide simulate` beside a real server, from its recording at another load.
+simulate-check: install
+	$(BIN)/pytest tests/simulate/real_server.py -rP --show-capture=stdout
 
 # Three real servers that fit only one at a time.
 sleep-check: install

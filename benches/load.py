@@ -25,11 +25,11 @@ from kvtide.simulate._chart import save_chart
 from kvtide.simulate._clients import ENDLESS_PATIENCE, Patience, Turn
 from kvtide.simulate._compare import compare
 from kvtide.simulate._conversations import Conversation, common_blocks, conversations_in, turns_of
-from kvtide.simulate._engine import QWEN3_32B_ON_H100
+from kvtide.simulate._engine import QWEN3_32B_ON_H100, Hardware
 from kvtide.simulate._loads import Load, connect_arriving, connect_looping, conversing
 from kvtide.simulate._node import Node
 from kvtide.simulate._report import print_outcomes
-from kvtide.simulate._setups import Hardware, Setup, kvtide, tuned_stock, usual_setups
+from kvtide.simulate._setups import Setup, kvtide, tuned_stock, usual_setups
 from support.clients import generated_agent, unrelated_prompts
 
 _GEOMETRY = QWEN3_32B_ON_H100.geometry

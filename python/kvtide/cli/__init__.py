@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvtide import __version__
-from kvtide.cli import _disk, _replay, _verify
+from kvtide.cli import _disk, _replay, _simulate, _verify
 from kvtide.cli._budget import budget
 from kvtide.cli._limit import limit
 from kvtide.cli._status import status
@@ -74,6 +74,9 @@ def _parser() -> argparse.ArgumentParser:
     _disk.add_actions(commands.add_parser("disk", help=summary, description=summary))
     _replay.add_arguments(
         add("replay", _replay.replay, "show the hit rate that each pool size gives on a trace")
+    )
+    _simulate.add_arguments(
+        add("simulate", _simulate.simulate, "show how many clients a node carries, beside stock")
     )
     return parser
 

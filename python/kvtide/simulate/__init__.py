@@ -7,4 +7,7 @@ as hidden behind that.
 clients ──▶ Node ──▶ balancer ──▶ Rank: a scheduler, and a Link for its tiers' copies
               └──▶ Lockstep: when the steps of some ranks begin and end
 ```
+
+`_plan` makes an engine of a recording or of a model, and `_traffic` makes loads of a trace.
+`_compare` runs each of `_setups` under each load, on a node of its own.
 """

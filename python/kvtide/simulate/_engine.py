@@ -1,7 +1,7 @@
-"""What one rank is made of: the costs of its steps, its pool, and its scheduler's limits."""
+"""What a node is made of: ranks, each with its step costs, its pool and its scheduler's limits."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._requests import TOKENS_PER_ID
@@ -42,6 +42,14 @@ class Engine:
         """Whether a request of this length can run at all. One block of the pool is never used."""
         fits = self.geometry.blocks_held(num_tokens) < self.num_blocks
         return fits and num_tokens < self.max_model_len
+
+
+class Hardware(NamedTuple):
+    engine: Engine
+    num_ranks: int = 1
+    lockstep: bool = False
+    host_bytes: int = 0
+    """For each rank."""
 
 
 QWEN3_32B_ON_H100 = Engine.dense(H100.costs(QWEN3_32B), 300_000, token_bytes=128 << 10)

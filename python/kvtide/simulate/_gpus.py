@@ -28,6 +28,9 @@ class Shape(NamedTuple):
     expert_bytes: float = 0
     routed_share: float = 0
     state_bytes: float = 0
+    num_kv_heads: int = 1
+    """Past this many GPUs, tensor parallelism keeps copies of the cache."""
+    has_sparse_attention: bool = False
 
     def spread_over(self, num_ranks: int) -> "Shape":
         """One rank's part, where each has some of the experts and all ranks' tokens reach them."""

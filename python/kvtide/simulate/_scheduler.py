@@ -139,6 +139,8 @@ def scheduler_for(engine: Engine, backend: str, **engine_args: Any) -> Scheduler
         "max_num_seqs": engine.max_num_seqs,
         "hf_overrides": {"max_position_embeddings": engine.max_model_len},
     }
+    if engine.geometry.template.partial_hash_hits:
+        sizes["prefix_match_unit"] = engine.geometry.hash_size
     config = engine_config(backend, **sizes | engine_args)
     if (backend == "kvtide") != type(config.scheduler_config).__module__.startswith("kvtide"):
         raise ValueError("vLLM has not loaded kvtide's plug-in. Run `kvtide doctor` to see why")
@@ -149,6 +151,8 @@ def scheduler_for(engine: Engine, backend: str, **engine_args: Any) -> Scheduler
 
 
 def _stock_group(group: layout.Group) -> KVCacheGroup:
+    if not group.is_cached:
+        raise ValueError("layers with no prefix caching cannot be simulated")
     size = group.block_size
     match group.kind:
         case layout.FullAttention():

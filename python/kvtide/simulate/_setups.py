@@ -4,19 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kvtide.simulate._balancers import Balancer, PrefixRouter, VllmBalancer
-from kvtide.simulate._engine import Engine
+from kvtide.simulate._engine import Hardware
 from kvtide.simulate._node import Node
 
 _BY_HITS = {"cache_aware_admission_window": 64, "cache_aware_admission_threshold": 0}
 _SMALL_CHUNKS = {"long_prefill_token_threshold": 512}
-
-
-class Hardware(NamedTuple):
-    engine: Engine
-    num_ranks: int = 1
-    lockstep: bool = False
-    host_bytes: int = 0
-    """For each rank."""
 
 
 class Server(NamedTuple):
