@@ -252,6 +252,25 @@ def test_steps_are_sampled_with_their_work_and_their_time(tmp_path, monkeypatch)
     assert recorded.max_num_seqs == 7
 
 
+@pytest.mark.parametrize(("executor", "seconds"), [("uni", 0.5), ("mp", 0.75)])
+def test_a_step_that_the_engines_thread_computes_is_not_charged_for_the_next(
+    executor, seconds, tmp_path, monkeypatch
+):
+    settings = {"async_scheduling": True, "distributed_executor_backend": executor}
+    scheduler = recording_scheduler(tmp_path / "trace", **settings)
+    scheduler.add_request(new_request("a", [1] * 40, 2, stock_hasher(16)))
+    now, steps = int(time.monotonic()) + 1, []
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "monotonic", lambda: now)
+        for elapsed in (0.5, 0.25):
+            steps.append(scheduler.schedule())
+            now += elapsed
+        for step in steps:
+            scheduler.update_from_output(step, ModelRunnerOutput(["a"], sampled_token_ids=[[0]]))
+    scheduler.shutdown()
+    assert [step.seconds for step in load_trace(tmp_path / "trace").recorded.steps] == [seconds]
+
+
 def open_recorder(path):
     return Recorder(str(path), LAYOUT, 0, 64, Origin(), Server().key)
 

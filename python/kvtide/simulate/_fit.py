@@ -25,7 +25,7 @@ MIN_STEPS = 20
 _KNEES = [0, *(round(2 ** (power / 2)) for power in range(6, 21))]
 _NUM_ROUNDS = 4
 # A step that took this many times its prediction was compiling or paused, and is left out.
-_OUTLIER = 5
+_OUTLIER = 10
 # A further term or a knee must cut the squared error to this share. So where the steps cannot tell
 # two terms apart, as when each has one request, the earlier term gets their time.
 _WORTH_A_TERM = 0.99

@@ -74,6 +74,7 @@ class Recorder:
         step_tokens: int,
         origin: Origin,
         key: bytes,
+        computes_inline: bool = False,
     ) -> None:
         if not any(group.is_cached for group in layout.groups):
             raise ValueError('kvtide\'s "record" needs prefix caching, which is off. Drop it.')
@@ -81,7 +82,7 @@ class Recorder:
         self._keyed = blake2b(key=key, digest_size=8)
         self._arrivals: dict[str, tuple[float, int]] = {}
         self._starts: dict[str, tuple[float, int]] = {}
-        self._steps = _StepTimer()
+        self._steps = _StepTimer(computes_inline)
         self._num_requests = self._num_blocks = 0
         # Each of these counts is changed by one thread only.
         self._num_queued = self._num_written = 0
@@ -206,16 +207,24 @@ class _StepTimer:
     """Times a step now and then.
 
     Steps can overlap. So one lasts from its scheduling or from the answer before, whichever is
-    later, to its own answer.
+    later, to its own answer. But where the scheduler's own thread computes, the next step is done
+    before that answer is read. There a step lasts until the scheduler is next called.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, computes_inline: bool) -> None:
+        self._computes_inline = computes_inline
         self._began = self._answered = self._due = 0.0
         self._num_timed = 0
         self._sample: tuple[SchedulerOutput, float, Step] | None = None
 
     def begin(self) -> None:
         self._began = time.monotonic()
+        self._end_inline_step(self._began)
+
+    def _end_inline_step(self, now: float) -> None:
+        if self._computes_inline and self._sample and not self._sample[2].seconds:
+            output, began, step = self._sample
+            self._sample = output, began, step._replace(seconds=now - began)
 
     def on_scheduled(self, output: "SchedulerOutput", requests: Mapping[str, "Request"]) -> None:
         if self._began < self._due or self._sample or not output.total_num_scheduled_tokens:
@@ -234,10 +243,11 @@ class _StepTimer:
 
     def on_answer(self, output: "SchedulerOutput") -> Step | None:
         before, self._answered = self._answered, time.monotonic()
+        self._end_inline_step(self._answered)
         if self._sample is None or self._sample[0] is not output:
             return None
         (_, began, step), self._sample = self._sample, None
-        return step._replace(seconds=self._answered - max(began, before))
+        return step._replace(seconds=step.seconds or self._answered - max(began, before))
 
 
 def _weight(row: _Ended | bytes) -> int:

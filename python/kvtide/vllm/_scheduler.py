@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVEventBatch
+from vllm.platforms import current_platform
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -85,7 +86,9 @@ class Scheduler(scheduler.Scheduler):
             self.num_spec_tokens,
         )
         step_tokens = self.max_num_scheduled_tokens
-        return Recorder(path, layout, block_bytes, step_tokens, origin, server.key)
+        executor = self.parallel_config.distributed_executor_backend
+        computes_inline = current_platform.is_cpu() and executor in ("uni", "external_launcher")
+        return Recorder(path, layout, block_bytes, step_tokens, origin, server.key, computes_inline)
 
     def add_request(self, request: Request) -> None:
         # A known id brings the next turn of a session, which holds its blocks.
