@@ -13,10 +13,11 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: demo test test-quick test-rust lint oracle soak ledger-kills verify-check gpu-check
 .PHONY: bench bench-estimates bench-load bench-node bench-phases bench-sharing dashboard-check
 .PHONY: install model install-check lock dist test-parallel test-other-release triton-check
-.PHONY: admission-check waiting-check host-check replay-check simulate-check sleep-check upgrade-check contract compat fuzz-rust
+.PHONY: admission-check waiting-check placement-check host-check replay-check simulate-check sleep-check upgrade-check contract compat fuzz-rust
 
 demo: model
 	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/ranks.py
 
 test: test-rust model
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -95,6 +96,10 @@ dashboard-check: model
 
 host-check: model
 	$(BIN)/pytest tests/e2e/host_servers.py -rP --show-capture=stdout
+
+# A real server with two data-parallel ranks and two API servers.
+placement-check: install
+	$(BIN)/pytest tests/e2e/placed_servers.py -rP --show-capture=stdout
 
 # Replay beside a real server's recorded chat, and beside vLLM's own layouts for CUDA.
 replay-check: model

@@ -59,7 +59,8 @@ def test_one_log_line_says_that_the_backend_is_on(server, log):
     assert (
         "scheduler AsyncScheduler, options "
         '{"eviction": "adaptive", "dedup": true, "memory": "auto", "gdn": "auto", '
-        '"allow_untested_vllm": false, "admission": "adaptive", "max_wait_s": "auto"}' in line
+        '"allow_untested_vllm": false, "admission": "adaptive", "placement": "adaptive", '
+        '"max_wait_s": "auto"}' in line
     )
 
 

@@ -23,6 +23,10 @@ _FADE_SECONDS = 90.0
 _UNSTABLE_TOKENS = 8
 # A prompt that is longer by less is another question after the same system prompt, or a retry.
 _MIN_TURN_TOKENS = 16
+# A prefix with this many forks is no single conversation's.
+_MANY_FORKS = 3
+# A pause is looked for around this many of a prompt's deepest known blocks.
+_NUM_SEARCHED = 32
 
 
 class Lineage(NamedTuple):
@@ -43,13 +47,17 @@ class Contexts:
         return tokens
 
     def on_arrival(self, prompt: Prompt, match: Match, now: float) -> Lineage:
-        keys = prompt.keys[: match.num_tokens // prompt.block_size]
-        blocks, forks = self._forks.find(keys)
-        counts = forks[:, 0] * _fade(now - forks[:, 1])
+        if not len(match.known):
+            return Lineage(None, np.empty(0))
+        found, forks = self._forks.find(prompt.keys[match.known])
+        blocks, counts = match.known[found], forks[:, 0] * _fade(now - forks[:, 1])
         num_users = 1 + (blocks >= match.blocks[:, None]) @ counts
-        home = self._resume(prompt.keys, prompt.num_tokens, now)
-        if home is None and len(keys):
-            self._forks.put(keys[-1:], [1 + counts[blocks == len(keys) - 1].sum(), now])
+        # A very short question leaves its pause inside the system prompt.
+        is_shared = np.cumsum(counts[::-1])[::-1] >= _MANY_FORKS
+        num_shared = int(blocks[is_shared].max(initial=-1)) + 1
+        if (home := self._resume(prompt, match, num_shared, now)) is None:
+            last = match.known[-1:]
+            self._forks.put(prompt.keys[last], [1 + counts[blocks == last].sum(), now])
         return Lineage(home, num_users)
 
     def pause(self, key: Keys, num_prompt_tokens: int, rank: int, size: float, now: float) -> None:
@@ -61,15 +69,19 @@ class Contexts:
     def forget(self, rank: int) -> None:
         self._paused_tokens[rank] = 0
 
-    def _resume(self, keys: Keys, num_tokens: int, now: float) -> int | None:
-        """Ends the deepest pause among the keys. Returns its rank, if this is the next turn."""
-        blocks, pauses = self._pauses.find(keys)
-        if not len(blocks):
+    def _resume(self, prompt: Prompt, match: Match, num_shared: int, now: float) -> int | None:
+        """Ends the deepest pause in the prompt. Returns its rank, if this is the next turn."""
+        # The pause's own block may have lost its stamp, but hardly with both of its neighbours.
+        near = np.unique(match.known[-_NUM_SEARCHED:, None] + (-1, 0, 1))
+        near = near[(near >= 0) & (near < len(prompt.keys))]
+        found, pauses = self._pauses.find(prompt.keys[near])
+        if not len(blocks := near[found]):
             return None
         num_earlier_tokens, rank, size, paused_at = pauses[-1]
-        self._pauses.remove(keys[blocks[-1:]])
+        self._pauses.remove(prompt.keys[blocks[-1:]])
         self._add(int(rank), -size * math.exp(min(paused_at - now, 0) / _FADE_SECONDS), now)
-        return int(rank) if num_tokens >= num_earlier_tokens + _MIN_TURN_TOKENS else None
+        is_longer = prompt.num_tokens >= num_earlier_tokens + _MIN_TURN_TOKENS
+        return int(rank) if is_longer and blocks[-1] >= num_shared else None
 
     def _add(self, rank: int, num_tokens: float, now: float) -> None:
         total = self.paused_tokens(now)[rank] + num_tokens

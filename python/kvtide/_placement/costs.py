@@ -36,6 +36,8 @@ _READ_WEIGHTS, _READ_TOKEN, _DECODE_TOKEN = 200, 1 / 1250, 0.5
 
 # A prefill delays its own request, and about one that has yet to come.
 _DELAYED = 2
+# A queued prefill counts whole until its first token, though on average it is half done.
+_QUEUED = 0.5
 # The share of a rank's memory that live contexts can fill before some are evicted.
 _FULL = 0.9
 # The times that a context which does not fit will be computed again.
@@ -108,7 +110,7 @@ def estimate(
 
     shares = np.minimum(np.maximum(chances.sum(axis=1), 1) / lineage.num_users, 1)
     memory = num_tokens + answer - (lengths * (1 - shares)) @ chances
-    cost = own * (_DELAYED + ranks.num_requests) + ranks.queued
+    cost = own * (_DELAYED + ranks.num_requests) + _QUEUED * ranks.queued
     cost += _decode(num_tokens, ranks, answer) + _wait_for_room(memory, ranks, answer)
     live = ranks.memory_tokens + traffic.reuse * ranks.paused_tokens
     cost += traffic.reuse * _overflow(num_tokens, memory, live, ranks)

@@ -30,6 +30,8 @@ _PRIOR_SHARED_SURVIVAL = 0.5
 class Match(NamedTuple):
     """The part of a prompt that the node has seen, in spans. A matrix has a column a rank."""
 
+    known: Indices
+    """Every block that has a stamp."""
     blocks: Indices
     """The last block of each span."""
     starts: Floats
@@ -84,7 +86,7 @@ class Holdings:
         oldest = max(self._node_clock() - shared_tokens, self._forgotten[-1])
         shared_chances = self._shared_survival.values * (node_stamps > oldest)
         edges = np.concatenate(([0.0], (blocks + 1) * prompt.block_size))
-        return Match(blocks, edges[:-1], edges[1:], ages, groups, chances, shared_chances)
+        return Match(known, blocks, edges[:-1], edges[1:], ages, groups, chances, shared_chances)
 
     def stamp(self, keys: Keys, rank: int) -> None:
         """Notes that a rank uses these prefixes now. `keys_to_stamp` chooses them."""

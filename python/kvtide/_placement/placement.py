@@ -62,12 +62,13 @@ class Placement:
         self._in_flight: dict[Hashable, _InFlight] = {}
         self._first_of_equals = server
         self._loads[server] = 0
+        self._capacities.T[self._capacities[0] == 0] = _PRIOR_CAPACITY
 
     # The ranks
 
     def describe(self, rank: int, capacity: Capacity, version: int = 0) -> None:
         """Takes a rank's report. Its `version`, below 2**53, changes when it loses its cache."""
-        self._capacities[:, rank] = capacity
+        self._capacities[:, rank] = capacity._replace(device_tokens=max(capacity.device_tokens, 1))
         if version != self._versions[rank]:
             if self._versions[rank]:
                 self._holdings.forget(rank)
@@ -81,9 +82,7 @@ class Placement:
     def _ranks(self, now: float) -> Ranks:
         self.heartbeat(now)
         loads = self._loads[self._heartbeats > now - _SILENT_SECONDS].sum(axis=0)
-        is_described = self._capacities.all(axis=0, where=[[True], [False], [False], [True]])
-        capacities = np.where(is_described, self._capacities, np.array(_PRIOR_CAPACITY)[:, None])
-        rows = np.vstack((capacities, loads, self._contexts.paused_tokens(now)))
+        rows = np.concatenate((self._capacities, loads, self._contexts.paused_tokens(now)[None]))
         return Ranks(*rows[:, : self.num_ranks])
 
     # A request's life
@@ -151,4 +150,4 @@ class Placement:
     def _cheapest(self, cost: Floats) -> int:
         """Ties go to each rank in turn."""
         first = self._first_of_equals = (self._first_of_equals + 1) % len(cost)
-        return (first + int(np.roll(cost, -first).argmin())) % len(cost)
+        return (first + int(np.concatenate((cost[first:], cost[:first])).argmin())) % len(cost)

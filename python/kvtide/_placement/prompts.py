@@ -24,8 +24,9 @@ def mix(words: Keys) -> Keys:
     return words ^ (words >> np.uint64(31))
 
 
-# An odd factor for each token of a block.
-_FACTORS = mix(np.arange(1, _BLOCK_SIZE + 1, dtype=np.uint64)) | np.uint64(1)
+# Odd factors: one for each pair of tokens in a block, and one for the block's number.
+_ODD = mix(np.arange(1, _BLOCK_SIZE // 2 + 2, dtype=np.uint64)) | np.uint64(1)
+_PAIR_FACTORS, _NUMBER_FACTOR = _ODD[:-1], _ODD[-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +44,8 @@ class Prompt:
         `media` has the offset and the name of each image, for which the tokens only keep a place.
         """
         num_blocks = len(tokens) // _BLOCK_SIZE
-        blocks = tokens[: num_blocks * _BLOCK_SIZE].view(np.uint32).reshape(-1, _BLOCK_SIZE)
-        words = np.einsum("bt,t->b", blocks, _FACTORS) + mix(np.arange(num_blocks, dtype=np.uint64))
+        pairs = tokens[: num_blocks * _BLOCK_SIZE].view(np.uint64).reshape(-1, _BLOCK_SIZE // 2)
+        words = pairs @ _PAIR_FACTORS + np.arange(num_blocks, dtype=np.uint64) * _NUMBER_FACTOR
         for offset, name in ((0, f"scope {scope}"), *media):
             block = offset // _BLOCK_SIZE
             words[block : block + 1] += _word(f"{offset} {name}")

@@ -11,6 +11,7 @@ from vllm.logger import init_logger
 from kvtide import __version__
 from kvtide.vllm._admission.settings import why_no_admission
 from kvtide.vllm._options import Options
+from kvtide.vllm._placement.settings import why_no_placement
 
 logger = init_logger("vllm.kvtide")
 
@@ -43,7 +44,16 @@ def features_of(scheduler: Any) -> list[FeatureState]:
         _state("elastic_memory", options.is_elastic),
         _state("moves", options.is_elastic, manager.why_no_moves),
         _state("host_tier", manager.host is not None),
+        *_placement(scheduler),
     ]
+
+
+def _placement(scheduler: Any) -> list[FeatureState]:
+    """Only a rank behind vLLM's balancer has this feature. Only there are finished ids kept."""
+    if scheduler.finished_req_ids_dict is None:
+        return []
+    is_wanted = scheduler.options.placement == "adaptive"
+    return [_state("placement", is_wanted, why_no_placement(scheduler.vllm_config))]
 
 
 def _state(name: str, is_wanted: bool, why_off: str | None = None) -> FeatureState:

@@ -11,6 +11,8 @@
 | The scheduler exists | `EngineCore.scheduler` | Metrics, admission, elastic memory, sleep, dedup |
 | The same | The engine's calls, each worker's LoRA manager | Changes of weights |
 | The hasher is made | `EngineCore.request_block_hasher` | Hashing in Rust |
+| API servers are spawned | `APIServerProcessManager.__init__` | Placement's shared table |
+| A balancing client is made | `DPLBAsyncMPClient.vllm_config` | Placement |
 | The loggers are made | `StatLoggerManager.stat_loggers` | Metrics, in the front end |
 
 vLLM has no extension point for any of these. An engine without kvtide is left as it was.
@@ -197,7 +199,7 @@ def _on_scheduler(engine: Any, scheduler: Any) -> object:
         wrap_all(
             engine, SleepHooks(tier, engine.model_executor), "pause_scheduler", "_reset_caches"
         )
-    _hook_weights(engine, scheduler)
+    changes = _hook_weights(engine, scheduler)
     if _is_elastic(chosen):
         _hook_elastic_engine(engine, scheduler)
     if tier is not None:
@@ -210,14 +212,30 @@ def _on_scheduler(engine: Any, scheduler: Any) -> object:
         for reason in filter(None, reasons):
             scheduler.kv_cache_manager.disable_remaps(reason)
     features = log_features(scheduler, already_logged=scheduler.features)
+    is_placed = any(feature.name == "placement" and feature.is_on for feature in features)
+    notes = _hook_placed_rank(engine, scheduler, changes) if is_placed else None
     if scheduler.collect_stats and _exports_metrics(chosen):
         from kvtide.vllm._metrics import Reporter
 
-        wrap_all(scheduler, Reporter(scheduler.kv_cache_manager, features), "make_stats")
+        wrap_all(scheduler, Reporter(scheduler.kv_cache_manager, features, notes), "make_stats")
     return scheduler
 
 
-def _hook_weights(engine: Any, scheduler: Any) -> None:
+def _hook_placed_rank(engine: Any, scheduler: Any, changes: Any) -> Any:
+    from kvtide.vllm._placement.notes import Notes
+    from kvtide.vllm._placement.reports import CALL, Reports
+
+    manager = scheduler.kv_cache_manager
+    reports, notes = Reports(scheduler, changes), Notes(manager)
+    setattr(engine, CALL, reports.next_report)
+    wrap_all(manager, reports, "reset_prefix_cache")
+    wrap_all(changes, reports, "apply")
+    wrap_all(scheduler, notes, "add_request")
+    wrap_all(manager, notes, "record_prefix_cache_stats")
+    return notes
+
+
+def _hook_weights(engine: Any, scheduler: Any) -> Any:
     from kvtide.vllm._weights.calls import EngineHooks, ExecutorHooks
 
     executor, changes = engine.model_executor, hook_changes(scheduler, engine.reset_encoder_cache)
@@ -228,6 +246,7 @@ def _hook_weights(engine: Any, scheduler: Any) -> None:
     wrap_all(engine, on_engine, "collective_rpc", "pause_scheduler", "resume_scheduler", "sleep")
     if _has_disk_tier(scheduler):
         _hook_identity(scheduler, executor, changes)
+    return changes
 
 
 def _has_disk_tier(scheduler: Any) -> bool:
@@ -333,10 +352,41 @@ def _on_hasher(engine: Any, stock: Any) -> object:
     return stock
 
 
-def hook_front_end(additional_config: object) -> None:
-    """Makes this process's loggers export kvtide's metrics, if its engines will send them."""
-    if _exports_metrics(additional_config):
+def hook_front_end(config: Any) -> None:
+    """Makes this process export kvtide's metrics and place its requests, where it can."""
+    from kvtide.vllm._placement.settings import log_without_placement, why_no_placement
+
+    if _exports_metrics(config.additional_config):
         _hook_loggers()
+    if config.parallel_config.data_parallel_size > 1 and _asks_for_placement(config):
+        if reason := why_no_placement(config):
+            log_without_placement(reason)
+        else:
+            _hook_balancer()
+
+
+@functools.cache
+def _hook_balancer() -> None:
+    from vllm.v1 import utils
+    from vllm.v1.engine.core_client import DPLBAsyncMPClient
+
+    from kvtide.vllm._placement import sharing
+    from kvtide.vllm._placement.front_end import PlacingClient, can_place
+
+    def on_config(client: Any, config: Any) -> object:
+        if _asks_for_placement(config) and can_place(client, config):
+            client.__class__ = PlacingClient
+        return config
+
+    stock_init = utils.APIServerProcessManager.__init__
+
+    @functools.wraps(stock_init)
+    def spawn_servers(manager: Any, *args: Any, **kwargs: Any) -> None:
+        with sharing.with_shared_file(utils.run_api_server_worker_proc) as run_server:
+            stock_init(manager, *args, **{"target_server_fn": run_server} | kwargs)
+
+    utils.APIServerProcessManager.__init__ = spawn_servers  # type: ignore[method-assign,assignment]
+    on_assignment(DPLBAsyncMPClient, "vllm_config", on_config)
 
 
 @functools.cache
@@ -356,6 +406,11 @@ def _has_kvtide(scheduler: object) -> bool:
     from kvtide.vllm._cache.manager import CacheManager
 
     return isinstance(getattr(scheduler, "kv_cache_manager", None), CacheManager)
+
+
+def _asks_for_placement(config: Any) -> bool:
+    chosen = config.additional_config
+    return is_selected(chosen) and Options.of(chosen).placement == "adaptive"
 
 
 def _is_elastic(additional_config: object) -> bool:

@@ -17,6 +17,7 @@ from vllm.v1.metrics.stats import SchedulerStats
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._compat import releases
 from kvtide.vllm._in_force import FeatureState
+from kvtide.vllm._placement.notes import OUTCOMES, Notes
 
 logger = init_logger("vllm.kvtide")
 
@@ -52,6 +53,7 @@ _COUNTERS = {
 _LABELLED_COUNTERS = {
     "missed_tokens": ("cause", "Prompt tokens that missed the prefix cache, by cause."),
     "lru_hit_tokens": ("scale", "Prompt tokens that LRU would hit with a multiple of the pool."),
+    "placed_requests": ("outcome", "Requests that a data-parallel rank got, by how it was chosen."),
     "hints": ("outcome", "Requests with a cache hint, by what became of it."),
 }
 _MAP_SECONDS_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 1)
@@ -61,7 +63,10 @@ _WAKE_SECONDS_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 class Reporter:
     """The engine's side. Counts travel as increments, since several front ends may share them."""
 
-    def __init__(self, manager: CacheManager, features: list[FeatureState]) -> None:
+    def __init__(
+        self, manager: CacheManager, features: list[FeatureState], notes: Notes | None = None
+    ) -> None:
+        self._notes = notes
         # These never change, so they travel once.
         self._unsent = {
             f"feature_info:{name}:{cause}": int(is_on) for name, is_on, cause in features
@@ -137,6 +142,11 @@ class Reporter:
         totals |= {f"missed_tokens:{cause}": it for cause, it in manager.missed_tokens.items()}
         totals |= {f"lru_hit_tokens:{scale}": it for scale, it in core.lru_hit_tokens.items()}
         totals |= {f"hints:{outcome}": it for outcome, it in manager.num_hints.items()}
+        placed = Counter[str]() if self._notes is None else self._notes.num_requests
+        totals |= {f"placed_requests:{outcome}": placed[outcome] for outcome in OUTCOMES}
+        if (notes := self._notes) is not None:
+            totals["missed_tokens:other_rank"] = notes.num_tokens_elsewhere
+            totals["missed_tokens:never_seen"] -= notes.num_tokens_elsewhere
         if (tier := manager.host) is not None:
             # vLLM counts the tier's hits as a connector's, but kvtide has not missed them.
             totals["connector_hit_tokens"] -= tier.num_hit_tokens

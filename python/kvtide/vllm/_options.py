@@ -64,6 +64,7 @@ class Options:
     max: _Size = None
     allow_untested_vllm: StrictBool = False
     admission: Literal["adaptive", "stock"] = "adaptive"
+    placement: Literal["adaptive", "stock"] = "adaptive"
     max_wait_s: _Seconds | Literal["auto"] = "auto"
     sleep_after_s: _Seconds | None = None
     host: _Size = None

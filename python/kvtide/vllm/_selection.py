@@ -44,7 +44,7 @@ def select_kvtide(config: VllmConfig) -> None:
     _remember_ranks(config)
     _share_recording_key(config)
     gdn.require_supported_config(config)
-    _install.hook_front_end(config.additional_config)
+    _install.hook_front_end(config)
     # This refuses a scheduler that cannot work now, and not after the weights have loaded.
     config.scheduler_config.get_scheduler_cls()
 

@@ -391,6 +391,40 @@ METRICS = Feature(
     },
 )
 
+_CLIENTS = "vllm.v1.engine.core_client"
+_BALANCER = f"{_CLIENTS}:DPLBAsyncMPClient"
+
+PLACEMENT = Feature(
+    '"placement"',
+    modules="_placement/*.py",
+    names=(
+        "vllm.v1.utils:run_api_server_worker_proc",
+        *_of(_PARALLEL, "data_parallel_external_lb elastic_ep_max_dp_size enable_elastic_ep"),
+        *_of(_BALANCER, "_call_utility_async client_count client_index core_engines"),
+        *_of(_BALANCER, "lb_engines reqs_in_flight streaming_reqs"),
+        *_of(_SCHEDULER, "finished_req_ids_dict max_num_running_reqs"),
+        f"{_REQUEST}.trace_headers",
+        *_of("vllm.v1.engine:EngineCoreRequest", "data_parallel_rank resumable trace_headers"),
+        "vllm.v1.engine:EngineCoreOutput.prefill_stats",
+        "vllm.v1.metrics.stats:PrefillStats.num_cached_tokens",
+    ),
+    replaces=_of(
+        _BALANCER,
+        "_ensure_stats_update_task abort_requests_async add_request_async commit_elastic_ep "
+        "get_core_engine_for_request process_engine_outputs shutdown",
+    ),
+    uses={
+        "vllm.v1.utils:APIServerProcessManager.__init__": "target_server_fn",
+        f"{_CLIENTS}:MPClient.__init__": "vllm_config",
+        f"{_CLIENTS}:AsyncMPClient._ensure_output_queue_task": "__class__",
+        f"{_CLIENTS}:DPAsyncMPClient.add_request_async": (
+            "_ensure_stats_update_task _with_packed_prompt get_core_engine_for_request"
+        ),
+        f"{_ENGINE}Proc._invoke_utility_method": "Future add_done_callback",
+    },
+    repeats=(f"{_BALANCER}.get_core_engine_for_request",),
+)
+
 _STAGED = "vllm.v1.worker.gpu.buffer_utils:StagedWriteTensor"
 
 DEDUP = Feature(
@@ -647,6 +681,7 @@ FEATURES = (
     METRICS,
     DEDUP,
     ADMISSION,
+    PLACEMENT,
     HOST,
     ELASTIC,
     GDN,

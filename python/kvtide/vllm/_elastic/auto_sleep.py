@@ -40,6 +40,7 @@ _CALLS_THAT_NEED_NO_WEIGHTS = frozenset(
         "is_inference_ready",
         "is_scheduler_paused",
         "is_sleeping",
+        "kvtide_next_report",
         "list_loras",
         "reset_encoder_cache",
         "reset_mm_cache",
