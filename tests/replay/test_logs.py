@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from kvtide.cli import main
 from kvtide.replay._trace import load_trace
+from support.agent_calls import ANTHROPIC_CALL, RESPONSES_CALL
 from support.chat import HANDBOOK, MODEL
 
 SYSTEM = {"role": "system", "content": HANDBOOK}
@@ -134,6 +135,20 @@ def test_the_same_traffic_reads_alike_in_every_form_and_order(name, read):
     for order in (rows, rows[::-1], random.Random(0).sample(rows, 6)):
         trace = read(order)
         assert (trace.rows, trace.arrivals, trace.warnings) == (clean.rows, [*range(6)], [])
+
+
+def test_the_events_of_a_stream_are_not_taken_for_its_answer(read):
+    def stream(*events):
+        return "".join(f"event: some\ndata: {json.dumps(event)}\n\n" for event in events)
+
+    rows = [FORMS["responses that continue"](*turn) for turn in turns()]
+    streamed = [
+        row | {"response": stream({"delta": "B"}, {"response": row["response"]})} for row in rows
+    ]
+    assert read(streamed).rows == read(CLEAN).rows
+    events = stream({"delta": {"text": "B"}}, {"usage": {"output_tokens": 70}}, {"type": "stop"})
+    (row,) = read([CLEAN[0] | {"response": events}]).rows
+    assert (row.request.num_output_tokens, row.num_known_tokens) == (70, row.request.num_tokens)
 
 
 @pytest.mark.parametrize("key", ["input", "text", "text_input", "prompt"])
@@ -313,6 +328,23 @@ def test_a_log_goes_on_after_lines_that_are_broken(read):
     trace = read(whole[40:] + lines(CLEAN[:3]) + whole[:40] + b"\n" + lines(CLEAN[3:]) + b"Bye\n")
     assert (trace.rows, trace.left_out) == (read(CLEAN).rows, {"not JSON": 2, "malformed": 1})
     assert read(lines(CLEAN) + whole[:-2] + b",}").left_out == {"malformed": 1}
+
+
+def test_no_value_in_any_place_ends_the_run(read):
+    def places(value):
+        for key in range(len(value)) if isinstance(value, list) else value:
+            yield value, key
+            if isinstance(value[key], dict | list):
+                yield from places(value[key])
+
+    rng, odd = random.Random(0), [None, 7, "a", [], {}, [7], [{}], {"type": []}, [{"type": {}}]]
+    wrapped = [form(*next(turns())) for name, form in FORMS.items() if "dynamo" not in name]
+    rows = json.loads(json.dumps([ANTHROPIC_CALL, RESPONSES_CALL] * 150 + wrapped * 20))
+    for row in rows:
+        holder, key = rng.choice(list(places(row)))
+        holder[key] = rng.choice(odd)
+    trace = read([{"prompt": [1]}] * len(rows) + rows)
+    assert len(trace.rows) + sum(trace.left_out.values()) == 2 * len(rows)
 
 
 IDS = [

@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from kvtide.replay._fields import parsed_if_json
@@ -16,6 +17,8 @@ _WRAPPERS = (
     *("replay", "response", "response_body", "body", "usage"),
 )
 _RESPONSES = ("response", "response_body")
+# Only a mark of the end follows the event of a stream that sums it up.
+_LAST_EVENTS = 2
 _NEW_WORD = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[ -]")
 
 
@@ -30,7 +33,8 @@ def unwrapped(row: dict[str, Any]) -> dict[str, Any]:
             continue
         inner = parsed_if_json(given := fields.pop(key))
         if key in _RESPONSES and isinstance(given, str) and not _is_response(inner):
-            inner = {"choices": [{"text": given}]}
+            is_stream = given.lstrip().startswith(("data:", "event:"))
+            inner = _of_stream(given) if is_stream else {"choices": [{"text": given}]}
         if isinstance(inner, dict):
             own_id = {"response_id": inner.get("id")} if key in _RESPONSES else {}
             fields = _tidied(inner | own_id) | fields
@@ -48,6 +52,18 @@ def _is_response(value: object) -> bool:
     """Whether this is an API's response, and not an answer that happens to be JSON."""
     keys = ("choices", "output", "content", "usage", "body", "error", "data")
     return isinstance(value, dict) and (not value or any(key in value for key in keys))
+
+
+def _of_stream(text: str) -> dict[str, Any]:
+    """What a streamed response has in one piece: its usage, or in the Responses API all of it."""
+    lines = (line for line in reversed(text.split("\n")) if line.startswith("data:"))
+    for line in islice(lines, _LAST_EVENTS):
+        match parsed_if_json(line.removeprefix("data:")):
+            case {"response": dict(response)}:
+                return response
+            case {"usage": dict(usage)}:
+                return {"usage": usage}
+    return {}
 
 
 def _tidied(given: dict[str, Any]) -> dict[str, Any]:
