@@ -21,11 +21,11 @@ from support.disk_users import MIB, Process, bytes_taken
 
 SIZE = 4 * MIB
 NUM_SEEDS = int(os.environ.get("KVTIDE_TEST_SEEDS", "1"))
-# Two share their blocks. The third has the same keys and length, and the fourth is not in pages.
+# Two share their blocks, and the third has the same keys and length. The fourth's are staged.
 USERS = [
-    {"identity": b"a", "rows": (32768, 16384)},
-    {"identity": b"a", "rows": (32768, 16384)},
-    {"identity": b"b", "rows": (32768, 16384)},
+    {"identity": b"a", "rows": (65536,)},
+    {"identity": b"a", "rows": (65536,)},
+    {"identity": b"b", "rows": (65536,)},
     {"identity": b"c", "rows": (9000, 500, 20000)},
 ]
 SOUND = dict.fromkeys(

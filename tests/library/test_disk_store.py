@@ -28,7 +28,7 @@ def fill(user, numbers):
         user.write(sorted(numbers[start : start + 50], reverse=True))
 
 
-@pytest.mark.parametrize("rows", [(8192, 4096), (1000, 4096, 7), (1,), (4096,) * 1100], ids=len)
+@pytest.mark.parametrize("rows", [(8192, 4096), (1000, 4096, 7), (1,), (65536, 131072)], ids=str)
 def test_a_later_user_reads_what_was_written(folder, rows):
     writer = User(folder, 64 * MIB, rows)
     assert writer.write([1, 2]) == [DONE, DONE]
@@ -195,10 +195,11 @@ def test_a_closed_store_fails_its_jobs_and_lets_its_memory_go(folder):
     assert user.regions[0].closed
 
 
-@pytest.mark.parametrize("exists", [False, True])
-def test_the_folder_is_private(folder, exists):
-    if exists:
-        folder.mkdir(0o755)
+@pytest.mark.parametrize("mode", [None, 0o755, 0o2770])
+def test_the_folder_is_private(folder, mode):
+    if mode:
+        folder.mkdir()
+        folder.chmod(mode)
     User(folder).write([1])
     assert [path.stat().st_mode & 0o077 for path in [folder, *folder.iterdir()]] == [0] * 4
 

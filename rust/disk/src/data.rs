@@ -110,27 +110,36 @@ fn take<S: AsRef<[u8]>>(
 /// The bytes that a call has moved. They are whole pages, unless the file ends there.
 fn progress(result: nix::Result<usize>) -> Result<usize> {
     match result {
-        Ok(moved) if moved > 0 && moved as u64 % PAGE == 0 => Ok(moved),
+        Ok(moved) if moved > 0 && (moved as u64).is_multiple_of(PAGE) => Ok(moved),
         Ok(_) => Err(Error::DamagedData("its data file was cut short")),
         Err(Errno::EINTR) => Ok(0),
         Err(errno) => Err(errno.into()),
     }
 }
 
-/// Whole pages for bytes that direct I/O cannot take where they lie.
-#[derive(Default)]
-pub struct Pages(Vec<u8>);
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::staging::Staging;
 
-impl Pages {
-    /// Returns this many bytes, which start on a page and hold whatever they held.
-    pub fn get(&mut self, num_bytes: u64) -> &mut [u8] {
-        self.0.resize((num_bytes + PAGE) as usize, 0);
-        let start = self.0.as_ptr().align_offset(PAGE as usize);
-        &mut self.0[start..][..num_bytes as usize]
+    #[test]
+    fn runs_and_segments_need_not_end_together() {
+        let data = Data::new(tempfile::tempfile().unwrap());
+        let place = Place(vec![3000 * PAGE..5201 * PAGE, PAGE..200 * PAGE]);
+        let (mut source, mut destination) = (Staging::default(), Staging::default());
+        let source = source.get(place.num_bytes()).unwrap();
+        let destination = destination.get(place.num_bytes()).unwrap();
+        for (number, page) in source.chunks_mut(PAGE as usize).enumerate() {
+            page[..8].copy_from_slice(&number.to_le_bytes());
+        }
+        // The first run has more segments than one call takes.
+        let segments: Vec<_> = source.chunks(2 * PAGE as usize).collect();
+        data.write(&place, &segments).unwrap();
+        let mut segments: Vec<_> = destination.chunks_mut(PAGE as usize).collect();
+        data.read(&place, &mut segments).unwrap();
+        data.set_length(4000 * PAGE + 1).unwrap();
+        assert!(source == destination);
+        let cut = data.read(&place, &mut [destination]);
+        assert!(matches!(cut, Err(Error::DamagedData(_))));
     }
-}
-
-pub fn is_whole_pages(segment: &[u8]) -> bool {
-    let length = segment.len() as u64;
-    length > 0 && length % PAGE == 0 && segment.as_ptr().addr() as u64 % PAGE == 0
 }

@@ -27,7 +27,7 @@ pub enum Error {
     #[error("cannot be read or written: {0}")]
     Io(String),
     /// The index contradicts itself.
-    #[error("has a damaged index ({0})")]
+    #[error("has a damaged index ({0}), so its blocks are lost")]
     DamagedIndex(String),
     /// The data file is not what was written.
     #[error("has lost blocks, since {0}")]

@@ -50,7 +50,7 @@ impl Folder {
         Ok(folder)
     }
 
-    /// Locks the folder, unless it is a link, is another user's or is writable by others.
+    /// Locks the folder, unless it is a link, is another user's or is writable by all.
     pub fn lock(path: &Path) -> Result<Self> {
         let flags = OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW;
         let opened = File::options()
@@ -68,8 +68,8 @@ impl Folder {
                 metadata.uid()
             )));
         }
-        if metadata.mode() & 0o022 != 0 {
-            let problem = "other users can write to it. Name a new folder inside it";
+        if metadata.mode() & 0o002 != 0 {
+            let problem = "every user can write to it. Name a new folder inside it";
             return Err(Error::Refused(problem.into()));
         }
         let path = path.to_owned();
@@ -83,6 +83,8 @@ impl Folder {
     }
 
     /// Closes the folder to other users, unless that would hide files that are not kvtide's.
+    ///
+    /// A umask can have opened it to its group, and Kubernetes' `fsGroup` does so at every start.
     fn make_private(&self) -> Result<()> {
         if self.file.metadata()?.mode() & 0o077 == 0 {
             return Ok(());
@@ -111,14 +113,17 @@ impl Folder {
         entries.map(|entry| entry.map(version)).collect()
     }
 
-    /// Looks for one of kvtide's files. A link under its name is removed, so that nothing is ever
-    /// written through one.
+    /// Looks for one of kvtide's files. A link or another user's file under its name is removed, so
+    /// that nothing is ever written to one.
     pub fn find(&self, name: &str) -> Result<Option<Entry>> {
         let stat = match fstatat(&*self.file, name, AtFlags::AT_SYMLINK_NOFOLLOW) {
             Err(Errno::ENOENT) => return Ok(None),
             stat => stat?,
         };
-        if stat.st_mode & S_IFMT != S_IFREG || stat.st_nlink > 1 {
+        if stat.st_mode & S_IFMT != S_IFREG
+            || stat.st_nlink > 1
+            || stat.st_uid != geteuid().as_raw()
+        {
             return self.remove(name).map(|()| None);
         }
         Ok(Some(Entry {

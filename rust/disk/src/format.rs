@@ -102,7 +102,7 @@ impl Place {
 
     /// Reads a place, which must lie before `end`.
     pub fn decode(bytes: &[u8], end: u64) -> Result<Self> {
-        if bytes.is_empty() || bytes.len() % 16 != 0 {
+        if bytes.is_empty() || !bytes.len().is_multiple_of(16) {
             return Err(Error::damaged_index("a place is cut short"));
         }
         let bounds: Vec<u64> = words(bytes).collect();
@@ -113,7 +113,7 @@ impl Place {
 
 /// Returns the run if it is whole pages before `end`. No other is ever written to.
 pub fn checked_run(run: Range<u64>, end: u64) -> Result<Range<u64>> {
-    if run.is_empty() || run.end > end || run.start % PAGE != 0 || run.end % PAGE != 0 {
+    if run.is_empty() || run.end > end || !(run.start | run.end).is_multiple_of(PAGE) {
         return Err(Error::damaged_index("a place is not in the data file"));
     }
     Ok(run)

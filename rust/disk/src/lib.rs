@@ -31,6 +31,7 @@ mod index;
 mod jobs;
 #[allow(unsafe_code)]
 mod memory;
+mod staging;
 mod store;
 mod timeout;
 mod worker;

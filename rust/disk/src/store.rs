@@ -22,10 +22,10 @@ use crate::worker::{Shared, Worker};
 const OPEN_TIMEOUT: Duration = Duration::from_secs(4);
 const DROP_TIMEOUT: Duration = Duration::from_secs(1);
 const NUM_READERS: usize = 8;
-const NUM_WRITERS: usize = 4;
+const NUM_WRITERS: usize = 8;
 /// A task visits the index once or twice, so it has enough blocks to make that cheap. It has few
 /// enough keys that others soon get the folder's lock.
-const BYTES_PER_TASK: u64 = 16 * MIB;
+const BYTES_PER_TASK: u64 = 8 * MIB;
 const MAX_BLOCKS_PER_TASK: u64 = 64;
 const KEYS_PER_LOOKUP: usize = 256;
 

@@ -7,7 +7,7 @@ use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use crate::data::{Data, Pages};
+use crate::data::Data;
 use crate::error::Result;
 use crate::faults::Faults;
 use crate::files::Files;
@@ -15,6 +15,7 @@ use crate::format::Name;
 use crate::index::{Refusal, Tables, Usage};
 use crate::jobs::{Action, Jobs, Lane, Outcome, Task};
 use crate::memory::Blocks;
+use crate::staging::Staging;
 use writes::Turn;
 
 /// What a store and its threads have in common. A hung thread can keep `files` locked, so the
@@ -47,14 +48,14 @@ impl Shared {
 
 pub struct Worker {
     shared: Arc<Shared>,
-    pages: Pages,
+    staging: Staging,
 }
 
 impl Worker {
     pub fn new(shared: Arc<Shared>) -> Self {
         Self {
             shared,
-            pages: Pages::default(),
+            staging: Staging::default(),
         }
     }
 

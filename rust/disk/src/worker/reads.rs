@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Worker, length_of};
-use crate::data::{Data, is_whole_pages};
+use crate::data::Data;
 use crate::error::{Error, Result};
 use crate::format::{MAX_RECORD_BYTES, Name, padded};
 use crate::index::{Blob, Tables};
 use crate::jobs::{Outcome, Task};
+use crate::staging::can_go_straight;
 
 impl Worker {
     pub(super) fn read_blocks(&mut self, task: &Task, names: &[Name]) -> Result<Vec<Outcome>> {
@@ -72,17 +73,20 @@ impl Worker {
                 "one has another length than this engine's",
             ));
         }
-        if segments.iter().all(|segment| is_whole_pages(segment)) {
+        let checksum = if can_go_straight(segments) {
             data.read(&blob.place, segments)?;
+            name.checksum(segments)
         } else {
-            let pages = self.pages.get(padded(blob.length));
+            let pages = self.staging.get(padded(blob.length))?;
             data.read(&blob.place, &mut [&mut *pages])?;
-            let mut rest = &*pages;
-            for segment in &mut *segments {
+            let bytes = &pages[..blob.length as usize];
+            let mut rest = bytes;
+            for segment in segments {
                 segment.copy_from_slice(rest.split_off(..segment.len()).expect("it is as long"));
             }
-        }
-        if name.checksum(segments) != blob.checksum {
+            name.checksum(&[bytes])
+        };
+        if checksum != blob.checksum {
             return Err(Error::DamagedData("one did not match its checksum"));
         }
         self.shared.read_bytes.fetch_add(blob.length, Relaxed);

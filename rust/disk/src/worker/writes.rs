@@ -4,11 +4,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard};
 
 use super::{Worker, length_of};
-use crate::data::{Data, is_whole_pages};
+use crate::data::Data;
 use crate::error::Result;
 use crate::format::{Name, Place, padded};
 use crate::index::{Answer, Blob, Refusal, Wish};
 use crate::jobs::{Outcome, Task};
+use crate::staging::can_go_straight;
 
 /// A writer's turn to take a task and reserve its room, so that a prefix's head is served before its
 /// tail. It holds the last job that was refused, whose later blocks would be of no use.
@@ -111,20 +112,23 @@ impl Worker {
         place: &Place,
         segments: &[&[u8]],
     ) -> Option<Blob> {
-        let (length, checksum) = (length_of(segments), name.checksum(segments));
-        let written = if segments.iter().all(|segment| is_whole_pages(segment)) {
-            data.write(place, segments)
+        let length = length_of(segments);
+        let written = if can_go_straight(segments) {
+            let checksum = name.checksum(segments);
+            data.write(place, segments).map(|()| checksum)
         } else {
-            let pages = self.pages.get(padded(length));
-            let mut rest = &mut *pages;
-            for segment in segments {
-                let part = rest.split_off_mut(..segment.len()).expect("it is as long");
-                part.copy_from_slice(segment);
-            }
-            rest.fill(0);
-            data.write(place, &[pages])
+            self.staging.get(padded(length)).and_then(|pages| {
+                let mut rest = &mut *pages;
+                for segment in segments {
+                    let part = rest.split_off_mut(..segment.len()).expect("it is as long");
+                    part.copy_from_slice(segment);
+                }
+                rest.fill(0);
+                let checksum = name.checksum(&[&pages[..length as usize]]);
+                data.write(place, &[pages]).map(|()| checksum)
+            })
         };
-        written
+        let checksum = written
             .map_err(|fault| self.shared.faults.report(&fault))
             .ok()?;
         self.shared.written_bytes.fetch_add(length, Relaxed);
