@@ -1,4 +1,4 @@
-"""Ten 8B models with long idle spells, on one simulated 80 GiB GPU.
+"""Ten 8B models with their default contexts and long idle spells, on one simulated 80 GiB GPU.
 
 The engine loops, the schedulers and the ledger are real. There is no model: a step takes 20 ms of
 virtual time, and copying the weights to or from the host takes 0.8 s.
@@ -23,6 +23,8 @@ from support.simulated_engine import GIB, Gpu, Model, Simulation, simulation
 NUM_MODELS, SECONDS = 10, 1800
 # A model has a user for a minute or so, and then none for eight minutes on average.
 MEAN_IDLE_SECONDS, TURNS, THINKING_SECONDS = 480, (4, 12), (3, 12)
+# One conversation in eight is about a document, whose KV cache takes 12 GiB.
+DOCUMENT_TOKENS, DOCUMENT_SHARE = 100_000, 1 / 8
 
 
 class Arrival(NamedTuple):
@@ -32,9 +34,11 @@ class Arrival(NamedTuple):
 
 
 def conversations(model: int) -> Iterator[Arrival]:
-    rng, now = random.Random(model), 0.0
+    rng, documents, now = random.Random(model), random.Random(f"documents {model}"), 0.0
     while (now := now + rng.expovariate(1 / MEAN_IDLE_SECONDS)) < SECONDS:
         prompt = rng.choices(range(VOCAB_SIZE), k=1000)
+        if documents.random() < DOCUMENT_SHARE:
+            prompt += documents.choices(range(VOCAB_SIZE), k=DOCUMENT_TOKENS)
         for _ in range(rng.randint(*TURNS)):
             prompt = prompt + rng.choices(range(VOCAB_SIZE), k=200)
             yield Arrival(now, model, prompt)

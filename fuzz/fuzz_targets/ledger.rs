@@ -78,7 +78,7 @@ fn check(Ledger { folder, engine, .. }: &Ledger, charge: u64, is_busy: bool) {
     });
     assert!((MIN..=BUDGET).contains(&engine.target()));
     assert!(engine.max_charge() <= BUDGET);
-    engine.reclaimable();
+    engine.neighbours_spare_bytes();
     engine.device_capacity();
     if engine.charge(charge) {
         assert!(unreadable.is_empty(), "it grew beside an unreadable record");

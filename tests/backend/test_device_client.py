@@ -82,6 +82,7 @@ def test_engines_that_reach_two_gpus_in_opposite_orders_start_in_turn(launch):
         assert measuring.acquire(blocking=False)
         time.sleep(0.2)
         measuring.release()
+        workers.ask(DeviceClient.set_quota, 1, 1, 0, 80 * GIB)
         workers.charge_first_extent()
         workers.ask(DeviceClient.unlock)
 
@@ -109,7 +110,7 @@ def test_an_engine_that_waits_for_room_on_one_gpu_locks_no_other(launch):
 def test_workers_on_one_device_are_one_engine_and_split_its_bounds(launch):
     engine = launch("chat", ["cpu", "cpu"], min="2g", max="8g").start([0, 0])
     assert [(it.min_bytes, it.max_bytes) for it in engine.clients] == [(GIB, 4 * GIB)] * 2
-    engine.workers.ask(DeviceClient.set_quota, 1, 0, 80 * GIB)
+    engine.workers.ask(DeviceClient.set_quota, 1, 1, 0, 80 * GIB)
     engine.workers.charge_first_extent()
     assert kvtide(["limit", "chat", "6g"]) == 0
     (row,), _ = read_engines()

@@ -218,7 +218,7 @@ def test_an_extent_stays_mapped_under_a_queued_batch():
     engine.settle()
     engine.scheduler.finish_requests("short", RequestStatus.FINISHED_ABORTED)
     limit_the_first_rank(0)
-    device.controller._min_extents = 1
+    device.controller.min_extents = 1
     device.account.set_quota(1, PLENTY, 0, PLENTY)
     for _ in range(12):
         device.controller.poll(has_work=True)

@@ -11,6 +11,7 @@ from vllm.v1.engine import EngineCoreRequestType, EngineHealthState, FinishReaso
 from vllm.v1.engine.core import EngineShutdownState
 from vllm.v1.worker import gpu_worker
 
+from kvtide._elastic import waiting
 from kvtide._elastic.client import DeviceClient, SharingOptions
 from kvtide._native import Account
 from kvtide.cli._engines import read_engines
@@ -290,6 +291,39 @@ def test_a_starting_engine_has_idle_neighbours_sleep_but_not_the_one_it_replaces
     client.join()
     assert status() == {"chat": "idle", "code": "asleep", "busy": "busy", "chat-2": "starting"}
     client.leave()
+
+
+def test_a_starting_engine_has_only_as_many_sleep_as_it_needs(world):
+    gpu = start(world, "abc", 30)[0].workers[0].gpu
+    world.start("d", [gpu], MODEL, makes_room=True, sleep_after_s=600)
+    assert awake() == {"b", "c", "d"}
+
+
+def test_a_neighbour_keeps_every_hit_that_still_fits_after_a_start(world):
+    (older,) = start(world, "a", 22, None)
+    for token in range(100):
+        serve(world, older, token)
+    assert status("cached_bytes")["a"] > 12 * GIB
+    world.start("b", [older.workers[0].gpu], MODEL, makes_room=True)
+    world.run(2)
+    room = 4 * GIB - status("min_bytes")["b"]
+    assert status("mapped_bytes")["a"] == room
+    assert status("cached_bytes")["a"] == room - MODEL.block_bytes
+    assert [serve(world, older, token) for token in range(99, 73, -1)] == [64] * 26
+
+
+def test_a_sleeper_wakes_and_grows_while_an_engine_loads_but_no_other_starts(world):
+    (sleeper,) = start(world, "a", 22, sleep_after_s=3)
+    world.run(4)
+    loading = DeviceClient("b", SharingOptions(), "gpu", 22 * GIB)
+    loading.join(9 * GIB)
+    loading.unlock()
+    for token in range(40):
+        serve(world, sleeper, token)
+    assert status("mapped_bytes")["a"] == 4 * GIB
+    with patch.object(waiting, "_TIMEOUT_SECONDS", 1), pytest.raises(TimeoutError, match="start"):
+        DeviceClient("c", SharingOptions(), "gpu", 22 * GIB).join(GIB)
+    loading.leave()
 
 
 def test_a_sleeper_waits_for_a_starting_engine_and_an_idle_one_goes_on_serving(world):

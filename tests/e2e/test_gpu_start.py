@@ -5,6 +5,7 @@ mapped is a fault here too.
 """
 
 import random
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -14,8 +15,10 @@ import pytest
 from vllm import LLM
 
 from kvtide._native import Account, list_engines
+from kvtide.vllm._elastic import estimates
 from support import fake_gpu, tiny_models
 from support.fake_gpu import GIB, TOTAL
+from support.ledger_processes import usage
 from support.reference_model import ReferenceModel, greedy_params
 
 CONTEXT, NCCL, WEIGHTS = 3 * GIB // 4, 5 * GIB // 4, 16 * GIB
@@ -44,11 +47,56 @@ def only(*names):
     return pytest.mark.parametrize("engine", names, indirect=True)
 
 
+class Older:
+    """An idle engine whose cache fills the device. It gives up what the ledger tells it to."""
+
+    SLACK = 64 * 2**20
+    """What it gives up on top, so that the newer engine's cache need not wait for it."""
+
+    def __init__(self, gpu):
+        self._gpu, self._has_ended = gpu, threading.Event()
+        self.account = Account(f"GPU-{fake_gpu.uuid_of(0)}", "default", "older", None)
+        self.account.set_quota(OLDER_FLOOR, TOTAL, OLDER_OVERHEAD, TOTAL)
+        assert self.account.charge(TOTAL - OLDER_OVERHEAD)
+        self.free_after_loading = self.could_grow_during_loading = None
+        self._poll()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    def during_loading(self, stock):
+        def load_model(*args, **kwargs):
+            stock(*args, **kwargs)
+            self.free_after_loading = self._gpu.free
+            self.could_grow_during_loading = self.account.charge(self.SLACK // 2)
+            self._count(self.account.mapped)
+
+        return load_model
+
+    def close(self):
+        self._has_ended.set()
+        self._thread.join()
+        self.account.close()
+
+    def _follow(self):
+        while not self._has_ended.wait(0.05):
+            self._poll()
+
+    def _poll(self):
+        allowance, mapped = self.account.poll(usage()), self.account.mapped
+        is_over = mapped > allowance.target and not allowance.is_frozen
+        self._count(kept := allowance.target - self.SLACK if is_over else mapped)
+        self.account.credit(mapped - kept)
+
+    def _count(self, mapped):
+        self._gpu.taken["older"] = OLDER_OVERHEAD - HEADROOM + mapped
+
+
 class Engine(NamedTuple):
     llm: LLM
     reference: ReferenceModel
     gpu: fake_gpu.FakeGpu
     case: Case
+    older: Older
 
     @property
     def core(self):
@@ -84,9 +132,11 @@ def engine(request, tmp_path_factory):
         fake_gpu.start_as_on_a_gpu(patch, gpu, CONTEXT, NCCL, WEIGHTS)
         gpu.install(patch, fake_gpu.build_driver(folder))
 
-        older = Account(f"GPU-{fake_gpu.uuid_of(0)}", "default", "older", None)
-        older.set_quota(OLDER_FLOOR, TOTAL, OLDER_OVERHEAD, TOTAL)
-        gpu.taken["older"] = OLDER_OVERHEAD - HEADROOM
+        from kvtide.vllm._cpu.worker import TorchCpuWorker
+
+        older = Older(gpu)
+        patch.setattr(TorchCpuWorker, "load_model", older.during_loading(TorchCpuWorker.load_model))
+        patch.setattr(estimates, "_checkpoint_bytes", lambda _: WEIGHTS)
         llm = LLM(
             model,
             skip_tokenizer_init=True,
@@ -96,7 +146,7 @@ def engine(request, tmp_path_factory):
             speculative_config=drafts if case.num_drafts else None,
             additional_config={"kv_cache_backend": "kvtide", "kv_cache_backend_config": options},
         )
-        yield Engine(llm, ReferenceModel(model, text, tolerance=1e-4), gpu, case)
+        yield Engine(llm, ReferenceModel(model, text, tolerance=1e-4), gpu, case, older)
         llm.llm_engine.engine_core.shutdown()
         older.close()
 
@@ -144,6 +194,32 @@ def test_a_later_engine_is_charged_for_its_context_and_nccls_buffers(engine):
     overhead = CONTEXT + NCCL + WEIGHTS + HEADROOM
     assert engine.record["overhead_bytes"] == overhead
     assert engine.record["device_room_bytes"] == TOTAL - OLDER_OVERHEAD - overhead
+
+
+@only("hybrid-mtp")
+def test_a_neighbour_keeps_all_of_its_cache_that_still_fits(engine):
+    older, room = engine.older, engine.record["device_room_bytes"]
+    assert room - 2 * older.SLACK <= older.account.mapped < room
+    assert older.free_after_loading >= 2 * HEADROOM - GIB
+    assert older.could_grow_during_loading
+
+
+@only("hybrid-mtp")
+def test_neighbours_make_room_for_an_update_of_the_weights(engine, monkeypatch):
+    def reload_weights(*_):
+        seen.append((engine.gpu.free, engine.older.account.max_charge()))
+
+    seen, before = [], engine.record
+    runner = engine.core.model_executor.driver_worker.model_runner
+    monkeypatch.setattr(runner, "reload_weights", reload_weights)
+    monkeypatch.setattr(estimates, "update_bytes", lambda _: 6 * GIB)
+    engine.llm.collective_rpc("reload_weights")
+    ((free, left_to_neighbour),) = seen
+    assert free >= 6 * GIB + 2 * HEADROOM
+    assert left_to_neighbour <= 2 * engine.older.SLACK
+    assert engine.older.account.max_charge() >= 6 * GIB
+    for key in ("overhead_bytes", "min_bytes"):
+        assert engine.record[key] == before[key]
 
 
 @only("hybrid-mtp")

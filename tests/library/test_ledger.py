@@ -109,7 +109,7 @@ def test_holds_take_turns():
     c.lock_device(reclaim=True)
     b.lock_device(reclaim=False)
     assert (c.owns_lock(), b.owns_lock()) == (True, False)
-    assert (a.is_frozen(), a.target(), a.charge(1), c.reclaimable()) == (False, 3, False, 5)
+    assert (a.is_frozen(), a.target(), a.charge(1)) == (False, 3, False)
     c.lock_device(reclaim=False)
     assert (a.is_frozen(), c.is_frozen(), c.charge(1), b.charge(1)) == (True, False, True, False)
     c.unlock_device()

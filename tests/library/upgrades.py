@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from kvtide._elastic.messages import Claim, Claims
 from kvtide._native import Account, list_engines
 from kvtide.cli import main as kvtide
 from support import ledger_processes
@@ -60,6 +61,7 @@ def test_each_reads_the_others_record(old, release):
     assert (len(theirs), warnings) == (2, [])
     # Only the release's own module has this key, so this also shows that it is the one that ran.
     assert [row.pop("is_first_release") for row in theirs] == [False, False]
+    assert [row.pop("longest_request_bytes") for row in ours] == [0, 0]
     assert theirs == ours
 
 
@@ -76,6 +78,36 @@ def test_both_compute_the_same_shares(old, old_wants, new_wants, targets):
     for account, wants in ((old, old_wants), (new, new_wants)):
         account.poll(usage(wanted=wants or 0, is_busy=wants is not None))
     assert (old.target(), new.target()) == targets
+
+
+def test_the_release_makes_room_for_a_long_request_and_keeps_its_min(old):
+    new = Account("cpu", "default", "new", 16)
+    new.set_quota(1, 16, 20, 100, longest=12)
+    assert old.charge(15)
+    old.poll(usage(wanted=16, is_busy=True))
+    allowance = new.poll(usage(needed=12, is_busy=True), Claims([Claim(1, 12)]))
+    assert (allowance.granted, old.target(), new.charge(12)) == (12, 4, False)
+    old.credit(11)
+    assert (new.charge(12), new.charge(1), old.charge(1)) == (True, False, False)
+
+
+def test_a_claim_takes_nothing_that_the_release_has_not_given_up(old):
+    """The release knows of no claims, so it keeps an equal share for requests of its own."""
+    new = Account("cpu", "default", "new", 16)
+    new.set_quota(1, 16, 20, 100, longest=12)
+    new.poll(usage(needed=12, is_busy=True), Claims([Claim(1, 12)]))
+    assert old.poll(usage(needed=16, is_busy=True))["target"] == 8
+    assert (old.charge(8), new.charge(12), new.charge(8)) == (True, False, True)
+
+
+def test_the_release_makes_room_for_weights(old):
+    old.set_quota(4, 16, 80, 100)
+    assert old.charge(16)
+    new = Account("cpu", "default", "new", 16)
+    new.begin_loading()
+    assert (new.set_aside(10), old.target()) == (6, 10)
+    old.credit(6)
+    assert (new.set_aside(10), old.charge(1), old.is_frozen()) == (0, False, False)
 
 
 def test_each_sleeps_when_the_other_wakes(old):

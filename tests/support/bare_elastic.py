@@ -46,19 +46,28 @@ class OneAtATime:
 
 
 def min_extents_of(scheduler: Scheduler, extent_size: int) -> int:
-    return cdiv(scheduler.kv_cache_manager.blocks_for_longest_request, extent_size)
+    """A `min` with which no request waits for a turn."""
+    manager = scheduler.kv_cache_manager
+    return cdiv(manager.blocks_to_serve(manager.max_model_len), extent_size)
 
 
 def new_mapper(
-    scheduler: Scheduler, account: Account, extent_size: int, pages: Any = None
+    scheduler: Scheduler,
+    account: Account,
+    extent_size: int,
+    pages: Any = None,
+    min_extents: int | None = None,
 ) -> ExtentMapper:
     """A mapper for a buffer in which a block is one byte, and an extent is one page."""
     geometry = BufferGeometry(extent_size, scheduler.kv_cache_config.num_blocks, ((0, 1),))
     mapper = ExtentMapper(
         account, geometry, extent_size, NoPages() if pages is None else OneAtATime(pages)
     )
-    min_bytes = mapper.bytes_to_guarantee(min_extents_of(scheduler, extent_size))
-    account.set_quota(min_bytes, _PLENTY, 0, _PLENTY)
+    for_longest = min_extents_of(scheduler, extent_size)
+    min_bytes = mapper.set_min(min_extents or for_longest)
+    account.set_quota(
+        min_bytes, _PLENTY, 0, _PLENTY, longest=mapper.bytes_to_guarantee(for_longest)
+    )
     return mapper
 
 

@@ -178,6 +178,10 @@ def start_as_on_a_gpu(patch, gpu, context, nccl, weights):
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.init_free_memory, self.requested_memory = gpu.free, TOTAL
 
+    def load_model(self, *args, stock=TorchCpuWorker.load_model, **kwargs):
+        taking("weights", weights, stock)(self, *args, **kwargs)
+        self.model_runner.model_memory_usage = weights
+
     def warm_up(self):
         gpu.kv_buffer = self.model_runner.extensible_kv_cache.buffer
         return gpu_worker.Worker.compile_or_warm_up_model(self)
@@ -191,9 +195,7 @@ def start_as_on_a_gpu(patch, gpu, context, nccl, weights):
     patch.setattr(VllmConfig, "_resolve_extensible_kv_cache", turn_on_the_extensible_cache)
     patch.setattr(TorchCpuWorker, "init_device", init_device)
     patch.setattr(gpu_worker, "ensure_model_parallel_initialized", make_groups)
-    patch.setattr(
-        TorchCpuWorker, "load_model", taking("weights", weights, TorchCpuWorker.load_model)
-    )
+    patch.setattr(TorchCpuWorker, "load_model", load_model)
     patch.setattr(TorchCpuWorker, "determine_available_memory", profile)
     patch.setattr(TorchCpuWorker, "compile_or_warm_up_model", warm_up)
     patch.setattr(gpu_worker, "vmm_unavailable_reason", lambda *_: None)

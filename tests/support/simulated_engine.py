@@ -55,7 +55,7 @@ class Model:
     """What stays on the GPU while it sleeps."""
     block_bytes: int = 2 * MIB
     extent_size: int = 32
-    max_model_len: int = 4096
+    max_model_len: int = 131_072
     copy_seconds: float = 0.8
     """The time to copy the weights, either way."""
 
@@ -188,7 +188,7 @@ class SimulatedEngine:
             for it in gpus
         ]
         for worker in self.workers if makes_room else ():
-            worker.kvtide_elastic.client.join()
+            worker.kvtide_elastic.client.join(worker.measure_and_cap(None)[0])
         self.name, self.scheduler = name, build_scheduler(config, num_blocks)
         self.first_outputs: dict[str, tuple[float, EngineCoreOutput]] = {}
         """Each request's first output, with the time of it."""

@@ -1,6 +1,7 @@
 """A worker's account in the ledger. It lasts as long as the process that has the pages.
 
-An engine locks all its devices while it starts, because vLLM measures their free memory then. So
+A starting engine sets room aside on its devices, and locks them whenever vLLM measures their free
+memory. They are unlocked while its weights load, when only other starting engines must wait. So
 that no two engines wait for each other, each locks its devices in the order of their locations, and
 has none locked while its ranks connect.
 """
@@ -77,6 +78,8 @@ class DeviceClient:
         # Neighbours' caches may fill the room that the weights need, except under a host budget.
         self._needs_room = device != HOST or self._budget is None
         self._account = self._open_account(engine_id=None)
+        self._locations, self._start_bytes = [self.location], device_bytes
+        self._ranks: Ranks = _Alone()
 
     @property
     def min_bytes(self) -> int:
@@ -95,9 +98,10 @@ class DeviceClient:
     def name(self) -> str:
         return self._account.name
 
-    def join(self) -> None:
-        """Locks the device, and waits for the neighbours to make room for the model's weights."""
-        self._take_devices([self.location], _Alone())
+    def join(self, num_bytes: int | None = None) -> None:
+        """Has the neighbours make this much room, or else all they can, and locks the device."""
+        self._start_bytes = num_bytes or self._device_bytes
+        self._take_devices()
 
     def rejoin_with_ranks(self, connect: Callable[[], None], ranks: Ranks) -> None:
         """Leaves the ledger while the engine's ranks connect, then joins again as one engine."""
@@ -107,7 +111,23 @@ class DeviceClient:
         locations, engine_ids = zip(*everyones, strict=True)
         self._num_here = locations.count(self.location)
         self._account = self._open_account(engine_ids[0])
-        self._take_devices(sorted(set(locations)), ranks)
+        self._locations, self._ranks = sorted(set(locations)), ranks
+        self._take_devices()
+
+    def resume_start(self, num_bytes: int | None) -> None:
+        """Locks a starting engine's devices again, once each has this much room for it.
+
+        Every rank must call it. With None, the neighbours make all the room that they can.
+        """
+        self.make_room(num_bytes or self._device_bytes)
+        # A neighbour gives nothing back while any of its devices is locked.
+        self._ranks.barrier()
+        self._lock_in_order()
+
+    def make_room(self, num_bytes: int) -> None:
+        """Sets memory aside in place of any that was, and waits for the neighbours to free it."""
+        if self._needs_room:
+            waiting.for_room(self._account, num_bytes)
 
     def try_lock(self, location: DeviceLocation) -> bool:
         """Queues for a device's lock. Returns true if the worker owns it or is on another device.
@@ -134,27 +154,34 @@ class DeviceClient:
     def attach_buffer(self, geometry: BufferGeometry, extent_size: int, pages: Pages) -> None:
         self.mapper = ExtentMapper(self._account, geometry, extent_size, pages)
 
-    def set_quota(self, min_extents: int, overhead: int, capacity: int, lendable: int = 0) -> bool:
+    def set_quota(
+        self,
+        min_extents: int,
+        longest_extents: int,
+        overhead: int,
+        capacity: int,
+        lendable: int = 0,
+    ) -> bool:
         """Writes the worker's bounds, and returns whether it has room to stay awake.
 
-        `capacity` is what was free before it touched the device. Sleep frees `lendable` bytes of
-        its overhead.
+        `longest_extents` hold one longest request. `capacity` is what was free before the worker
+        touched the device. Sleep frees `lendable` bytes of its overhead.
         """
-        min_bytes = self.mapper.bytes_to_guarantee(min_extents) * self._num_here
+        own_min = self.mapper.set_min(min_extents)
+        longest = self.mapper.bytes_to_guarantee(longest_extents)
         max_bytes = self._max or self._device_bytes
-        if min_bytes > max_bytes:
+        if (least := max(own_min, longest) * self._num_here) > max_bytes:
             raise ValueError(
-                f'kvtide\'s "max" is {format_size(max_bytes)}, but this engine must be sure of '
-                f'{format_size(min_bytes)}: its "min", or one longest request. Raise "max", or '
+                f'kvtide\'s "max" is {format_size(max_bytes)}, but this engine needs '
+                f'{format_size(least)}: its "min", or one longest request. Raise "max", or '
                 "lower --max-model-len."
             )
         # The neighbours' figure comes first: this one lacks their overhead, which the ledger
         # would subtract a second time.
         capacity = self._account.device_capacity() or capacity
-        own_min = min_bytes // self._num_here
         own_max = min(max_bytes // self._num_here, self.mapper.buffer_bytes)
         loan = lendable if self._lends else None
-        return self._account.set_quota(own_min, own_max, overhead, capacity, loan)
+        return self._account.set_quota(own_min, own_max, overhead, capacity, loan, longest)
 
     def charge_first_extent(self) -> bool:
         return self.mapper.charge_first_extent()
@@ -192,22 +219,36 @@ class DeviceClient:
         self._account.lock_device(reclaim=False)
         waiting.until(self._account.owns_lock, "its turn")
 
-    def _take_devices(self, locations: list[DeviceLocation], ranks: Ranks) -> None:
-        """Locks a starting engine's devices, once the neighbours that should sleep have done so."""
-        asks = self._lends and self._needs_room
+    def _lock_in_order(self) -> None:
+        for location in self._locations:
+            if location == self.location:
+                self._lock()
+            self._ranks.barrier()
+
+    def _take_devices(self) -> None:
+        """Begins a start, once no other is under way and the neighbours that should sleep do."""
+        account, num_bytes, asks = (
+            self._account,
+            self._start_bytes,
+            self._lends and self._needs_room,
+        )
         while True:
-            for location in locations:
-                if location == self.location:
-                    self._lock()
-                ranks.barrier()
-            if not any(ranks.all_gather(asks and self._account.ask_neighbours_to_sleep())):
+            self._lock_in_order()
+            must_wait = account.is_neighbour_loading()
+            must_wait = must_wait or (asks and account.ask_neighbours_to_sleep(num_bytes))
+            if not any(self._ranks.all_gather(must_wait)):
                 break
-            # A neighbour needs the locks in order to sleep.
+            # A neighbour needs the locks in order to go on starting, or to sleep.
             self.unlock()
-            asks = asks and waiting.let_neighbours_sleep(self._account)
-            ranks.barrier()
+            waiting.until(lambda: not account.is_neighbour_loading(), "another engine's start")
+            asks = asks and waiting.let_neighbours_sleep(account, num_bytes)
+            self._ranks.barrier()
+        account.begin_loading()
         if self._needs_room:
-            waiting.reclaim(self._account)
+            # This comes before the unlock, or a sleeper could wake into the room.
+            account.set_aside(num_bytes)
+        self.unlock()
+        self.resume_start(num_bytes)
 
     def _require_room_for_min(self) -> None:
         bounds = {"budget": self._budget, "max": self._max, "device": self._device_bytes}

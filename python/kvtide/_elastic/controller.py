@@ -26,6 +26,8 @@ from kvtide._elastic.messages import (
     Allowance,
     BlockUsage,
     Bounds,
+    Claim,
+    Claims,
     ExtentOp,
     Reply,
     Send,
@@ -106,30 +108,54 @@ class Controller:
         `blocks_per_step` has, for each group, the number of blocks that one step's tokens can fill.
         """
         self._core, self._send, self._clock = core, send, clock
-        self._extent_size, self._min_extents = extent_size, min_extents
+        self._extent_size, self.min_extents = extent_size, min_extents
         self._step_blocks, self._num_groups = sum(blocks_per_step), len(blocks_per_step)
         # The blocks that the running requests take if all of them start a new block at once.
         self._decode_blocks = 0
         self.activity, self.supply = Activity.ASLEEP, Supply.FLOWING
         self.may_sleep = False
         """Whether the engine would go to sleep for a neighbour."""
+        self.read_claims: Callable[[], Claims] = Claims
+        """Returns the claims of the engine's long requests."""
+        self._claims = Claims()
+        self.awaits_turn = False
+        """Whether the latest step skipped a request for which the neighbours leave no room."""
         self._in_flight: _Call | None = None
         # A call's maps fail together. So after a failure the next call has half as many, which the
         # device may have room for. A success doubles that again.
         self._most_maps = sys.maxsize
         self.allowance = Allowance(min_extents, num_obtainable=0, is_frozen=False)
         """The worst of the ranks' latest allowances."""
-        self._last_work = self._next_poll = self._next_trim = -_LINGER_SECONDS
+        self._last_work = self._last_poll = self._next_poll = self._next_trim = -_LINGER_SECONDS
         # The core's count of displaced blocks when the engine was last idle.
         self._num_displaced_before = core.num_displaced
         # These are for the metrics. The queues are bounded, since they may never be read.
         self.mapped_bytes, self.bounds = 0, Bounds()
         self.map_seconds, self.wake_seconds = deque[float](maxlen=100), deque[float](maxlen=100)
-        core.enable_elastic(extent_size)
+        core.enable_elastic(extent_size, min_extents)
+
+    def extents_for(self, num_blocks: int) -> int:
+        return cdiv(num_blocks, self._extent_size)
+
+    @property
+    def blocks_in_reach(self) -> int:
+        """The size that the pool can have now, with what it would get from its neighbours."""
+        return max(self.allowance.num_in_reach, self.min_extents) * self._extent_size
+
+    def has_turn(self, claim: Claim) -> bool:
+        """Whether a waiting request may start. If not, the engine polls often until it may."""
+        core, allowance = self._core, self.allowance
+        num_at_hand = core.num_mapped_extents + allowance.num_obtainable
+        is_covered = allowance.turn.covers(claim) and claim.size <= allowance.num_in_reach
+        if claim.size <= self.min_extents or (is_covered and claim.size <= num_at_hand):
+            return True
+        self.awaits_turn |= not is_covered
+        self._next_poll = min(self._next_poll, self._last_poll + POLL_SECONDS)
+        return False
 
     def before_step(self, num_running: int) -> None:
         """Polls if the pool is running short or a poll is due. Most steps need no poll."""
-        core = self._core
+        core, self.awaits_turn = self._core, False
         self._decode_blocks = num_running * self._num_groups
         surplus = core.num_empty - self._decode_blocks - self._step_blocks
         is_short = self.supply is not Supply.REFUSED and (
@@ -155,6 +181,7 @@ class Controller:
             return
         now = self._clock()
         self._enter(has_work, now)
+        self.awaits_turn &= has_work
         # An old allowance is safe for growing, since the ledger refuses what does not fit.
         if self._in_flight is None:
             self._dispatch(self._grow())
@@ -170,7 +197,7 @@ class Controller:
         if self.activity.is_asleep:
             return
         self._collect(wait=True)
-        self.activity = Activity.ASLEEP
+        self.activity, self._claims = Activity.ASLEEP, Claims()
         self._core.shrink_to(1)
         self._call(self._core.take_unmaps(is_idle=True))
         self._set_first_extent(is_mapped=False)
@@ -215,7 +242,20 @@ class Controller:
         return not self.activity.has_work or (is_urgent and may_gain)
 
     def _most_extents(self) -> int:
-        return max(self.allowance.num_allowed, self._min_extents)
+        return max(self.allowance.num_allowed, self.min_extents)
+
+    def _granted_extents(self) -> int:
+        """The largest of the engine's claims that the ledger has granted."""
+        most = self.allowance.turn.granted
+        return max((size for _, size in self._claims.alone if size <= most), default=0)
+
+    def _update_claims(self) -> None:
+        alone, running = self.read_claims()
+        # Running requests keep what the engine has. They take more than its fair share only once
+        # it starts no others, or two full engines would take memory from each other all the time.
+        if running is not None and not self.allowance.turn.is_over_share:
+            running = running._replace(size=min(running.size, self._core.num_mapped_extents))
+        self._claims = Claims(alone, running)
 
     def _wanted_extents(self) -> int:
         core, missing = self._core, 0
@@ -225,7 +265,7 @@ class Controller:
             refill = _HIGH_WATERMARK * self._step_blocks - spare if is_low else 0
             missing = max(refill, core.shortfall - core.num_free)
         wanted = core.num_mapped_extents + cdiv(missing, self._extent_size)
-        return max(wanted, self._min_extents)
+        return max(wanted, self.min_extents, self._granted_extents())
 
     def _blocks_to_take(self) -> int:
         """The empty blocks that the engine should have, even at the cost of a neighbour's cache."""
@@ -241,13 +281,17 @@ class Controller:
             return BlockUsage(0, 0, 0, 0, is_busy=False, is_asleep=True, may_sleep=self.may_sleep)
         num_in_use, num_evictable = core.num_in_use, core.num_evictable
         about_to_use = core.shortfall + self._decode_blocks if activity.has_work else 0
+        self._update_claims()
+        running = self._claims.running
+        claimed = max(self._granted_extents(), 0 if running is None else running.size)
         return BlockUsage(
             num_in_use,
             num_evictable,
-            max(cdiv(1 + num_in_use + about_to_use, size), self._min_extents),
+            max(cdiv(1 + num_in_use + about_to_use, size), self.min_extents, claimed),
             cdiv(1 + num_in_use + num_evictable + self._blocks_to_take(), size),
             activity.is_busy,
             may_sleep=self.may_sleep,
+            claims=self._claims,
         )
 
     def _grow(self) -> list[Command]:
@@ -261,7 +305,7 @@ class Controller:
 
     def _resize(self, now: float) -> list[Command]:
         """Brings the pool within an allowance that has just arrived, and returns the commands."""
-        core, fewest, is_busy = self._core, self._min_extents, self.activity.is_busy
+        core, fewest, is_busy = self._core, self.min_extents, self.activity.is_busy
         is_over = core.num_mapped_extents > self._most_extents()
         if self.allowance.is_frozen:
             self.supply = Supply.REFUSED
@@ -298,7 +342,8 @@ class Controller:
         self._collect(wait=True)
 
     def _dispatch(self, commands: list[Command]) -> None:
-        self._next_poll = self._clock() + self._poll_interval()
+        self._last_poll = self._clock()
+        self._next_poll = self._last_poll + self._poll_interval()
         operations = [ExtentOp(extent, is_map) for _, extent, is_map in commands]
         has_maps = any(it.is_map for it in commands)
         self._in_flight = _Call(commands, has_maps, self._send(operations, self._usage()))

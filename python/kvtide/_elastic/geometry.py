@@ -1,6 +1,7 @@
 """Where an extent's bytes lie in a worker's KV buffer."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -46,9 +47,17 @@ class BufferGeometry:
             num_pages += cdiv(extent_size * stride, page) + (not is_aligned)
         return num_pages * page
 
-    def bytes_to_guarantee(self, num_extents: int, extent_size: int) -> int:
-        """The bytes that are enough for any `num_extents` extents, wherever they lie."""
-        return min(num_extents * self.most_bytes(extent_size), self.most_bytes(self.num_blocks))
+    def leading_bytes(self, num_blocks: int) -> int:
+        """The bytes that are enough for the first `num_blocks` blocks."""
+        page, count = self.page_size, min(num_blocks, self.num_blocks)
+        return page * sum(
+            cdiv(start % page + count * stride, page) for start, stride in self.segments
+        )
+
+    def extents_within(self, num_bytes: int, extent_size: int) -> int:
+        """The most leading extents that fit in this many bytes."""
+        ends = range(extent_size, self.num_blocks + extent_size, extent_size)
+        return bisect_right(ends, num_bytes, key=self.leading_bytes)
 
 
 def choose_extent_size(geometries: Iterable[BufferGeometry]) -> int:

@@ -16,12 +16,15 @@ from kvtide._elastic.messages import (
     BlockUsage,
     Bounds,
     ByteUsage,
+    Claim,
+    Claims,
     ExtentOp,
     Reply,
     SleepRequest,
+    Turn,
 )
 from kvtide._native import Account, ByteAllowance, Footprint
-from kvtide._sizes import format_size
+from kvtide._sizes import cdiv, format_size
 
 # vLLM shows only the loggers under its own name.
 logger = logging.getLogger("vllm.kvtide")
@@ -47,14 +50,21 @@ class ExtentMapper:
         self._block_bytes = geometry.block_bytes
         self._most_bytes = geometry.most_bytes(extent_size)
         self._logged: tuple[str, Bounds] | None = None
-
-    @property
-    def buffer_bytes(self) -> int:
+        self.buffer_bytes = geometry.leading_bytes(geometry.num_blocks)
         """The bytes that mapping the whole pool takes."""
-        return self._geometry.most_bytes(self._geometry.num_blocks)
+        self._min_extents = self._min_bytes = 0
+
+    def set_min(self, num_extents: int) -> int:
+        """Returns the bytes of a `min` of this many extents, which the core keeps at the start."""
+        self._min_extents = num_extents
+        self._min_bytes = self._geometry.leading_bytes(num_extents * self._extent_size)
+        return self._min_bytes
 
     def bytes_to_guarantee(self, num_extents: int) -> int:
-        return self._geometry.bytes_to_guarantee(num_extents, self._extent_size)
+        """The bytes that are enough for this many extents, wherever those past the `min` lie."""
+        if (num_more := num_extents - self._min_extents) < 0:
+            return self._geometry.leading_bytes(num_extents * self._extent_size)
+        return min(self._min_bytes + num_more * self._most_bytes, self.buffer_bytes)
 
     def execute(self, operations: Sequence[ExtentOp], usage: BlockUsage) -> Reply:
         """Carries out the controller's call, and answers it."""
@@ -64,7 +74,7 @@ class ExtentMapper:
             self._unmap([it for it, is_map in operations if not is_map and it in self._charged])
             has_mapped = self._map({it: self._ranges(it) for it, is_map in operations if is_map})
         seconds = time.perf_counter() - started
-        allowance = self.account.poll(self._in_bytes(usage))
+        allowance = self.account.poll(self._in_bytes(usage), self._claims_in_bytes(usage.claims))
         self._log_changes(bounds := Bounds(allowance.budget, allowance.limit))
         mapped_bytes = self._footprint.mapped_bytes
         return Reply(has_mapped, self._in_extents(allowance), mapped_bytes, seconds, bounds)
@@ -100,10 +110,27 @@ class ExtentMapper:
             self._credit(extents)
 
     def _in_bytes(self, usage: BlockUsage) -> ByteUsage:
-        num_in_use, num_evictable, num_needed, num_wanted, is_busy, is_asleep, may_sleep = usage
+        num_in_use, num_evictable, num_needed, num_wanted, is_busy, is_asleep, may_sleep, _ = usage
         in_use, cached = num_in_use * self._block_bytes, num_evictable * self._block_bytes
         needed, wanted = self._bytes_with(num_needed), self._bytes_with(num_wanted)
         return ByteUsage(in_use, cached, needed, wanted, is_busy, is_asleep, may_sleep)
+
+    def _claims_in_bytes(self, claims: Claims) -> Claims:
+        alone = [Claim(ticket, self.bytes_to_guarantee(size)) for ticket, size in claims.alone]
+        if (running := claims.running) is None:
+            return Claims(alone)
+        return Claims(alone, Claim(running.ticket, self._bytes_with(running.size)))
+
+    def _num_guaranteed(self, num_bytes: int) -> int:
+        """The inverse of `bytes_to_guarantee`."""
+        if num_bytes >= self.buffer_bytes:
+            return cdiv(self._geometry.num_blocks, self._extent_size)
+        return self._min_extents + (num_bytes - self._min_bytes) // self._most_bytes
+
+    def _num_with(self, num_bytes: int) -> int:
+        """An upper bound on the extents, were the worker to have this many bytes mapped."""
+        more = num_bytes - self._footprint.mapped_bytes
+        return len(self._charged) + more // (self._extent_size * self._block_bytes)
 
     def _bytes_with(self, num_extents: int) -> int:
         """An upper bound on the mapped bytes, were the worker to have this many extents."""
@@ -112,15 +139,22 @@ class ExtentMapper:
         return max(self._footprint.mapped_bytes + num_more * each, 0)
 
     def _in_extents(self, allowance: ByteAllowance) -> Allowance:
-        unused = allowance.target + allowance.spare - self._footprint.mapped_bytes
-        num_allowed = len(self._charged) + unused // (self._extent_size * self._block_bytes)
+        allowed = allowance.target + allowance.spare
+        unused = allowed - self._footprint.mapped_bytes
+        # The pool's last extent can be a short one.
+        num_allowed = max(self._num_with(allowed), self._num_guaranteed(allowed))
         num_obtainable = self._num_that_fit(min(unused, allowance.max_charge))
         request = SleepRequest.NONE
         if allowance.should_sleep_for_wake:
             request = SleepRequest.FOR_WAKE
         elif allowance.should_sleep_for_start:
             request = SleepRequest.FOR_START
-        return Allowance(num_allowed, num_obtainable, allowance.is_frozen, request)
+        granted, passing = map(self._num_guaranteed, (allowance.granted, allowance.passing))
+        turn = Turn(allowance.blocked_ticket, granted, passing, allowance.is_over_share)
+        num_in_reach = self._num_with(allowance.reach)
+        return Allowance(
+            num_allowed, num_obtainable, allowance.is_frozen, request, num_in_reach, turn
+        )
 
     def _num_that_fit(self, room: int) -> int:
         """The number of further extents that are sure to fit in `room` bytes.

@@ -1,6 +1,6 @@
 """The messages between an engine's controller and its workers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from enum import IntEnum
 from typing import NamedTuple
@@ -16,6 +16,45 @@ class ExtentOp(NamedTuple):
     is_map: bool
 
 
+class Claim(NamedTuple):
+    """The memory in which a long request could run alone. `ledger/claims.rs` has the rules."""
+
+    ticket: int
+    """The request's time of arrival, in microseconds."""
+    size: int
+
+
+class Claims(NamedTuple):
+    """An engine's claims. Their sizes are in extents, until a worker converts them to bytes."""
+
+    alone: Sequence[Claim] = ()
+    """Those of single requests, from the oldest, without the ones that an older claim covers."""
+    running: Claim | None = None
+    """That of the running long requests together."""
+
+
+class Turn(NamedTuple):
+    """The long requests that an engine may start. Sizes are in extents."""
+
+    blocked_ticket: int = 0
+    """The ticket of the oldest claim on the device that must wait."""
+    granted: int = 0
+    """The largest claim that a request up to that ticket may have."""
+    passing: int = 0
+    """The largest claim that any request may have."""
+    is_over_share: bool = False
+    """Whether running requests keep the engine above its fair share, so that none may start."""
+
+    def covers(self, claim: Claim) -> bool:
+        is_granted = claim.ticket <= self.blocked_ticket and claim.size <= self.granted
+        return (is_granted or claim.size <= self.passing) and not self.is_over_share
+
+    @classmethod
+    def of_all(cls, ranks: Iterable["Turn"]) -> "Turn":
+        tickets, granted, passing, are_over = zip(*ranks, strict=True)
+        return cls(min(tickets), min(granted), min(passing), any(are_over))
+
+
 class BlockUsage(NamedTuple):
     """What the engine uses and needs. Its workers write this in the ledger."""
 
@@ -28,6 +67,7 @@ class BlockUsage(NamedTuple):
     is_asleep: bool = False
     may_sleep: bool = False
     """Whether it would go to sleep for a neighbour."""
+    claims: Claims = Claims()
 
 
 class ByteUsage(NamedTuple):
@@ -60,12 +100,18 @@ class Allowance(NamedTuple):
     is_frozen: bool
     """Whether a neighbour needs all mappings on the device to stay as they are."""
     sleep_request: SleepRequest = SleepRequest.NONE
+    num_in_reach: int = 0
+    """The extents that it would get if its requests needed all the memory there is."""
+    turn: Turn = Turn()
 
     @classmethod
     def of_all(cls, ranks: Iterable["Allowance"]) -> "Allowance":
         """What every one of an engine's workers is allowed."""
-        allowed, obtainable, are_frozen, requests = zip(*ranks, strict=True)
-        return cls(min(allowed), min(obtainable), any(are_frozen), max(requests))
+        allowed, obtainable, are_frozen, requests, in_reach, turns = zip(*ranks, strict=True)
+        turn = Turn.of_all(turns)
+        return cls(
+            min(allowed), min(obtainable), any(are_frozen), max(requests), min(in_reach), turn
+        )
 
 
 class Bounds(NamedTuple):

@@ -1,16 +1,18 @@
 """The loops in which an engine waits for its neighbours. A scheduler step never waits."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 
 from kvtide._elastic.messages import POLL_SECONDS
 from kvtide._native import Account
+from kvtide._sizes import format_size
 
 # vLLM shows only the loggers under its own name.
 logger = logging.getLogger("vllm.kvtide")
 
-# How long a starting engine waits for a neighbour to free its cache. A suspended one never does.
+# How long an engine waits for its neighbours to free any more of their caches.
 _PATIENCE_SECONDS = 10
 # How long it waits for neighbours to copy their weights to the host, one after another.
 _SLEEP_PATIENCE_SECONDS = 120
@@ -18,19 +20,24 @@ _SLEEP_PATIENCE_SECONDS = 120
 _TIMEOUT_SECONDS = 1800
 
 
-def reclaim(account: Account) -> None:
-    """Asks the neighbours to unmap their caches, and waits. The account must own the lock."""
-    account.lock_device(reclaim=True)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while account.reclaimable() and time.monotonic() < deadline:
+def for_room(account: Account, num_bytes: int) -> None:
+    """Sets memory aside, and waits for the neighbours to free it while they make progress."""
+    least, deadline = math.inf, 0.0
+    while excess := account.set_aside(num_bytes):
+        if excess < least:
+            least, deadline = excess, time.monotonic() + _PATIENCE_SECONDS
+        elif time.monotonic() > deadline:
+            logger.warning(
+                "kvtide goes on without %s that neighbours have not freed.", format_size(excess)
+            )
+            return
         time.sleep(POLL_SECONDS)
-    account.lock_device(reclaim=False)
 
 
-def let_neighbours_sleep(account: Account) -> bool:
+def let_neighbours_sleep(account: Account, num_bytes: int) -> bool:
     """Waits for the idle neighbours that allow it to sleep, and returns whether they did."""
     deadline = time.monotonic() + _SLEEP_PATIENCE_SECONDS
-    while account.ask_neighbours_to_sleep():
+    while account.ask_neighbours_to_sleep(num_bytes):
         if time.monotonic() > deadline:
             return False
         time.sleep(POLL_SECONDS)

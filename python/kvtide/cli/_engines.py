@@ -11,7 +11,7 @@ from kvtide import _native
 _PARTS = [
     f"{part}_bytes"
     for part in ("mapped", "in_use", "cached", "needed", "overhead", "min", "max", "limit")
-]
+] + ["longest_request_bytes"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Engine:
     needed_bytes: int
     overhead_bytes: int
     min_bytes: int
+    longest_request_bytes: int
     max_bytes: int | None
     limit_bytes: int | None
     budget_bytes: int | None

@@ -46,4 +46,9 @@ def _bytes(size: Size, engine: Engine) -> int:
             f'{format_size(n)} is below the "min" of {engine.name}, which is '
             f"{format_size(engine.min_bytes)} ({engine.min_bytes} bytes)"
         )
+    if n < (longest := engine.longest_request_bytes):
+        raise ValueError(
+            f"{format_size(n)} is too little for a longest request of {engine.name}, which takes "
+            f"{format_size(longest)} ({longest} bytes)"
+        )
     return n

@@ -180,9 +180,9 @@ def host(engine: Engine) -> str:
 
 
 def elastic(engine: Engine) -> str:
-    """The cache outgrows `min`, is limited to it while requests decode, and grows again."""
+    """The cache outgrows its least limit, is held to it as requests decode, and grows again."""
     records, _ = _native.list_engines()
-    min_bytes = max(it["min_bytes"] for it in records)
+    min_bytes = max(max(it["min_bytes"], it["longest_request_bytes"]) for it in records)
     peak = _outgrow(engine, min_bytes)
 
     for record in records:

@@ -123,13 +123,23 @@ def _hook_elastic_worker(worker: Any) -> None:
     hooks = worker.kvtide_elastic = WorkerHooks(worker)
 
     def init_device(stock: Callable[[], None]) -> None:
-        name = "init_distributed_environment"
-        connect = functools.partial(hooks.init_distributed_environment, getattr(gpu_worker, name))
-        with patched(gpu_worker, name, connect):
-            hooks.init_device(stock)
+        hooking("init_distributed_environment")(hooks.init_device, stock)
         wrap_all(worker, hooks, "load_model", "determine_available_memory")
         wrap(worker.model_runner, "initialize_kv_cache", initialize_kv_cache)
         wrap_all(worker, hooks, "extend_kv_cache", "sleep", "wake_up", "discard", "shutdown")
+        wrap(worker, "compile_or_warm_up_model", hooking("measure_kv_cache_blocks"))
+        for update in ("reload_weights", "start_weight_update", "start_draft_weight_update"):
+            wrap(worker, update, hooking("kv_cache_lent_for_weight_update"))
+
+    def hooking(name: str) -> Callable[..., object]:
+        """A hook on a method, during which a function of the worker's module is hooked too."""
+
+        def call(stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+            hook = functools.partial(getattr(hooks, name), getattr(gpu_worker, name))
+            with patched(gpu_worker, name, hook):
+                return stock(*args, **kwargs)
+
+        return call
 
     def initialize_kv_cache(stock: Callable[..., None], config: object, **options: Any) -> None:
         if options.get("is_profiling"):
@@ -311,6 +321,7 @@ def _start_elastic_engine(engine: Any, scheduler: Any) -> None:
     sleeping = SleepHooks(executor, workers, controller, options)
     wrap_all(executor, sleeping, "sleep", "discard", "wake_up")
     wrap_all(scheduler, sleeping, "set_pause_state")
+    wrap_all(engine, scheduler.turns, "post_step")
     auto_sleep = AutoSleep(engine, workers, controller, options) if sleeps_by_itself else None
     engine.kvtide_auto_sleep = auto_sleep
     if auto_sleep is not None:

@@ -24,6 +24,7 @@ from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._clock import StepClock
 from kvtide.vllm._compat import features, releases
 from kvtide.vllm._config_checks import require_supported_config
+from kvtide.vllm._elastic.turns import Turns
 from kvtide.vllm._in_force import log_features
 from kvtide.vllm._options import Options
 from kvtide.vllm._patches import patched
@@ -49,6 +50,8 @@ class Scheduler(scheduler.Scheduler):
             )
         self.options = Options.of(vllm_config.additional_config)
         self.sessions = Sessions(self)
+        self.turns: Turns | None = None
+        """The long requests of an elastic engine."""
         layout = self.kv_cache_manager.layout
         budget = min(self.max_num_scheduled_tokens, safe_step_budget(vllm_config, layout))
         require_progress(vllm_config, layout, budget, releases.prefill_chunk_alignment(self))
@@ -120,6 +123,10 @@ class Scheduler(scheduler.Scheduler):
                 return queue
         return super()._next_waiting_queue(take_async_kv)
 
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        is_ready = super()._handle_blocked_waiting_request(request)
+        return is_ready and (self.turns is None or self.turns.may_start(request))
+
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         # The checks here run at every step, so they are inline and cost no call.
         manager, admission, max_chunk = self.kv_cache_manager, self.admission, None
@@ -128,8 +135,8 @@ class Scheduler(scheduler.Scheduler):
         if self.sessions.to_preempt is not None:
             self.sessions.preempt(self.sessions.to_preempt)
         # A step that only carries copies is no sign that the engine is busy.
-        if manager.controller is not None and self.has_unfinished_requests():
-            manager.controller.before_step(len(self.running))
+        if self.turns is not None and self.has_unfinished_requests():
+            self.turns.before_step()
         if admission is not None:
             admission.begin_step()
             is_unpaused = self._pause_state == PauseState.UNPAUSED

@@ -28,6 +28,12 @@ class Sessions:
     def forget_blocks(self, session: Request) -> None:
         self._with_blocks.discard(session)
 
+    def free_between_turns(self, session: Request) -> None:
+        """Frees the blocks that a session has kept while it waits for its next turn."""
+        self._scheduler.kv_holding_waiting.remove_request(session)
+        self._free_blocks(session)
+        self._scheduler._enqueue_waiting_request(session)
+
     def choose_one_to_preempt(self) -> None:
         """Picks the last queued session that has both blocks and its next turn, if nothing runs.
 

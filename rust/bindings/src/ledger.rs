@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use kvtide_memory::ledger::{
-    self, Error, Loan, Quota, SleepRequest, UNLIMITED, Usage, default_folder,
+    self, Claim, Claims, Error, Loan, Quota, SleepRequest, UNLIMITED, Usage, default_folder,
 };
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
@@ -31,12 +31,31 @@ fn if_bounded(bound: u64) -> Option<u64> {
 #[derive(FromPyObject)]
 struct ByteUsage(u64, u64, u64, u64, bool, bool, bool);
 
+/// `kvtide._elastic.messages.Claims`, in bytes. Each claim is a ticket and a size.
+#[derive(Default, FromPyObject)]
+struct ByteClaims(Vec<(u64, u64)>, Option<(u64, u64)>);
+
+impl From<ByteClaims> for Claims {
+    fn from(ByteClaims(alone, running): ByteClaims) -> Self {
+        let claim = |(ticket, size)| Claim { ticket, size };
+        Self {
+            alone: alone.into_iter().map(claim).collect(),
+            running: running.map(claim),
+        }
+    }
+}
+
 /// What the ledger allows a worker now. Sizes are in bytes, and `None` sets no bound.
 #[pyclass(frozen, get_all, module = "kvtide._native")]
 pub struct ByteAllowance {
     target: u64,
     spare: u64,
     max_charge: u64,
+    reach: u64,
+    blocked_ticket: u64,
+    granted: u64,
+    passing: u64,
+    is_over_share: bool,
     is_frozen: bool,
     should_sleep_for_start: bool,
     should_sleep_for_wake: bool,
@@ -81,7 +100,8 @@ impl Account {
     }
 
     /// `lendable` is the overhead that sleep frees, for an engine that lends its room.
-    #[pyo3(signature = (min, max, overhead, capacity, lendable=None))]
+    #[pyo3(signature = (min, max, overhead, capacity, lendable=None, longest=0))]
+    #[expect(clippy::too_many_arguments, reason = "Python names them")]
     fn set_quota(
         &self,
         py: Python<'_>,
@@ -90,9 +110,11 @@ impl Account {
         overhead: u64,
         capacity: u64,
         lendable: Option<u64>,
+        longest: u64,
     ) -> PyResult<bool> {
         let quota = Quota {
             min,
+            longest,
             max,
             overhead,
             capacity,
@@ -117,7 +139,8 @@ impl Account {
         py.detach(|| self.0.credit(n)).map_err(exception)
     }
 
-    fn poll(&self, py: Python<'_>, usage: ByteUsage) -> ByteAllowance {
+    #[pyo3(signature = (usage, claims=ByteClaims::default()))]
+    fn poll(&self, py: Python<'_>, usage: ByteUsage, claims: ByteClaims) -> ByteAllowance {
         let ByteUsage(in_use, cached, needed, wanted, is_busy, is_asleep, may_sleep) = usage;
         let usage = Usage {
             in_use,
@@ -128,11 +151,16 @@ impl Account {
             is_asleep,
             may_sleep,
         };
-        let allowance = py.detach(|| self.0.poll(usage));
+        let allowance = py.detach(|| self.0.poll_with(usage, claims.into()));
         ByteAllowance {
             target: allowance.target,
             spare: allowance.spare,
             max_charge: allowance.max_charge,
+            reach: allowance.reach,
+            blocked_ticket: allowance.turn.blocked_ticket,
+            granted: allowance.turn.granted,
+            passing: allowance.turn.passing,
+            is_over_share: allowance.turn.is_over_share,
             is_frozen: allowance.is_frozen,
             should_sleep_for_start: allowance.sleep_request == Some(SleepRequest::ForStart),
             should_sleep_for_wake: allowance.sleep_request == Some(SleepRequest::ForWake),
@@ -165,8 +193,28 @@ impl Account {
         py.detach(|| self.0.report_wake(milliseconds));
     }
 
-    fn ask_neighbours_to_sleep(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.0.ask_neighbours_to_sleep())
+    fn ask_neighbours_to_sleep(&self, py: Python<'_>, n: u64) -> bool {
+        py.detach(|| self.0.ask_neighbours_to_sleep(n))
+    }
+
+    fn set_aside(&self, py: Python<'_>, n: u64) -> u64 {
+        py.detach(|| self.0.set_aside(n))
+    }
+
+    fn begin_loading(&self, py: Python<'_>) {
+        py.detach(|| self.0.begin_loading());
+    }
+
+    fn is_neighbour_loading(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.is_neighbour_loading())
+    }
+
+    fn neighbours_bytes(&self, py: Python<'_>) -> u64 {
+        py.detach(|| self.0.neighbours_bytes())
+    }
+
+    fn neighbours_spare_bytes(&self, py: Python<'_>) -> u64 {
+        py.detach(|| self.0.neighbours_spare_bytes())
     }
 
     fn lease_device(&self, py: Python<'_>) {
@@ -191,10 +239,6 @@ impl Account {
 
     fn owns_lock(&self, py: Python<'_>) -> bool {
         py.detach(|| self.0.owns_lock())
-    }
-
-    fn reclaimable(&self, py: Python<'_>) -> u64 {
-        py.detach(|| self.0.reclaimable())
     }
 
     fn device_capacity(&self, py: Python<'_>) -> Option<u64> {
@@ -261,6 +305,7 @@ fn row<'py>(py: Python<'py>, member: &ledger::Member) -> PyResult<Bound<'py, PyD
         ("needed_bytes", record.usage.needed),
         ("overhead_bytes", record.quota.overhead),
         ("min_bytes", record.quota.min.max(record.sleep.loan.min)),
+        ("longest_request_bytes", record.quota.longest),
     ] {
         row.set_item(key, number)?;
     }

@@ -440,7 +440,8 @@ impl Manager {
 
     // Elastic memory
 
-    fn enable_elastic(&mut self, extent_size: Count) -> PyResult<()> {
+    fn enable_elastic(&mut self, extent_size: Count, min_extents: Count) -> PyResult<()> {
+        self.0.elastic().set_min(min_extents.0);
         self.0.elastic().enable(extent_size.0).or_raise()
     }
 

@@ -52,7 +52,9 @@ class Rank(set):
 
     def __init__(self, device, account, failure_rate):
         self._device, self.account, self.failure_rate = device, account, failure_rate
-        self.mapper = new_mapper(device.engine.scheduler, account, device.extent_size, pages=self)
+        self.mapper = new_mapper(
+            device.engine.scheduler, account, device.extent_size, self, device.min_extents
+        )
 
     def map_extent(self, extent, ranges):
         assert extent not in self, f"extent {extent} was mapped twice"
@@ -75,8 +77,18 @@ class Rank(set):
 class Device:
     """Two ranks' memory, for a `CheckedEngine`. A block is a byte in the ledger."""
 
-    def __init__(self, engine, extent_size, budget, name="engine", failure_rate=0.0):
+    def __init__(
+        self,
+        engine,
+        extent_size,
+        budget,
+        name="engine",
+        failure_rate=0.0,
+        min_extents=None,
+        is_awake=True,
+    ):
         self.engine, self.extent_size = engine, extent_size
+        self.min_extents = min_extents or min_extents_of(engine.scheduler, extent_size)
         self.seen, self.now = Counter(), 0.0
         accounts = [Account(device, "default", name, budget) for device in DEVICES]
         self.ranks = [Rank(self, account, failure_rate) for account in accounts]
@@ -84,9 +96,8 @@ class Device:
         self._touched_by, self._touched, self._leaving = {}, set(), set()
         engine.worker.memory.blocks = _GuardedBlocks(self._touch)
         self._dispatch, engine.dispatch = engine.dispatch, self._dispatch_and_record
-        min_extents = min_extents_of(engine.scheduler, extent_size)
         self.controller = make_elastic(
-            engine.scheduler, self._send, extent_size, min_extents, lambda: self.now
+            engine.scheduler, self._send, extent_size, self.min_extents, lambda: self.now, is_awake
         )
 
     @property

@@ -26,6 +26,9 @@ class Skips:
         scheduler = self._scheduler
         if skipped.status not in (RequestStatus.WAITING, RequestStatus.PREEMPTED):
             return None
+        # One that waits for its turn at the device's memory may be waiting for those behind it.
+        if scheduler.turns is not None and not scheduler.turns.may_start(skipped):
+            return None
         if adapter := _adapter_of(skipped):
             num_running = Counter(filter(None, map(_adapter_of, scheduler.running)))
             if adapter not in num_running and len(num_running) >= scheduler.lora_config.max_loras:

@@ -458,7 +458,13 @@ class CacheManager:
 
     @property
     def usage(self) -> float:
-        return self.core.num_in_use / max(self.kv_cache_config.num_blocks - 1, 1)
+        """The part in use of what the engine can have now. Routers and vLLM's balancer go by it."""
+        num_blocks = self.kv_cache_config.num_blocks
+        if (controller := self.controller) is not None:
+            if controller.awaits_turn:
+                return 1.0
+            num_blocks = min(num_blocks, controller.blocks_in_reach)
+        return min(self.core.num_in_use / max(num_blocks - 1, 1), 1.0)
 
     @property
     def num_merged_blocks(self) -> int:
@@ -474,10 +480,9 @@ class CacheManager:
         """The prompt tokens not found so far, by cause. A resumed request does not count again."""
         return self.core.missed_tokens
 
-    @property
-    def blocks_for_longest_request(self) -> int:
-        """The smallest pool in which a longest request runs as it would in the whole pool."""
-        return min(self.core.blocks_to_serve(self.max_model_len), self.layout.num_blocks)
+    def blocks_to_serve(self, length: int) -> int:
+        """The smallest pool in which a request this long runs as it would in the whole pool."""
+        return min(self.core.blocks_to_serve(length), self.layout.num_blocks)
 
     def blocks_for(self, num_tokens: int) -> list[int]:
         """For each group, the number of blocks that this many tokens can fill."""

@@ -572,24 +572,33 @@ ELASTIC = Feature(
         *_of(_LOOP, "_send_finish_outputs_to_client pause_scheduler resume_scheduler"),
         f"{_ENGINE}.wake_up",
         f"{_CONFIG}.shutdown_timeout",
-        *_of(_SCHEDULER, "finish_requests num_waiting_for_streaming_input pause_state"),
+        *_of(
+            _SCHEDULER,
+            "_holds_kv_blocks _inflight_prefill_reserved_blocks _unreserve_parked finish_requests "
+            "kv_holding_waiting num_lookahead_tokens num_waiting_for_streaming_input pause_state",
+        ),
         "vllm.device_allocator.cumem:CuMemAllocator.get_current_usage",
         *_of(_LOOP, "batch_queue input_queue is_running output_queue"),
         *_of(_EXECUTOR, "collective_rpc discard shutdown sleep sleeping_tags wake_up"),
-        *_of(_WORKER, "init_free_memory load_model shutdown"),
-        *_of(_RUNNER, "block_tables device extensible_kv_cache"),
+        *_of(
+            _WORKER,
+            "compile_or_warm_up_model init_free_memory init_snapshot load_model reload_weights "
+            "shutdown start_draft_weight_update start_weight_update",
+        ),
+        *_of(_RUNNER, "block_tables device extensible_kv_cache model_memory_usage"),
         f"{_TABLES}.input_block_tables",
         *_of(
             _EXTENSIBLE,
             "buffer commit min_committed_blocks num_committed_blocks physical_bytes "
             "reserved_headroom_bytes segment_offsets segment_strides set_torch_memory_limit "
-            "torch_reserve_growth_bytes warmup_committable_blocks",
+            "bytes_per_block capacity_blocks torch_reserve_growth_bytes warmup_committable_blocks",
         ),
         "vllm.v1.worker.extensible_kv_cache:measure_kv_cache_bytes",
     ),
     replaces=(
         f"{_WRAPPER}.init_device",
         f"{_LOOP}.execute_dummy_batch",
+        f"{_SCHEDULER}._handle_blocked_waiting_request",
         *_of(_LOOP, "_handle_shutdown _invoke_utility_method check_health_generate"),
         *_of(_ENGINE, "is_inference_ready is_scheduler_paused is_sleeping post_step sleep"),
         *_of(_WORKER, "determine_available_memory discard extend_kv_cache sleep wake_up"),
@@ -605,6 +614,9 @@ ELASTIC = Feature(
         "vllm.v1.worker.gpu_worker:init_worker_distributed_environment": (
             "init_distributed_environment"
         ),
+        f"{_WORKER}._compile_or_warm_up_model": "measure_kv_cache_blocks",
+        f"{_WORKER}._start_weight_update": "kv_cache_lent_for_weight_update",
+        f"{_WORKER}.reload_weights": "kv_cache_lent_for_weight_update",
         f"{_LOOP}._process_input_queue": "get input_queue",
         f"{_LOOP}._handle_client_request": "WAKEUP _invoke_utility_method",
         "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop": "rpc_broadcast_mq",

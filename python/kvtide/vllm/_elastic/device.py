@@ -53,6 +53,9 @@ class Host:
     def after_rendezvous(self) -> None:
         pass
 
+    def discount(self, worker: Any, num_bytes: int) -> None:
+        pass
+
     def measure_and_cap(self, worker: Any) -> Measurement:
         return Measurement(psutil.Process().memory_info().rss, self.total_bytes)
 
@@ -98,6 +101,15 @@ class Gpu:
         # Only under this setting does the world group make its NCCL communicator at once.
         if envs.VLLM_DISTRIBUTED_USE_SPLIT_GROUP:
             self._taken += _UNMEASURED_BYTES
+
+    def discount(self, worker: Any, num_bytes: int) -> None:
+        """Corrects the readings from before the weights loaded, by what neighbours took meanwhile.
+
+        vLLM takes every fall in free memory since then to be the worker's own.
+        """
+        self._free_with_context -= num_bytes
+        worker.init_free_memory -= num_bytes
+        worker.init_snapshot.free_memory -= num_bytes
 
     def measure_and_cap(self, worker: Any) -> Measurement:
         """Measure the worker after its warm-up, and cap torch's allocator at what is charged.

@@ -13,9 +13,13 @@ from kvtide._elastic.messages import Send
 from kvtide._sizes import cdiv, format_size
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._elastic import worker
+from kvtide.vllm._elastic.turns import Turns
 from kvtide.vllm._elastic.workers import Workers
 
 logger = init_logger("vllm.kvtide")
+
+# By default an engine's `min` holds a request of this part of its context, up to so many tokens.
+_MIN_CONTEXT_DIVISOR, _MOST_MIN_TOKENS = 16, 2048
 
 
 def make_elastic(
@@ -30,9 +34,16 @@ def make_elastic(
     manager: CacheManager = scheduler.kv_cache_manager
     per_step = manager.blocks_for(scheduler.max_num_scheduled_tokens)
     manager.controller = Controller(manager.core, send, extent_size, min_extents, per_step, clock)
+    scheduler.turns = Turns(scheduler, manager.controller, clock)
+    manager.controller.read_claims = scheduler.turns.claims
     if is_awake:
         manager.controller.wake()
     return manager.controller
+
+
+def default_min_blocks(manager: CacheManager) -> int:
+    length = min(cdiv(manager.max_model_len, _MIN_CONTEXT_DIVISOR), _MOST_MIN_TOKENS)
+    return manager.blocks_to_serve(length)
 
 
 class Started(NamedTuple):
@@ -44,14 +55,15 @@ class Started(NamedTuple):
 
 def start(executor: Any, scheduler: Any, lends: bool) -> Started:
     """Takes the KV memory over from vLLM, whose warm-up has just ended."""
-    num_blocks = scheduler.kv_cache_config.num_blocks
+    manager, num_blocks = scheduler.kv_cache_manager, scheduler.kv_cache_config.num_blocks
     reports: list[worker.Report] = executor.collective_rpc(worker.take_over, args=(num_blocks,))
     workers = Workers(executor, [report.location for report in reports])
     size = choose_extent_size(report.geometry for report in reports)
-    for_option = max(it.min_bytes // it.geometry.bytes_to_guarantee(1, size) for it in reports)
-    for_request = cdiv(scheduler.kv_cache_manager.blocks_for_longest_request, size)
-    min_extents = min(max(for_request, for_option), cdiv(num_blocks, size))
-    is_awake = all(executor.collective_rpc(worker.set_quota, args=(size, min_extents, lends)))
+    for_option = max(it.geometry.extents_within(it.min_bytes, size) for it in reports)
+    min_extents = max(cdiv(default_min_blocks(manager), size), for_option)
+    longest_extents = cdiv(manager.blocks_to_serve(manager.max_model_len), size)
+    quota = size, min_extents, longest_extents, lends
+    is_awake = all(executor.collective_rpc(worker.set_quota, args=quota))
     controller = make_elastic(scheduler, workers.send, size, min_extents, time.monotonic, False)
     # The next engine to start looks for this as soon as the devices are unlocked.
     controller.may_sleep = lends
@@ -62,11 +74,12 @@ def start(executor: Any, scheduler: Any, lends: bool) -> Started:
 
     on_first_device = [it.geometry for it in reports if it.location == reports[0].location]
     logger.info(
-        "kvtide's memory is elastic: engine %r holds at least %s, and grows in extents of %s",
+        "kvtide's memory is elastic: engine %r holds at least %s, needs %s for a longest "
+        "request, and grows in extents of %s",
         workers.ask(DeviceClient.name)[0],
         *(
-            format_size(sum(it.bytes_to_guarantee(count, size) for it in on_first_device))
-            for count in (min_extents, 1)
+            format_size(sum(it.leading_bytes(count * size) for it in on_first_device))
+            for count in (min_extents, longest_extents, 1)
         ),
     )
     return Started(workers, controller, [report.member_id for report in reports])

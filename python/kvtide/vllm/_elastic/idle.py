@@ -80,11 +80,13 @@ class IdleHooks:
             return
         if controller.is_poll_due():
             controller.poll(has_work=False)
+            scheduler.turns.free_parked_blocks()
         if self._auto_sleep is not None:
             self._auto_sleep.poll()
         # vLLM itself tells routers and dashboards of changes only after a step.
         scheduler.publish_events()
-        figures = controller.mapped_bytes, controller.bounds, len(scheduler.requests)
+        usage = scheduler.kv_cache_manager.usage
+        figures = controller.mapped_bytes, controller.bounds, len(scheduler.requests), usage
         if figures != self._reported:
             self._reported = figures
             if (stats := scheduler.make_stats()) is not None:

@@ -4,7 +4,8 @@ vLLM commits blocks as its warm-up needs them, and sizes the pool from what is l
 commit, of the whole pool, is not carried out. After that the engine's controller says what to map.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -19,6 +20,7 @@ from kvtide._elastic.client import DeviceClient, DeviceLocation, SharingOptions
 from kvtide._elastic.geometry import BufferGeometry
 from kvtide._elastic.messages import BlockUsage, ExtentOp, Reply
 from kvtide.vllm._config_checks import refuse_elastic
+from kvtide.vllm._elastic import estimates
 from kvtide.vllm._elastic.buffer import cuda_index
 from kvtide.vllm._elastic.device import Gpu, Host, device_of
 from kvtide.vllm._options import Options
@@ -30,7 +32,8 @@ _GATHER_TIMEOUT = timedelta(seconds=60)
 class WorkerHooks:
     """Hooks for a worker's start, sleep and end. Each first takes vLLM's function of its name.
 
-    The device is locked from before the worker first touches it until the engine has its cache.
+    The device is locked from before the worker first touches it until the engine has its cache,
+    except while the weights load.
     """
 
     device: Host | Gpu
@@ -53,7 +56,7 @@ class WorkerHooks:
         self.device = device_of(self._worker)
         self.client = DeviceClient(name, sharing, self.device.name, self.device.total_bytes)
         with self.client.leaving_on_error():
-            self.client.join()
+            self.client.join(estimates.start_bytes(config, estimates.weight_bytes(config)))
             self.device.before_context()
             stock()
             runner = getattr(self._worker, "model_runner", None)
@@ -73,8 +76,18 @@ class WorkerHooks:
             stock(*args, **kwargs)
 
     def load_model(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with self.client.leaving_on_error():
+        worker, client, device = self._worker, self.client, self.device
+        with client.leaving_on_error():
+            free_before, others_before = device.free_bytes(), client.account.neighbours_bytes()
+            client.unlock()
             stock(*args, **kwargs)
+            weight_bytes = int(worker.model_runner.model_memory_usage)
+            client.resume_start(estimates.start_bytes(worker.vllm_config, weight_bytes))
+            others = client.account.neighbours_bytes() - others_before
+            if others > 0:
+                # A neighbour that wakes is charged for headroom, which it may not have taken yet.
+                others = min(others, max(free_before - device.free_bytes() - weight_bytes, 0))
+            device.discount(worker.worker, others)
 
     def determine_available_memory(self, stock: Callable[[], int]) -> int:
         """The pool's size. On a GPU it is what fits, and on the host it is what was asked for."""
@@ -82,6 +95,13 @@ class WorkerHooks:
             return self.client.max_bytes or stock()
         fits = stock()
         return min(fits, self.client.max_bytes or fits)
+
+    def measure_kv_cache_blocks(
+        self, stock: Callable[..., int], cache: Any, *args: Any, **kwargs: Any
+    ) -> int:
+        """The pool's final size, which also has addresses for what the neighbours could give up."""
+        num_spare = self.client.account.neighbours_spare_bytes() // cache.bytes_per_block
+        return int(min(stock(cache, *args, **kwargs) + num_spare, cache.capacity_blocks))
 
     def initialize_kv_cache(self, stock: Callable[..., None], config: Any, **options: Any) -> None:
         if not config.kv_cache_tensors:
@@ -112,6 +132,22 @@ class WorkerHooks:
             stock(*args, **kwargs)
 
     discard = wake_up
+
+    @contextmanager
+    def kv_cache_lent_for_weight_update(
+        self,
+        stock: Callable[..., AbstractContextManager[None]],
+        cache: Any,
+        model: torch.nn.Module,
+        **options: bool,
+    ) -> Iterator[None]:
+        """Has the neighbours free what an update takes, before vLLM looks at the free memory."""
+        try:
+            self.client.make_room(estimates.update_bytes(model))
+            with stock(cache, model, **options):
+                yield
+        finally:
+            self.client.make_room(0)
 
     def shutdown(self, stock: Callable[[], None]) -> None:
         stock()
@@ -160,13 +196,15 @@ def take_over(worker: Any, num_blocks: int) -> Report:
     return Report(client.location, _geometry(cache), client.min_bytes, client.account.id)
 
 
-def set_quota(worker: Any, extent_size: int, min_extents: int, lends: bool) -> bool:
+def set_quota(
+    worker: Any, extent_size: int, min_extents: int, longest_extents: int, lends: bool
+) -> bool:
     """Returns whether the worker has room to stay awake."""
     cache, hooks = _cache(worker), _hooks(worker)
     overhead, capacity = hooks.device.measure_and_cap(worker)
     hooks.client.attach_buffer(_geometry(cache), extent_size, cache.buffer)
     lendable = hooks.device.lendable_bytes(worker) if lends else 0
-    return hooks.client.set_quota(min_extents, overhead, capacity, lendable)
+    return hooks.client.set_quota(min_extents, longest_extents, overhead, capacity, lendable)
 
 
 def lend(worker: Any) -> None:

@@ -16,6 +16,7 @@ use crate::steps::StepId;
 /// An extent with what it would cost to lose. The cheapest sorts first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Ranked {
+    is_in_min: bool,
     num_in_use: usize,
     cost_of_cached: usize,
     /// Of equals the last goes first, so that what stays is contiguous and shares its pages.
@@ -37,6 +38,12 @@ impl Elastic<'_> {
         let unmapped = self.state.extents.blocks_of(0).end..num_blocks as BlockId;
         self.pool.start_draining(&[unmapped]);
         Ok(())
+    }
+
+    /// Keeps the first `count` extents for last. They share their pages, so an engine's `min` takes
+    /// fewer bytes there than it might if it lay anywhere.
+    pub fn set_min(&mut self, count: usize) {
+        self.state.min_extents = count;
     }
 
     /// How many extents are mapped or being mapped.
@@ -97,6 +104,7 @@ impl Elastic<'_> {
         spare.retain(|ranked| {
             let size = extents.blocks_of(ranked.extent.0).len();
             let is_spare = extents.states()[ranked.extent.0] == Mapped
+                && !ranked.is_in_min
                 && ranked.num_in_use == 0
                 && (ranked.cost_of_cached == 0 || can_move)
                 && size <= room;
@@ -175,6 +183,7 @@ impl Elastic<'_> {
             }
         }
         let rank = |extent| Ranked {
+            is_in_min: extent < self.state.min_extents,
             num_in_use: blocks.num_in_use_among(extents.blocks_of(extent)),
             cost_of_cached: values[extent] + blocks.num_evictable_among(extents.blocks_of(extent)),
             extent: Reverse(extent),

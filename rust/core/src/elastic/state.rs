@@ -34,6 +34,8 @@ pub type Cell = (GroupId, usize);
 pub struct ElasticState {
     pub(super) extents: Extents,
     pub(super) movable: Movable,
+    /// The leading extents that drain only when all the others do.
+    pub(super) min_extents: usize,
     /// The latest step that has moved a block.
     pub(super) last_move: StepId,
     /// The changes to each request's rows that the worker has not been sent.

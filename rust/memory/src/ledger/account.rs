@@ -19,11 +19,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use super::claims::{Grants, Turn};
 use super::device_lock::neighbours_lock;
 use super::error::Error;
-use super::fair_share::unshared;
+use super::fair_share::{shares_above, unshared};
 use super::handle::LedgerHandle;
-use super::record::{LEASE_MS, Loan, Quota, Record, UNLIMITED, Usage};
+use super::record::{
+    Claims, LEASE_MS, Loan, MAX_CLAIMS, Quota, Record, Start, UNLIMITED, Usage, are_one_engine,
+};
 use super::sleep::SleepRequest;
 use super::state::{State, max_mapped, targets};
 use super::{bounds, names, sleep, sys};
@@ -59,6 +62,11 @@ pub struct Allowance {
     pub spare: u64,
     /// The largest charge that would succeed.
     pub max_charge: u64,
+    /// The share that the member would get if its requests needed all the memory there is. While it
+    /// cannot charge at all, it is what the member has mapped already.
+    pub reach: u64,
+    /// The long requests that the member's engine may start.
+    pub turn: Turn,
     /// Whether a neighbour owns the device lock and wants all mappings to stay as they are.
     pub is_frozen: bool,
     /// The reason, if any, why a neighbour asks the member's engine to sleep.
@@ -163,7 +171,30 @@ impl Account {
     /// Publishes the usage, and returns the allowance from one reading of the ledger. An engine
     /// must then go on polling, at least once a second, or it counts as stalled.
     pub fn poll(&self, usage: Usage) -> Allowance {
+        self.poll_with(usage, Claims::default())
+    }
+
+    /// Polls for an engine that has long requests.
+    ///
+    /// ```
+    /// use kvtide_memory::ledger::{Account, Claim, Claims, Usage};
+    ///
+    /// # let parent = tempfile::tempdir()?;
+    /// # let folder = parent.path().join("ledger");
+    /// let join = |name| Account::join(&folder, "cpu", "default", name, Some(16), None);
+    /// let (chat, code) = (join("chat")?, join("code")?);
+    /// let claim = |ticket, size| Claims { alone: vec![Claim { ticket, size }], running: None };
+    /// assert_eq!(chat.poll_with(Usage::default(), claim(1, 12)).turn.granted, 12);
+    /// assert_eq!(code.poll_with(Usage::default(), claim(2, 10)).turn.granted, 0);
+    ///
+    /// chat.poll(Usage::default());
+    /// assert_eq!(code.target(), 10);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn poll_with(&self, usage: Usage, mut claims: Claims) -> Allowance {
         let mut state = self.state();
+        claims.alone.truncate(MAX_CLAIMS);
+        state.own.claims = claims;
         if state.own.usage.is_busy && !usage.is_busy {
             state.own.idle_since = sys::now();
         }
@@ -193,6 +224,9 @@ impl Account {
     /// the engine is in a long step. The thread ends with the account.
     pub fn keep_repaired(&self) -> std::io::Result<()> {
         self.repeat("kvtide-repair", REPAIR_INTERVAL, |state| {
+            if let Start::Loading { renewed_at } = &mut state.own.start {
+                *renewed_at = sys::now();
+            }
             let _ = state.handle.repair(&state.own);
             state.handle.is_open()
         })
@@ -273,15 +307,6 @@ impl Account {
             .is_ok_and(|records| neighbours_lock(&records, sys::now()).is_none())
     }
 
-    /// Returns the bytes that the neighbours have mapped beyond their needs, and nudges them.
-    pub fn reclaimable(&self) -> u64 {
-        let beyond_needs = |record: &Record| record.mapped.saturating_sub(record.usage.needed);
-        let mut state = self.state();
-        let records = state.latest_snapshot();
-        state.nudge_neighbours(&records, &targets(&records));
-        bounds::total(records[1..].iter().map(beyond_needs))
-    }
-
     /// Returns the smallest capacity that a neighbour gave, if any did.
     pub fn device_capacity(&self) -> Option<u64> {
         let capacity = bounds::capacity(&self.state().latest_snapshot()[1..]);
@@ -306,23 +331,45 @@ fn allowance(state: &mut State) -> Allowance {
         target: own.mapped.clamp(own.quota.min, own.effective_max()),
         spare: 0,
         max_charge: 0,
+        reach: own.mapped,
+        turn: Turn {
+            passing: own.mapped,
+            ..Turn::default()
+        },
         is_frozen: lock.is_some_and(|lock| !lock.reclaims),
         sleep_request: None,
         limit: own.limit,
         budget: bounds::pool_budget(&records, &own.pool),
     };
     if is_readable {
-        let targets = targets(&records);
+        let (targets, pinned) = (targets(&records), sleep::with_stalled_pinned(&records, now));
         state.nudge_neighbours(&records, &targets);
         allowance.target = targets[0];
         if lock.is_none() {
             let below_max = own.effective_max().saturating_sub(allowance.target);
             allowance.spare = unshared(&records, &targets).min(below_max);
+            allowance.reach = reach(&pinned);
         }
+        allowance.turn = turn(&pinned);
         allowance.max_charge = max_mapped(&records).unwrap_or(0).saturating_sub(own.mapped);
         allowance.sleep_request = sleep::requests(&records, now)[0];
     }
     allowance
+}
+
+/// Returns [`Allowance::turn`] for the first member.
+fn turn(records: &[Record]) -> Turn {
+    let shares = shares_above(records, Grants::without_running(records).sizes);
+    Grants::of_all(records).turn(shares[0])
+}
+
+/// Returns [`Allowance::reach`] for the first member.
+fn reach(records: &[Record]) -> u64 {
+    let mut greedy = records.to_vec();
+    for index in (0..records.len()).filter(|&i| are_one_engine(records, 0, i)) {
+        greedy[index].usage.needed = UNLIMITED;
+    }
+    super::fair_shares(&greedy)[0]
 }
 
 /// Renews the lease on the device lock, and returns whether to go on doing so.

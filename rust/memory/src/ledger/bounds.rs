@@ -15,7 +15,7 @@
 //! Each function takes the records of one device. Where it matters, the caller's own comes first.
 
 use super::error::Error;
-use super::record::{Record, UNLIMITED};
+use super::record::{Record, UNLIMITED, are_one_engine};
 
 /// Adds sizes. The sum saturates, so that it stays [`UNLIMITED`] if any size is.
 pub fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {
@@ -53,11 +53,15 @@ pub fn device_room(records: &[Record]) -> u64 {
     }
 }
 
+/// Returns the memory that a member has, is charging, or is guaranteed.
+pub fn committed(record: &Record) -> u64 {
+    (record.mapped.saturating_add(record.pending)).max(record.quota.min)
+}
+
 /// Returns the most that the first member may have mapped, or `None` if its neighbours alone exceed
 /// a bound.
 pub fn max_mapped(records: &[Record]) -> Option<u64> {
     let (own, neighbours) = (&records[0], &records[1..]);
-    let committed = |it: &Record| it.mapped.saturating_add(it.pending).max(it.quota.min);
     let in_pool = total(
         neighbours
             .iter()
@@ -115,6 +119,23 @@ pub fn check_minimums(records: &[Record]) -> Result<(), Error> {
         "{device} has {left} for KV memory: {capacity} less {overheads} of weights and headroom"
     );
     check(records.iter().collect(), room, bound)
+}
+
+/// Checks that the first member's longest request fits beside the other engines' minimums.
+pub fn check_longest(records: &[Record]) -> Result<(), Error> {
+    let mut raised = records.to_vec();
+    for (index, Record { quota, .. }) in raised.iter_mut().enumerate() {
+        if are_one_engine(records, 0, index) {
+            quota.min = quota.min.max(quota.longest);
+        }
+    }
+    check_minimums(&raised).map_err(|error| {
+        let name = &records[0].name;
+        Error::MinimumsDoNotFit(format!(
+            "a longest request of '{name}' could never run, since with it {error}. \
+             A lower --max-model-len needs less"
+        ))
+    })
 }
 
 /// Formats a size for a message.

@@ -1,7 +1,8 @@
 //! Fair shares: max-min fairness by water-filling, in rounds of falling priority.
 //!
 //! Every member computes the shares alone, and gets the same answer from the same records. Each
-//! share starts at the member's `min`. A round then raises the shares towards their demands:
+//! share starts at the member's `min`, or at its grant from `claims.rs`. A round then raises the
+//! shares towards their demands:
 //!
 //! ```text
 //! share = clamp(level, share so far, min(demand, effective_max))
@@ -24,12 +25,13 @@ use std::collections::BTreeMap;
 use std::iter::zip;
 
 use super::bounds::{self, pool_budget, total};
+use super::claims::Grants;
 use super::record::{Record, are_one_engine};
 
 /// Returns the most that each member of one device should have mapped, in the order of `records`.
 ///
-/// The shares are max-min fair. Minimums come first, then what requests need, then busy engines'
-/// caches, and last idle engines' caches. With a budget of 160, the example's rounds give:
+/// The shares are max-min fair. Minimums and grants come first, then what requests need, then busy
+/// engines' caches, and last idle engines' caches. With a budget of 160, the example's rounds give:
 ///
 /// | After | Busy engine | Idle engine |
 /// |---|---|---|
@@ -52,11 +54,16 @@ use super::record::{Record, are_one_engine};
 /// assert_eq!(fair_shares(&[record(20, 40, 50, true), record(140, 0, 0, false)]), [50, 110]);
 /// ```
 pub fn fair_shares(records: &[Record]) -> Vec<u64> {
+    shares_above(records, Grants::of_all(records).sizes)
+}
+
+/// Returns the fair shares, if the members start with `granted`.
+pub fn shares_above(records: &[Record], granted: Vec<u64>) -> Vec<u64> {
     // An engine's workers count as busy or idle together. They report one after another, and none
     // may gain memory at a sibling's cost in between.
     let same_engine = |a, b| are_one_engine(records, a, b);
     let is_busy = |a| (0..records.len()).any(|b| same_engine(a, b) && records[b].usage.is_busy);
-    let mut allocation = Allocation::at_minimums(records);
+    let mut allocation = Allocation::new(records, granted);
     allocation.raise(|_| true, |record| record.usage.needed);
     allocation.raise(is_busy, |record| record.usage.wanted);
     let mut idle: Vec<_> = (0..records.len()).filter(|&i| !is_busy(i)).collect();
@@ -87,7 +94,7 @@ struct Allocation<'a> {
 }
 
 impl<'a> Allocation<'a> {
-    fn at_minimums(records: &'a [Record]) -> Self {
+    fn new(records: &'a [Record], shares: Vec<u64>) -> Self {
         let mut pools = BTreeMap::<&str, Vec<usize>>::new();
         for (index, record) in records.iter().enumerate() {
             pools.entry(&record.pool).or_default().push(index);
@@ -99,7 +106,7 @@ impl<'a> Allocation<'a> {
         Self {
             records,
             bounds,
-            shares: records.iter().map(|record| record.quota.min).collect(),
+            shares,
         }
     }
 

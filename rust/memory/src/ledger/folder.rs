@@ -100,7 +100,8 @@ impl Folder {
 
     pub fn read_record(&self, id: MemberId) -> Result<Record, Error> {
         let name = format!("{id}.engine");
-        let record = self.read(&name).and_then(|frame| Record::decode(&frame));
+        let frames = self.read(&name);
+        let record = frames.and_then(|(first, second)| Record::decode(&first, second.as_ref()));
         record.map_err(|problem| Error::UnreadableRecord {
             path: self.path.join(name),
             problem,
@@ -113,20 +114,20 @@ impl Folder {
 
     /// Reads the operator's limit on a member, if its file exists and is intact.
     pub fn read_limit(&self, id: MemberId) -> Option<u64> {
-        decode_size(&self.read(&format!("{id}.limit")).ok()?).ok()
+        decode_size(&self.read(&format!("{id}.limit")).ok()?.0).ok()
     }
 
     pub fn write_limit(&self, id: MemberId, limit: u64) -> io::Result<()> {
-        self.write(&format!("{id}.limit"), &encode_size(limit))
+        self.write(&format!("{id}.limit"), &[encode_size(limit)])
     }
 
     /// Reads the operator's budget for a member's pool, if its file exists and is intact.
     pub fn read_budget(&self, member: &Record) -> Option<u64> {
-        decode_size(&self.read(&budget_name(member)).ok()?).ok()
+        decode_size(&self.read(&budget_name(member)).ok()?.0).ok()
     }
 
     pub fn write_budget(&self, member: &Record, budget: u64) -> io::Result<()> {
-        self.write(&budget_name(member), &encode_size(budget))
+        self.write(&budget_name(member), &[encode_size(budget)])
     }
 
     pub fn remove_budget(&self, member: &Record) {
@@ -148,20 +149,23 @@ impl Folder {
         }
     }
 
-    /// Reads a file. The error completes a sentence about it.
-    fn read(&self, name: &str) -> Result<Frame, String> {
-        let mut frame = [0; size_of::<Frame>()];
+    /// Reads a file's first frame, and its second if it has one. The error completes a sentence
+    /// about the file.
+    fn read(&self, name: &str) -> Result<(Frame, Option<Frame>), String> {
+        const FRAME_BYTES: usize = size_of::<Frame>();
+        let mut frames = [[0; FRAME_BYTES]; 2];
         let file = sys::open_in(&self.file, name, OFlag::O_RDONLY);
-        match file.and_then(|file| file.read_exact_at(&mut frame, 0)) {
-            Ok(()) => Ok(frame),
+        match file.and_then(|file| file.read_at(frames.as_flattened_mut(), 0)) {
+            Ok(FRAME_BYTES) => Ok((frames[0], None)),
+            Ok(length) if length == 2 * FRAME_BYTES => Ok((frames[0], Some(frames[1]))),
+            Ok(_) => Err("is cut short".into()),
             Err(error) if error.kind() == ErrorKind::NotFound => Err("is missing".into()),
-            Err(error) if error.kind() == ErrorKind::UnexpectedEof => Err("is cut short".into()),
             Err(error) => Err(format!("cannot be read: {error}")),
         }
     }
 
     /// Overwrites a file in place, or creates it.
-    fn write(&self, name: &str, frame: &Frame) -> io::Result<()> {
+    fn write(&self, name: &str, frames: &[Frame]) -> io::Result<()> {
         let open = || sys::open_in(&self.file, name, OFlag::O_RDWR | OFlag::O_CREAT);
         let file = open().or_else(|error| {
             // The file is replaced if a link has taken its place, or its permissions were changed.
@@ -170,7 +174,7 @@ impl Folder {
             }
             sys::remove_in(&self.file, name).and_then(|()| open())
         })?;
-        file.write_all_at(frame, 0)
+        file.write_all_at(frames.as_flattened(), 0)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The bytes of a record or a size on disk.
 //!
-//! A file is one *frame* of 1,024 bytes. Numbers are little-endian `u64`, and a text follows its
-//! length. One `pwrite` writes the frame, so no signal leaves it half written. The file is never
+//! A file is made of *frames* of 1,024 bytes. Numbers are little-endian `u64`, and a text follows its
+//! length. One `pwrite` writes the file, so no signal leaves it half written. The file is never
 //! mapped, so its truncation cannot cause a SIGBUS.
 //!
 //! ```text
@@ -12,27 +12,37 @@
 //! The extension is optional in version 1: zero means "not given" there, so a number that can be
 //! absent is stored plus one. No bound on memory may depend on the extension. A member that lends
 //! its room says so by lowering its `min` and `overhead`.
+//!
+//! A record has a second frame, with its longest request, its start and its claims. That is optional
+//! in the same way, and a reader may stop after the first.
 
 use super::names::printable;
-use super::record::{DeviceLock, Loan, Quota, Record, Sleep, Usage};
+use super::record::{
+    Claim, Claims, DeviceLock, Loan, MAX_CLAIMS, Quota, Record, Sleep, Start, Usage,
+};
 
 const MAGIC: &[u8; 8] = b"kvtide\0\0";
 const VERSION: u64 = 1;
 const FRAME_BYTES: usize = 1024;
 /// The offset of the extension. Three names of the greatest length end before it.
 const EXTENSION_START: usize = 960;
-/// The whole contents of one file.
+/// One checksummed part of a file.
 pub type Frame = [u8; FRAME_BYTES];
 
 type Extension = [u64; (FRAME_BYTES - 8 - EXTENSION_START) / 8];
 
 impl Record {
-    pub(super) fn encode(&self) -> Frame {
+    pub(super) fn encode(&self) -> [Frame; 2] {
+        [self.first_frame(), self.second_frame()]
+    }
+
+    fn first_frame(&self) -> Frame {
         let Quota {
             min,
             max,
             overhead,
             capacity,
+            ..
         } = self.quota;
         let Usage {
             in_use,
@@ -74,7 +84,45 @@ impl Record {
         ]
     }
 
-    pub(super) fn decode(frame: &Frame) -> Result<Self, String> {
+    fn second_frame(&self) -> Frame {
+        let Claims { alone, running } = &self.claims;
+        let start = match self.start {
+            Start::Unsaid => [0, 0],
+            Start::Needs(bytes) => [1, bytes],
+            Start::Loading { renewed_at } => [2, renewed_at],
+        };
+        let mut numbers = vec![self.quota.longest];
+        numbers.extend(start);
+        numbers.extend([running.is_some().into(), alone.len() as u64]);
+        numbers.extend((running.iter().chain(alone)).flat_map(|claim| [claim.ticket, claim.size]));
+        encode_frame(&numbers, &[], Extension::default())
+    }
+
+    pub(super) fn decode(first: &Frame, second: Option<&Frame>) -> Result<Self, String> {
+        let mut record = Self::from_first_frame(first)?;
+        let Some(second) = second else {
+            return Ok(record);
+        };
+        let mut fields = Fields::from_frame(second)?;
+        let [longest, stage, number, has_running, num_alone] = fields.numbers()?;
+        record.quota.longest = longest;
+        record.start = match stage {
+            1 => Start::Needs(number),
+            2 => Start::Loading { renewed_at: number },
+            _ => Start::Unsaid,
+        };
+        let mut claim = || {
+            fields
+                .numbers()
+                .map(|[ticket, size]| Claim { ticket, size })
+        };
+        record.claims.running = (has_running != 0).then(&mut claim).transpose()?;
+        let alone = (0..num_alone.min(MAX_CLAIMS as u64)).map(|_| claim());
+        record.claims.alone = alone.collect::<Result<_, _>>()?;
+        Ok(record)
+    }
+
+    fn from_first_frame(frame: &Frame) -> Result<Self, String> {
         let mut fields = Fields::from_frame(frame)?;
         let [pid, pid_namespace, budget, limit] = fields.numbers()?;
         let [min, max, overhead, capacity] = fields.numbers()?;
@@ -95,6 +143,7 @@ impl Record {
             budget,
             quota: Quota {
                 min,
+                longest: 0,
                 max,
                 overhead,
                 capacity,
@@ -127,6 +176,7 @@ impl Record {
                 ticket: decode_option(wake_ticket),
                 wake_ms: decode_option(wake_ms),
             },
+            ..Self::default()
         })
     }
 }
@@ -238,6 +288,7 @@ mod tests {
             limit: 5,
             quota: Quota {
                 min: 6,
+                longest: 0,
                 max: 7,
                 overhead: 8,
                 capacity: 9,
@@ -274,8 +325,8 @@ mod tests {
         // The last number is unused, and a writer leaves it zero. It always gives `wanted`.
         let mut written = bytes;
         (written[168], written[976]) = (0, 1);
-        assert_eq!(record.encode()[..1016], written[..1016]);
-        assert_eq!(Record::decode(&bytes), Ok(record));
+        assert_eq!(record.encode()[0][..1016], written[..1016]);
+        assert_eq!(Record::decode(&bytes, None), Ok(record));
     }
 
     #[test]
@@ -299,11 +350,25 @@ mod tests {
             ticket: Some(5),
             wake_ms: Some(6),
         };
-        let bytes = extended.encode();
-        assert_eq!(bytes[..960], plain.encode()[..960]);
+        let [bytes, _] = extended.encode();
+        assert_eq!(bytes[..960], plain.encode()[0][..960]);
         let extension = [0b101, 2, 1, 3, 4, 6, 7].map(u64::to_le_bytes);
         assert_eq!(&bytes[960..1016], extension.as_flattened());
-        assert_eq!(Record::decode(&bytes), Ok(extended));
+        assert_eq!(Record::decode(&bytes, None), Ok(extended));
+    }
+
+    #[test]
+    fn claims_change_no_byte_of_the_first_frame() {
+        let claim = |ticket| Claim { ticket, size: 9 };
+        let mut record = Record::default();
+        (record.quota.longest, record.start) = (3, Start::Needs(4));
+        record.claims.running = Some(claim(5));
+        record.claims.alone = (6..).take(MAX_CLAIMS).map(claim).collect();
+        let [first, second] = record.encode();
+        assert_eq!(first, Record::default().encode()[0]);
+        let numbers = [3, 1, 4, 1, 48, 5, 9, 6, 9].map(u64::to_le_bytes);
+        assert_eq!(&second[16..88], numbers.as_flattened());
+        assert_eq!(Record::decode(&first, Some(&second)), Ok(record));
     }
 
     #[test]

@@ -43,6 +43,8 @@
 //! | `state.rs` | A member's own record, its name, and its snapshots of the others |
 //! | `bounds.rs` | The most that a member may map |
 //! | `fair_share.rs` | How much each member should map |
+//! | `claims.rs` | How long requests take turns, and why each of them ends |
+//! | `room.rs` | How a member makes room for its weights |
 //! | `liveness.rs` | The file locks that tell live members from dead ones |
 //! | `device_lock.rs` | How a starting engine stops its neighbours from growing |
 //! | `sleep.rs`, `waking.rs` | How a sleeping engine lends its room, and gets it back |
@@ -52,6 +54,7 @@
 
 mod account;
 mod bounds;
+mod claims;
 mod device_lock;
 mod error;
 mod fair_share;
@@ -64,16 +67,18 @@ mod names;
 mod nudge;
 mod operator;
 mod record;
+mod room;
 mod sleep;
 mod state;
 mod sys;
 mod waking;
 
 pub use account::{Account, Allowance};
+pub use claims::Turn;
 pub use error::Error;
 pub use fair_share::fair_shares;
 pub use folder::default_folder;
 pub use nudge::NudgeListener;
 pub use operator::{Member, check_budget, list_engines, set_budget, set_limit};
-pub use record::{DeviceLock, Loan, Quota, Record, Sleep, UNLIMITED, Usage};
+pub use record::{Claim, Claims, DeviceLock, Loan, Quota, Record, Sleep, Start, UNLIMITED, Usage};
 pub use sleep::SleepRequest;

@@ -11,6 +11,8 @@ pub const LEASE_MS: u64 = 3000;
 pub struct Quota {
     /// The KV memory that is guaranteed to the member, mapped or not.
     pub min: u64,
+    /// The KV memory of one longest request. It is not set aside, but must be able to fit.
+    pub longest: u64,
     /// The most KV memory that the member maps.
     pub max: u64,
     /// The member's other memory on the device, such as weights and activation headroom.
@@ -23,6 +25,7 @@ impl Default for Quota {
     fn default() -> Self {
         Self {
             min: 0,
+            longest: 0,
             max: UNLIMITED,
             overhead: 0,
             capacity: UNLIMITED,
@@ -48,6 +51,42 @@ pub struct Usage {
     pub is_asleep: bool,
     /// Whether the engine would go to sleep for a neighbour.
     pub may_sleep: bool,
+}
+
+/// The memory that a long request needs, and its place in the queue. `claims.rs` has the rules.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Claim {
+    /// The request's time of arrival, in microseconds of Unix time.
+    pub ticket: u64,
+    /// The bytes that its member must be able to map in all.
+    pub size: u64,
+}
+
+/// The most claims of single requests that a record has. Younger ones wait to be published.
+pub const MAX_CLAIMS: usize = 48;
+
+/// A member's claims.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Claims {
+    /// Those of single requests, from the oldest. One that an older claim covers can be left out.
+    pub alone: Vec<Claim>,
+    /// That of the running long requests together.
+    pub running: Option<Claim>,
+}
+
+/// How far a starting member has got.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Start {
+    /// It has started, or has said nothing yet.
+    #[default]
+    Unsaid,
+    /// It asks its neighbours to sleep until this many bytes are left for it.
+    Needs(u64),
+    /// It is loading its weights or measuring itself, so no other engine may start.
+    Loading {
+        /// The time of the last renewal, in milliseconds of the monotonic clock.
+        renewed_at: u64,
+    },
 }
 
 /// The part of a [`Quota`] that a member lends to its neighbours while it sleeps, in bytes.
@@ -118,12 +157,17 @@ pub struct Record {
     pub polled_at: Option<u64>,
     /// The member's loan, and its place in the queue to wake.
     pub sleep: Sleep,
+    /// The claims that the member last reported.
+    pub claims: Claims,
+    /// How far the member has got with starting.
+    pub start: Start,
 }
 
 impl Record {
-    /// Returns `max`, lowered by the operator's limit but never below `min`.
+    /// Returns `max`, lowered by the operator's limit but never below `min` or `longest`.
     pub(super) fn effective_max(&self) -> u64 {
-        self.quota.max.min(self.limit).max(self.quota.min)
+        let Quota { min, longest, .. } = self.quota;
+        self.quota.max.min(self.limit).max(min).max(longest)
     }
 
     /// Returns whether both members are workers of one engine.

@@ -2,7 +2,7 @@
 //!
 //! A sleeping member *lends* part of its quota: it lowers its `min` and `overhead` by its [`Loan`].
 //! To wake, it queues with a ticket. The queue is first come, first served, and only its head
-//! claims room, by raising its quota again. Neighbours' caches then give way as they do for any
+//! takes its room, by raising its quota again. Neighbours' caches then give way as they do for any
 //! `min`. If the minimums themselves do not fit, neighbours that allow it are asked to sleep:
 //!
 //! ```text
@@ -14,22 +14,27 @@
 //! For example, take a budget of 16. `a` and `b` are awake with a `min` of 6 each, and `c` wakes
 //! with a `min` of 8. The shortage is 20 - 16 = 4, so only the longer idle of `a` and `b` sleeps.
 //!
+//! Claims and wake-ups are in one order, since both have a request's time as their ticket. A waker
+//! leaves room for the grants that are older than it. A claim that does not fit beside the weights
+//! of those that are awake asks for sleepers as a waker does, and no younger waker goes before it.
+//!
 //! Nobody sends these requests: every member computes them from the same records. An engine has
 //! one ticket on all its devices, so the earliest engine is the head on all of them, and no two
 //! can wait for each other. A stalled member is skipped, in the queue and as a sleeper.
 
-use super::bounds::{check_minimums, shortage};
+use super::bounds::{check_longest, check_minimums, shortage};
+use super::claims::{self, Grants};
 use super::device_lock::lock_owner;
 use super::error::Error;
 use super::names::is_numbered_after;
-use super::record::{Loan, Record, are_one_engine};
+use super::record::{Claims, Loan, Record, Start, UNLIMITED, are_one_engine};
 
 /// The reason why an engine is asked to sleep.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SleepRequest {
-    /// A neighbour is about to load weights of a size that nobody knows yet.
+    /// A neighbour is about to load its weights.
     ForStart,
-    /// A neighbour has requests, and cannot wake until this engine sleeps.
+    /// A neighbour has requests, and cannot wake or start one until this engine sleeps.
     ForWake,
 }
 
@@ -43,11 +48,18 @@ impl Record {
     }
 
     /// Raises the quota by the loan, if it is lent.
-    pub(super) fn claim(&mut self) {
+    pub(super) fn recall(&mut self) {
         if std::mem::take(&mut self.sleep.is_lending) {
             self.quota.min = self.quota.min.saturating_add(self.sleep.loan.min);
             self.quota.overhead = self.quota.overhead.saturating_add(self.sleep.loan.overhead);
         }
+    }
+
+    /// Raises the `min` of a record in a plan to `size`, by an amount that it lends if it sleeps.
+    fn keep_while_awake(&mut self, size: u64) {
+        let more = size.saturating_sub(self.quota.min);
+        self.quota.min += more;
+        self.sleep.loan.min = self.sleep.loan.min.saturating_add(more);
     }
 
     /// Returns whether the member could lend now if it were asked.
@@ -57,16 +69,19 @@ impl Record {
     }
 }
 
-/// Returns the records, with each stalled member's `min` raised to all that it has mapped.
+/// Returns the records, with each stalled member's `min` raised to all that it has mapped, and its
+/// claims left out.
 pub fn with_stalled_pinned(records: &[Record], now: u64) -> Vec<Record> {
     let mut records = records.to_vec();
     for record in records.iter_mut().filter(|it| it.is_stalled(now)) {
         record.quota.min = record.quota.min.max(record.mapped);
+        record.claims = Claims::default();
     }
     records
 }
 
-/// Returns the member whose turn it is to claim room, or `None` while an engine is loading.
+/// Returns the member whose turn it is to wake. It is `None` while a starting engine measures the
+/// device, or an older claim waits for sleepers.
 pub fn head_of_queue(records: &[Record], now: u64) -> Option<usize> {
     if lock_owner(records, now).is_some_and(|owner| records[owner].is_starting()) {
         return None;
@@ -80,29 +95,95 @@ pub fn head_of_queue(records: &[Record], now: u64) -> Option<usize> {
                 &records[i].name,
             )
         })
+        .filter(|&head| {
+            let claim = sleepers_for_claim(records, now);
+            claim.is_none_or(|(ticket, _)| records[head].sleep.ticket <= Some(ticket))
+        })
 }
 
-/// Returns the members that must sleep before `waker` fits, or `None` if no such set is willing.
-pub fn sleepers_for(records: &[Record], waker: usize, now: u64) -> Option<Vec<usize>> {
-    let pool = &records[waker].pool;
+/// Returns the members that must sleep before `waker` fits beside the grants that are older than
+/// `ticket`, or `None` if no such set is willing.
+pub fn sleepers_for(records: &[Record], waker: usize, ticket: u64, now: u64) -> Option<Vec<usize>> {
     let mut plan = with_stalled_pinned(records, now);
-    for_engine(&mut plan, waker, Record::claim);
-    let mut candidates: Vec<_> = (0..records.len())
-        .filter(|&i| records[i].could_lend(now) && !are_one_engine(records, i, waker))
+    for_engine(&mut plan, waker, Record::lend);
+    let granted = Grants::before(&plan, ticket).sizes;
+    for_engine(&mut plan, waker, Record::recall);
+    (plan.iter_mut().zip(granted)).for_each(|(record, size)| record.keep_while_awake(size));
+    fewest_sleepers(&plan, waker, |record| record.could_lend(now))
+}
+
+/// Returns the ticket of the oldest claim that fits only if some members sleep, and those members.
+/// One that has an older claim of its own is not asked.
+fn sleepers_for_claim(records: &[Record], now: u64) -> Option<(u64, Vec<usize>)> {
+    if !records.iter().any(|record| record.could_lend(now)) {
+        return None;
+    }
+    let records = with_stalled_pinned(records, now);
+    let mut queue = claims::queue(&records).into_iter();
+    queue.find_map(|entry| {
+        let mut plan = records.clone();
+        for &(member, size) in entry.sizes.iter().filter(|_| !entry.is_for_running) {
+            plan[member].keep_while_awake(size);
+        }
+        let may_ask = |record: &Record| {
+            let oldest = record.claims.alone.first();
+            record.could_lend(now) && oldest.is_none_or(|claim| claim.ticket >= entry.ticket)
+        };
+        let sleepers = fewest_sleepers(&plan, entry.member(), may_ask)?;
+        (!sleepers.is_empty()).then_some((entry.ticket, sleepers))
+    })
+}
+
+/// Returns the idle members that should sleep before `starter` loads its weights, which is all of
+/// them if fewer will not do. The engine that it replaces is spared, since that must serve until it
+/// has started.
+pub fn sleepers_for_start(records: &[Record], starter: usize, now: u64) -> Vec<usize> {
+    let may_ask = |record: &Record| {
+        let is_replaced = is_numbered_after(&records[starter].name, &record.name);
+        record.could_lend(now) && !(record.usage.is_busy || record.usage.is_asleep || is_replaced)
+    };
+    let mut plan = with_stalled_pinned(records, now);
+    for index in (0..records.len()).filter(|&i| are_one_engine(records, starter, i)) {
+        plan[index].quota.overhead = match records[starter].start {
+            Start::Needs(bytes) => bytes,
+            _ => UNLIMITED,
+        };
+    }
+    let all = || {
+        (0..records.len())
+            .filter(|&i| may_ask(&records[i]))
+            .collect()
+    };
+    fewest_sleepers(&plan, starter, may_ask).unwrap_or_else(all)
+}
+
+/// Returns the members that must sleep before the minimums of `plan` fit for `member`, or `None` if
+/// those that may be asked are not enough.
+fn fewest_sleepers(
+    plan: &[Record],
+    member: usize,
+    may_ask: impl Fn(&Record) -> bool,
+) -> Option<Vec<usize>> {
+    let pool = &plan[member].pool;
+    if shortage(plan, pool) == 0 {
+        return Some(Vec::new());
+    }
+    let mut candidates: Vec<_> = (0..plan.len())
+        .filter(|&i| may_ask(&plan[i]) && !are_one_engine(plan, i, member))
         .collect();
-    // A member that has claimed room out of turn goes first, since it has only to withdraw.
+    // A member that has taken its room out of turn goes first, since it has only to withdraw.
     candidates.sort_by_key(|&i| {
         let Record {
             usage,
             idle_since,
             name,
             ..
-        } = &records[i];
+        } = &plan[i];
         (!usage.is_asleep, usage.is_busy, idle_since, name)
     });
     let shortage_without = |sleepers: &[usize]| {
-        let mut trial = plan.clone();
-        (sleepers.iter()).for_each(|&it| for_engine(&mut trial, it, Record::lend));
+        let mut trial = plan.to_vec();
+        (sleepers.iter()).for_each(|&sleeper| for_engine(&mut trial, sleeper, Record::lend));
         shortage(&trial, pool)
     };
     let mut chosen = Vec::new();
@@ -122,20 +203,8 @@ pub fn sleepers_for(records: &[Record], waker: usize, now: u64) -> Option<Vec<us
             chosen.insert(index, spared);
         }
     }
-    let is_chosen = |&i: &usize| chosen.iter().any(|&it| are_one_engine(records, i, it));
-    Some((0..records.len()).filter(is_chosen).collect())
-}
-
-/// Returns the members that should sleep before `starter` loads its weights: all that are idle and
-/// allow it. The engine that it replaces is spared, since that must serve until it has started.
-pub fn sleepers_for_start(records: &[Record], starter: usize, now: u64) -> Vec<usize> {
-    let should_sleep = |it: &Record| {
-        let is_replaced = is_numbered_after(&records[starter].name, &it.name);
-        it.could_lend(now) && !(it.usage.is_busy || it.usage.is_asleep || is_replaced)
-    };
-    (0..records.len())
-        .filter(|&i| should_sleep(&records[i]))
-        .collect()
+    let is_chosen = |&i: &usize| (chosen.iter()).any(|&sleeper| are_one_engine(plan, i, sleeper));
+    Some((0..plan.len()).filter(is_chosen).collect())
 }
 
 /// Returns what is asked of each member.
@@ -153,14 +222,17 @@ pub fn requests(records: &[Record], now: u64) -> Vec<Option<SleepRequest>> {
             requests[sleeper] = Some(SleepRequest::ForStart);
         }
     }
-    let sleepers = head_of_queue(records, now).and_then(|it| sleepers_for(records, it, now));
+    let for_wake = |head: usize| sleepers_for(records, head, records[head].sleep.ticket?, now);
+    let for_claim = || sleepers_for_claim(records, now).map(|(_, sleepers)| sleepers);
+    let sleepers = head_of_queue(records, now).map_or_else(for_claim, for_wake);
     for sleeper in sleepers.into_iter().flatten() {
         requests[sleeper] = Some(SleepRequest::ForWake);
     }
     requests
 }
 
-/// Checks that every member can be awake, while the others that have a loan sleep.
+/// Checks that every member can be awake and run its longest request, while the others that have a
+/// loan sleep.
 pub fn check_turns(records: &[Record]) -> Result<(), Error> {
     let has_loan = |it: &Record| it.sleep.loan != Loan::default();
     let mut all_asleep = records.to_vec();
@@ -169,12 +241,12 @@ pub fn check_turns(records: &[Record]) -> Result<(), Error> {
         .filter(|it| has_loan(it))
         .for_each(Record::lend);
     (0..records.len())
-        .filter(|&i| i == 0 || has_loan(&records[i]))
+        .filter(|&i| i == 0 || has_loan(&records[i]) || records[i].quota.longest > 0)
         .try_for_each(|awake| {
             let mut turn = all_asleep.clone();
-            for_engine(&mut turn, awake, Record::claim);
+            for_engine(&mut turn, awake, Record::recall);
             turn.swap(0, awake);
-            check_minimums(&turn)
+            check_minimums(&turn).and_then(|()| check_longest(&turn))
         })
 }
 

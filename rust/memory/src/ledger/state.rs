@@ -8,7 +8,7 @@ use super::error::Error;
 use super::fair_share::fair_shares;
 use super::handle::LedgerHandle;
 use super::member_id::MemberId;
-use super::record::{DeviceLock, LEASE_MS, Record, UNLIMITED, are_one_engine};
+use super::record::{DeviceLock, LEASE_MS, Loan, Record, UNLIMITED, are_one_engine};
 use super::{bounds, names, sleep, sys};
 
 /// What an [`Account`](super::Account) keeps behind its mutex.
@@ -21,6 +21,8 @@ pub struct State {
     /// Whether a thread should renew the device lock, and whether one is running.
     pub should_renew: bool,
     pub is_renewing: bool,
+    /// What `room.rs` has added to the member's quota for now.
+    pub aside: Loan,
     /// The name that the member asked for. It has a numbered one while that is taken.
     given_name: String,
     /// The operator's limit on the engine that has `given_name`. It passes on with the name.
@@ -36,6 +38,7 @@ impl State {
             neighbours: Vec::new(),
             should_renew: false,
             is_renewing: false,
+            aside: Loan::default(),
             given_name: name,
             namesakes_limit: UNLIMITED,
             own,

@@ -5,13 +5,13 @@
 
 use super::account::Account;
 use super::error::Error;
-use super::record::{Loan, Quota, Record, are_one_engine};
+use super::record::{Loan, Quota, Record, Start, are_one_engine};
 use super::state::{State, targets};
 use super::{bounds, sleep, sys};
 
 impl Account {
     /// Sets the quota, and the part of it that is lent during sleep. It fails and changes nothing
-    /// if some member could then never have its `min`.
+    /// if some member could then never have its `min`, or never run its longest request.
     ///
     /// Returns false if the member does not fit beside those that are awake now. It is then
     /// lending, and its engine must go to sleep before it unlocks the device.
@@ -39,13 +39,15 @@ impl Account {
             state.publish();
             return Err(error);
         }
+        (state.aside, state.own.start) = (Loan::default(), Start::Unsaid);
+        state.publish();
         Ok(!state.own.sleep.is_lending)
     }
 
     /// Lends what sleep has freed: all of the member's `min`, and `overhead` bytes of its overhead.
     pub fn lend(&self, overhead: u64) {
         let mut state = self.state();
-        state.own.claim();
+        state.own.recall();
         state.own.sleep.loan.overhead = overhead.min(state.own.quota.overhead);
         state.own.lend();
         state.publish();
@@ -54,7 +56,8 @@ impl Account {
     /// Returns whether the member could wake, if the neighbours that allow it went to sleep.
     pub fn can_wake(&self) -> bool {
         let records = self.state().latest_snapshot();
-        sleep::sleepers_for(&records, 0, sys::now()).is_some()
+        // Claims end by themselves, so the member keeps its place in the queue while they last.
+        sleep::sleepers_for(&records, 0, 0, sys::now()).is_some()
     }
 
     /// Queues to wake, and returns whether the member has its room back. Poll this until it does,
@@ -85,7 +88,7 @@ impl Account {
         state.note_poll();
         let mut records = snapshot_if_turn(&mut state);
         if records.is_some() && state.own.sleep.is_lending {
-            state.own.claim();
+            state.own.recall();
             records = snapshot_if_turn(&mut state);
         }
         // A claim is withdrawn for an earlier ticket, which may need this device and another.
@@ -116,10 +119,11 @@ impl Account {
         state.publish();
     }
 
-    /// Asks the idle neighbours to sleep for a starting member, and returns whether any is awake.
-    /// They go to sleep only while the member is not in the queue for the device lock.
-    pub fn ask_neighbours_to_sleep(&self) -> bool {
+    /// Asks idle neighbours to sleep until a starting member has `bytes`, and returns whether any of
+    /// those is awake. They go to sleep only while the member is not in the queue for the device lock.
+    pub fn ask_neighbours_to_sleep(&self, bytes: u64) -> bool {
         let mut state = self.state();
+        state.own.start = Start::Needs(bytes);
         state.note_poll();
         let records = state.latest_snapshot();
         state.nudge_neighbours(&records, &targets(&records));
@@ -131,5 +135,6 @@ impl Account {
 fn snapshot_if_turn(state: &mut State) -> Option<Vec<Record>> {
     let (records, now) = (state.snapshot().ok()?, sys::now());
     let is_head = are_one_engine(&records, sleep::head_of_queue(&records, now)?, 0);
-    (is_head && sleep::sleepers_for(&records, 0, now)?.is_empty()).then_some(records)
+    let ticket = records[0].sleep.ticket?;
+    (is_head && sleep::sleepers_for(&records, 0, ticket, now)?.is_empty()).then_some(records)
 }
