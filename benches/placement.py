@@ -97,13 +97,13 @@ def all_traffic(
     # In lockstep a node serves less, and arrivals that it cannot serve would only pile up.
     scale = 0.5 if lockstep else 1
     return {
-        "agents": Traffic(7200, partial(agents, agent_trace, 16)),
-        "agents-host": Traffic(3600, partial(agents, agent_trace, 64), host_pools=4),
-        "chat": Traffic(1800, partial(chat, chat_trace, 1.4 * scale)),
-        "no-reuse": Traffic(600, partial(batch, (4000, 1, 0), 64)),
-        "one-system-prompt": Traffic(300, partial(batch, (500, 1, 8192), 64)),
-        "100-system-prompts": Traffic(300, partial(batch, (500, 100, 8192), 64)),
-        "64-samples": Traffic(300, partial(samples, 64, 0.15 * scale)),
+        "agents": Traffic(3600, partial(agents, agent_trace, 16)),
+        "agents-host": Traffic(1800, partial(agents, agent_trace, 64), host_pools=4),
+        "chat": Traffic(900 / scale, partial(chat, chat_trace, 1.4 * scale)),
+        "no-reuse": Traffic(300, partial(batch, (4000, 1, 0), 64)),
+        "one-system-prompt": Traffic(150, partial(batch, (500, 1, 8192), 64)),
+        "100-system-prompts": Traffic(150, partial(batch, (500, 100, 8192), 64)),
+        "64-samples": Traffic(150, partial(samples, 64, 0.15 * scale)),
     }
 
 

@@ -18,7 +18,7 @@ from kvtide._placement.memory import Floats, Memory, Table
 from kvtide._placement.prompts import Keys, Prompt
 
 # The time in which a pause or a fork loses all but 1/e of its weight.
-_FADE_SECONDS = 90.0
+_FADE_SECONDS = 120.0
 # A chat template can end a prompt with some tokens that the next turn lacks.
 _UNSTABLE_TOKENS = 8
 # A prompt that is longer by less is another question after the same system prompt, or a retry.

@@ -1,7 +1,7 @@
 """The rule: a request goes where its own time, plus the time that it takes from others, is least.
 
 ```text
-cost = its prefill and loads * (2 + requests in flight)   a prefill delays all that share its steps
+cost = its prefill and loads, times the requests that they delay there and on the node
      + the prefill queued there
      + its decode, and what that adds to the others'
      + its wait for room on the device
@@ -36,14 +36,18 @@ _READ_WEIGHTS, _READ_TOKEN, _DECODE_TOKEN = 200, 1 / 1250, 0.5
 
 # A prefill delays its own request, and about one that has yet to come.
 _DELAYED = 2
-# A queued prefill counts whole until its first token, though on average it is half done.
-_QUEUED = 0.5
+# It also stalls each request on its rank. In full, that would herd long prompts onto one rank.
+_STALLED = 0.25
+# Work that another rank would be spared delays later requests too, the more the busier the node.
+_KNOCK_ON = 5
 # The share of a rank's memory that live contexts can fill before some are evicted.
 _FULL = 0.9
 # The times that a context which does not fit will be computed again.
 _RECOMPUTES = 2
-# What each live token on a rank will cost a newcomer in the turns to come.
-_CROWDING = 0.5
+# What each live token on a rank will cost a newcomer, for each turn that it may take.
+_CROWDING_PER_TURN, _MAX_TURNS = 0.25, 20
+# The same on an idle node, where no load would spread the newcomers.
+_IDLE_CROWDING = 0.5
 # The least for which a conversation leaves its rank. Smaller differences are gone in a step or two.
 _CLEAR_GAIN = 4096
 
@@ -77,9 +81,13 @@ class Ranks(NamedTuple):
 
 
 class Traffic(NamedTuple):
+    """Moving averages over the node's requests."""
+
     answer_tokens: float
     reuse: float
     """The share of a prompt that the node has usually seen before."""
+    next_turns: float
+    """The share of requests that continue a conversation."""
 
 
 class Estimate(NamedTuple):
@@ -110,12 +118,16 @@ def estimate(
 
     shares = np.minimum(np.maximum(chances.sum(axis=1), 1) / lineage.num_users, 1)
     memory = num_tokens + answer - (lengths * (1 - shares)) @ chances
-    cost = own * (_DELAYED + ranks.num_requests) + _QUEUED * ranks.queued
+    busy = ranks.num_requests.mean()
+    cost = own * (_DELAYED + _STALLED * ranks.num_requests + _KNOCK_ON * busy) + ranks.queued
     cost += _decode(num_tokens, ranks, answer) + _wait_for_room(memory, ranks, answer)
     live = ranks.memory_tokens + traffic.reuse * ranks.paused_tokens
     cost += traffic.reuse * _overflow(num_tokens, memory, live, ranks)
     if lineage.home is None:
-        cost += traffic.reuse * _CROWDING * live
+        num_turns = traffic.next_turns / max(1 - traffic.next_turns, 1 / _MAX_TURNS)
+        cost += (
+            traffic.reuse * (_CROWDING_PER_TURN * num_turns + _IDLE_CROWDING / (1 + busy)) * live
+        )
     elif lineage.home < len(cost) and len(chances):
         cost[lineage.home] -= _CLEAR_GAIN * chances[:, lineage.home].mean()
     return Estimate(cost, prefill, memory)

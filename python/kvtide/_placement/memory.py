@@ -38,8 +38,7 @@ def _layout(num_ranks: int, num_servers: int) -> np.dtype[np.void]:
         "versions": numbers(num_ranks),
         "loads": numbers(num_servers, 4, num_ranks),
         "heartbeats": numbers(num_servers),
-        "answer_tokens": numbers(1),
-        "reuse": numbers(1),
+        "traffic": numbers(3),
         # holdings.py
         "clocks": numbers(num_ranks),
         "forgotten": numbers(num_ranks + 1),

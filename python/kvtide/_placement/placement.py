@@ -15,7 +15,8 @@ from kvtide._placement.prompts import Keys, Prompt
 
 # A server that has been silent for this long is taken for dead, and its requests for ended.
 _SILENT_SECONDS = 30.0
-_PRIOR_ANSWER_TOKENS, _PRIOR_REUSE = 256, 0.5
+_PRIOR_TRAFFIC = Traffic(answer_tokens=256, reuse=0.5, next_turns=0.5)
+_ANSWER_TOKENS, _REUSE, _NEXT_TURNS = range(3)
 # What a rank is taken to have until it says.
 _PRIOR_CAPACITY = Capacity(device_tokens=1 << 18)
 
@@ -57,8 +58,7 @@ class Placement:
         self._versions: Floats = shared["versions"]
         self._loads: Floats = shared["loads"]
         self._heartbeats: Floats = shared["heartbeats"]
-        self._answer_tokens = Means(shared["answer_tokens"], _PRIOR_ANSWER_TOKENS)
-        self._reuse = Means(shared["reuse"], _PRIOR_REUSE)
+        self._traffic = Means(shared["traffic"], _PRIOR_TRAFFIC)
         self._in_flight: dict[Hashable, _InFlight] = {}
         self._first_of_equals = server
         self._loads[server] = 0
@@ -96,14 +96,15 @@ class Placement:
         own_tokens = ranks.device_tokens + ranks.host_tokens
         match = self._holdings.match(prompt, own_tokens, ranks.shared_tokens.min())
         lineage = self._contexts.on_arrival(prompt, match, now)
-        traffic = Traffic(self._answer_tokens.values[0], self._reuse.values[0])
+        traffic = Traffic(*self._traffic.values.tolist())
         estimate = costs.estimate(length, match, lineage, ranks, traffic)
         if rank is None:
             rank = self._cheapest(estimate.cost)
 
         keys = keys_to_stamp(prompt, match)
         self._holdings.stamp(keys, rank)
-        self._reuse.observe(match.num_tokens / max(length, 1))
+        self._traffic.observe(match.num_tokens / max(length, 1), _REUSE)
+        self._traffic.observe(lineage.home is not None, _NEXT_TURNS)
         # Whole numbers add up exactly, so the loads return to zero.
         load = np.rint([1, length, estimate.memory_tokens[rank], estimate.prefill[rank]])
         self._loads[self._server, :, rank] += load
@@ -139,7 +140,7 @@ class Placement:
         rank = request.rank
         self._loads[self._server, :, rank] -= request.load
         if num_output_tokens:
-            self._answer_tokens.observe(num_output_tokens)
+            self._traffic.observe(num_output_tokens, _ANSWER_TOKENS)
             self._holdings.advance(rank, num_output_tokens)
         # A request that ran across a change of weights has left nothing in the cache.
         if request.version == self._versions[rank]:
