@@ -114,6 +114,11 @@ def test_a_deleted_folder_is_made_again(folder, user):
     assert user.write([1]) == User(folder).read([1]) == [DONE]
 
 
+def test_an_index_that_asks_for_a_write_ahead_log_is_replaced(folder, user):
+    edit_index(folder, "PRAGMA journal_mode = WAL")
+    assert_recovers(User(folder), "header is wrong")
+
+
 def test_a_flipped_size_does_not_let_the_folder_grow(folder, user):
     flip(folder / INDEX, (folder / INDEX).read_bytes().index((8 * MIB).to_bytes(8, "little")) + 3)
     edit_index(folder, "UPDATE blobs SET value = value + 1")

@@ -10,6 +10,8 @@ mod blobs;
 mod free;
 mod reservations;
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Row};
@@ -19,6 +21,8 @@ pub use reservations::{Answer, Refusal, Wish};
 
 use crate::error::{Error, Result};
 use crate::format::{Limits, PAGE, Totals};
+
+const READ_VERSION_OFFSET: u64 = 19;
 
 const SETTINGS: &str = "
     PRAGMA page_size = 4096;
@@ -70,6 +74,13 @@ pub struct Index {
 
 impl Index {
     pub fn open(path: &Path) -> Result<Self> {
+        // SQLite fails to open a file whose header asks for a write-ahead log, with the error that
+        // it also has for too many open files. That one is no reason to replace the index.
+        let mut read_version = [0];
+        File::open(path)?.read_at(&mut read_version, READ_VERSION_OFFSET)?;
+        if read_version[0] > 1 {
+            return Err(Error::damaged_index("its header is wrong"));
+        }
         let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let sql = Connection::open_with_flags_and_vfs(path, flags, c"unix-none")?;
         sql.execute_batch(SETTINGS)?;
