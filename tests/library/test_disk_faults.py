@@ -128,8 +128,8 @@ def test_a_flipped_size_does_not_let_the_folder_grow(folder, user):
 
 def test_a_place_outside_the_data_file_is_never_written_to(folder, user):
     edit_index(folder, f"UPDATE free SET start = {64 * MIB}")
-    assert user.write([100]) == [DONE]
-    assert bytes_taken(folder) <= 8 * MIB
+    assert user.write([100]) == user.read([100]) == [DONE]
+    assert "not in the data file" in user.faults()[0]
 
 
 def test_clear_mends_what_status_cannot_read(folder, user):
