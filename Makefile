@@ -10,8 +10,8 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Ca
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-quick test-rust lint oracle soak ledger-kills verify-check gpu-check
-.PHONY: bench bench-estimates bench-load bench-node bench-phases bench-sharing dashboard-check
+.PHONY: demo test test-quick test-rust lint oracle soak disk-faults ledger-kills verify-check gpu-check
+.PHONY: bench bench-disk bench-estimates bench-load bench-node bench-phases bench-sharing dashboard-check
 .PHONY: install model install-check lock dist test-parallel test-other-release triton-check
 .PHONY: admission-check waiting-check placement-check host-check replay-check simulate-check sleep-check upgrade-check contract compat fuzz-rust
 
@@ -61,6 +61,11 @@ bench-estimates: install
 bench-phases:
 	cargo test --locked --release --package kvtide-core --test hit_rates -- --ignored --nocapture
 
+# Needs fio. TMPDIR chooses the disk.
+bench-disk: install
+	$(BIN)/python benches/disk_speed.py
+	$(BIN)/python benches/disk_start.py
+
 bench-sharing: model
 	$(BIN)/python benches/three_engines.py
 	$(BIN)/python benches/ten_models.py
@@ -74,6 +79,9 @@ oracle: install
 
 soak: install
 	$(BIN)/pytest tests/backend/test_soak.py --soak-requests 1000000 -rP --show-capture=stdout
+
+disk-faults: install
+	KVTIDE_TEST_SEEDS=100 $(BIN)/pytest tests/library/test_disk_simulation.py
 
 ledger-kills: install
 	KVTIDE_TEST_KILLS=1000 $(BIN)/pytest tests/library/test_ledger.py -k killed_at_random
@@ -148,7 +156,7 @@ compat:
 # Needs `cargo install cargo-fuzz`. A stable toolchain has no sanitizers.
 FUZZ_SECONDS ?= 600
 fuzz-rust:
-	for target in cache ledger; do \
+	for target in cache disk ledger; do \
 		cargo fuzz run --sanitizer none $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -max_len=2000 -len_control=0 || exit; \
 	done
