@@ -10,8 +10,9 @@ from vllm.config import MultiModalConfig, ParallelConfig, VllmConfig
 from vllm.platforms import Platform, current_platform, interface
 
 from kvtide._elastic.client import DeviceClient
+from kvtide._native import Account
 from kvtide.vllm import _config_checks, _install
-from kvtide.vllm._elastic import device, worker
+from kvtide.vllm._elastic import device, estimates, worker
 from support import fake_gpu
 from support.bare_scheduler import engine_config
 from support.fake_gpu import GIB, TOTAL, uuid_of
@@ -38,12 +39,20 @@ def start(gpu, ledger, monkeypatch):
     from vllm.v1.worker import gpu_worker
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-    def start(while_ranks_meet=None, multimodal=None):
+    def start(while_ranks_meet=None, multimodal=None, while_loading=lambda: None):
         def init_device():
             gpu.taken["context"] = CONTEXT
             gpu_worker.init_distributed_environment()
             gpu.taken["nccl"] = NCCL
-            new.init_free_memory = gpu.free
+            new.init_free_memory, new.init_snapshot = (
+                gpu.free,
+                SimpleNamespace(free_memory=gpu.free),
+            )
+
+        def load_model():
+            gpu.taken.update({"weights": WEIGHTS, "torch's cache": 5 * GIB})
+            runner.model_memory_usage = WEIGHTS + 5 * GIB
+            while_loading()
 
         caps = []
         cache = SimpleNamespace(
@@ -65,12 +74,15 @@ def start(gpu, ledger, monkeypatch):
             init_device=init_device,
             determine_available_memory=None,
             **dict.fromkeys(("extend_kv_cache", "sleep", "wake_up", "discard")),
-            load_model=lambda: gpu.taken.update({"weights": WEIGHTS, "torch's cache": 5 * GIB}),
+            **dict.fromkeys(("compile_or_warm_up_model", "reload_weights")),
+            **dict.fromkeys(("start_weight_update", "start_draft_weight_update")),
+            load_model=load_model,
             shutdown=lambda: None,
         )
         monkeypatch.setattr(
             DeviceClient, "rejoin_with_ranks", lambda *_: gpu.taken.update(while_ranks_meet)
         )
+        new.worker = new
         _install._hook_elastic_worker(new)
         new.init_device()
         new.load_model()
@@ -80,6 +92,8 @@ def start(gpu, ledger, monkeypatch):
         return measurement, *caps
 
     monkeypatch.setattr(gpu_worker, "init_distributed_environment", lambda: None)
+    monkeypatch.setattr(estimates, "weight_bytes", lambda _: None)
+    monkeypatch.setattr(estimates, "start_bytes", lambda *_: 25 * GIB)
     monkeypatch.setattr(worker, "device_of", lambda _: device.Gpu(0))
     monkeypatch.setattr(worker._arena, "self_test", lambda _: None)
     return start
@@ -89,6 +103,26 @@ def start(gpu, ledger, monkeypatch):
 def test_overhead_and_torchs_cap_are_the_same_beside_a_neighbour(gpu, start, neighbour):
     gpu.taken["neighbour"] = neighbour
     assert start() == ((OVERHEAD, TOTAL - neighbour), WEIGHTS + HEADROOM - GIB // 2)
+
+
+@pytest.mark.parametrize("change", ["grows", "shrinks", "wakes"])
+def test_what_a_neighbour_does_while_the_weights_load_is_not_charged(gpu, start, change):
+    def while_loading():
+        if change == "grows":
+            assert neighbour.charge(3 * GIB)
+        elif change == "shrinks":
+            neighbour.credit(3 * GIB)
+        else:
+            # It takes back more than it uses yet.
+            assert neighbour.try_wake(1)
+        gpu.taken["neighbour"] += -3 * GIB if change == "shrinks" else 3 * GIB
+
+    neighbour = Account(f"GPU-{uuid_of(0)}", "default", "neighbour", None)
+    neighbour.set_quota(0, TOTAL, 5 * GIB, TOTAL, lendable=5 * GIB)
+    neighbour.lend(5 * GIB)
+    assert neighbour.charge(4 * GIB)
+    gpu.taken["neighbour"] = 4 * GIB
+    assert start(while_loading=while_loading)[0].overhead == OVERHEAD
 
 
 def test_sleep_lends_the_weights_and_the_headroom_that_torch_does_not_use(gpu, start, monkeypatch):

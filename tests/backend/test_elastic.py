@@ -207,6 +207,30 @@ def test_blocks_that_do_not_fit_a_page_are_all_obtainable_and_all_given_back(pag
     assert account.mapped == 0
 
 
+def test_a_min_sets_aside_no_more_than_its_engine_maps():
+    """The layers are SmolLM2's on the host, where most begin inside a page."""
+    page, stride, num_blocks = 2**16, 24 * 2**10, 227
+    segments = tuple((layer * num_blocks * stride, stride) for layer in range(30))
+    geometry = BufferGeometry(page, num_blocks, segments)
+    size, account = choose_extent_size([geometry]), Neighbour(160 * MIB).account
+    mapper = ExtentMapper(account, geometry, size, NoPages())
+    min_bytes = mapper.set_min(9)
+    mapper.execute([(extent, True) for extent in range(9)], BlockUsage(0, 0, 9, 9, False))
+    assert account.mapped == min_bytes
+    assert geometry.extents_within(min_bytes, size) == 9
+
+
+def test_an_engine_shrinks_to_the_extents_that_its_min_is_counted_by():
+    engine, device = elastic(36)
+    for index in range(32):
+        engine.serve(prefix(index))
+    engine.manager.evict_blocks(range(1, 8))
+    neighbour = Neighbour(36)
+    assert not neighbour.want(36)
+    device.idle()
+    assert device.mapped == {0, 1}
+
+
 def test_an_extent_stays_mapped_under_a_queued_batch():
     engine, device = elastic(16, extent_size=1, max_model_len=32, async_scheduling=True)
     engine.serve(prefix(0))

@@ -16,6 +16,8 @@ from support.local_server import running, vllm_serve
 from support.reference_model import ReferenceModel
 
 BUDGET = 4 * 2**20
+# The `min` holds a longest request, since the tests' neighbour never gives anything back.
+SHARING = {"budget": BUDGET, "min": "768 KiB"}
 
 
 class Site:
@@ -37,7 +39,7 @@ class Site:
         }
 
     def arguments(self, flags):
-        options = {"name": "wide"} | ({"budget": BUDGET} if self._is_elastic else {})
+        options = {"name": "wide"} | (SHARING if self._is_elastic else {})
         flags += " --max-model-len 48 --skip-tokenizer-init --enable-prompt-tokens-details"
         flags += " --worker-extension-cls support.worker_probe.Probe --kv-cache-backend kvtide"
         return [self._model, *flags.split(), "--kv-cache-backend-config", json.dumps(options)]
