@@ -13,7 +13,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: demo test test-quick test-rust lint oracle soak disk-faults ledger-kills verify-check gpu-check
 .PHONY: bench bench-disk bench-estimates bench-load bench-node bench-phases bench-sharing dashboard-check
 .PHONY: install model install-check lock dist test-parallel test-other-release triton-check
-.PHONY: admission-check waiting-check placement-check host-check replay-check simulate-check sleep-check upgrade-check contract compat fuzz-rust
+.PHONY: admission-check waiting-check placement-check host-check disk-check replay-check simulate-check sleep-check upgrade-check contract compat fuzz-rust
 
 demo: model
 	$(BIN)/python examples/demo.py
@@ -75,7 +75,8 @@ bench-sharing: model
 # 15 models, 150 engines each, 500 steps an engine: over a million steps.
 oracle: install
 	$(BIN)/pytest tests/backend/test_oracle.py tests/backend/test_host_oracle.py tests/backend/test_moves.py \
-		tests/backend/test_weights.py tests/backend/test_beside_connectors.py -k random_traffic --oracle-seeds 150
+		tests/backend/test_weights.py tests/backend/test_beside_connectors.py tests/backend/test_disk_oracle.py \
+		-k random_traffic --oracle-seeds 150
 
 soak: install
 	$(BIN)/pytest tests/backend/test_soak.py --soak-requests 1000000 -rP --show-capture=stdout
@@ -108,6 +109,10 @@ host-check: model
 # A real server with two data-parallel ranks and two API servers.
 placement-check: install
 	$(BIN)/pytest tests/e2e/placed_servers.py -rP --show-capture=stdout
+
+# Real servers on one disk tier, which are killed, restarted and given new weights.
+disk-check: install
+	$(BIN)/pytest tests/e2e/disk_servers.py -rP --show-capture=stdout
 
 # Replay beside a real server's recorded chat, and beside vLLM's own layouts for CUDA.
 replay-check: model

@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
+from kvtide._disk_model import ModelledDisk
 from kvtide._native import Manager
 from kvtide.replay._trace import TOKENS_PER_ID, Request
+from kvtide.simulate._disk import LinkWithDisk
 from kvtide.simulate._link import Link
 from kvtide.vllm._hashing import RequestHasher, hash_in_rust
 from support.bare_elastic import share_memory
@@ -60,6 +62,9 @@ KVTIDE_ELASTIC: Side = {**KVTIDE, "kv_cache_backend_config": {"memory": "elastic
 _HOST_BYTES = POOL_TOKENS // 16 * BLOCK_BYTES
 STOCK_OFFLOADING: Side = {**STOCK}
 KVTIDE_HOST: Side = {**KVTIDE, "kv_cache_backend_config": {"host": _HOST_BYTES}}
+_DISK_BYTES = 20 * _HOST_BYTES
+_DISK = {"host": _HOST_BYTES, "disk": _DISK_BYTES, "disk_path": "modelled"}
+KVTIDE_DISK: Side = {**KVTIDE, "kv_cache_backend_config": _DISK}
 
 
 @dataclass(frozen=True)
@@ -122,6 +127,8 @@ def _steps(
         for index, (row, prompt) in enumerate(zip(rows, prompts, strict=True))
     )
     link = Link()
+    if getattr(scheduler.kv_cache_manager, "num_disk_blocks", 0):
+        link = LinkWithDisk(scheduler, 0, ModelledDisk(_DISK_BYTES // BLOCK_BYTES))
     while True:
         for request in islice(arrivals, scheduler.max_num_running_reqs - len(scheduler.requests)):
             scheduler.add_request(request)

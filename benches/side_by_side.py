@@ -35,6 +35,7 @@ def main() -> None:
 def _report_loops(rows: Sequence[Request]) -> None:
     from scheduler_loop import (
         KVTIDE,
+        KVTIDE_DISK,
         KVTIDE_ELASTIC,
         KVTIDE_HOST,
         KVTIDE_UNESTIMATED,
@@ -69,6 +70,9 @@ def _report_loops(rows: Sequence[Request]) -> None:
     print("The same, with stock's offloading beside kvtide's host tier")
     for workload in (trace, crowd):
         report(workload, STOCK_OFFLOADING, KVTIDE_HOST)
+    print("The same, with a modelled disk behind kvtide's host tier")
+    for workload in (trace, crowd):
+        report(workload, STOCK_OFFLOADING, KVTIDE_DISK)
     print("The same, with kvtide without dedup in place of stock")
     for workload in (trace, crowd, alone):
         report(workload, KVTIDE_UNMERGED, KVTIDE)

@@ -12,6 +12,8 @@ from kvtide._core.messages import (
     Checkpoint,
     Cleared,
     Command,
+    DiskHits,
+    DiskJob,
     Hint,
     Hit,
     HostStats,
@@ -34,6 +36,7 @@ __all__ = [
     "ByteAllowance",
     "DeferredFree",
     "DiskStore",
+    "DiskTier",
     "Footprint",
     "HostTier",
     "LookupCursor",
@@ -487,3 +490,28 @@ class HostTier:
     def awaits_copies(self) -> bool: ...
     @property
     def stats(self) -> HostStats: ...
+
+@final
+class DiskTier:
+    def __new__(cls, manager: Manager, num_blocks: int, block_bytes: int) -> Self: ...
+    def want(
+        self,
+        request_id: str,
+        hashes: Sequence[bytes],
+        max_tokens: int,
+        length: int,
+        adapter: int | None = None,
+    ) -> None: ...
+    def must_wait(self, request_id: str) -> bool: ...
+    def take_finds(self, now: float) -> list[DiskJob]: ...
+    def take_transfers(
+        self, now: float, wall_time: float, lowest_value: float | None, is_throttled: bool
+    ) -> tuple[list[Transfer], list[DiskJob]]: ...
+    def end(self, number: int, outcomes: bytes, seconds: float) -> None: ...
+    def flush(self) -> None: ...
+    @property
+    def is_stalled(self) -> bool: ...
+    @property
+    def has_work(self) -> bool: ...
+    @property
+    def stats(self) -> DiskHits: ...

@@ -1,6 +1,6 @@
 """The arguments and results of the core's calls. Its types of these names document each field."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 BlockIds = tuple[list[int], ...]
 """A row of blocks for each group."""
@@ -97,6 +97,25 @@ class HostStats(NamedTuple):
     num_only_on_host: int
     num_stored: int
     num_loaded: int
+
+
+class DiskJob(NamedTuple):
+    """Some work for the disk. A key is a hash of 32 bytes, and then a group in two."""
+
+    number: int
+    operation: Literal["find", "keep", "read", "write"]
+    request_id: str | None
+    adapter: int | None
+    keys: list[bytes]
+    host_blocks: list[int]
+    values: list[float]
+
+
+class DiskHits(NamedTuple):
+    """What the disk has done for one engine so far."""
+
+    num_hit_tokens: int
+    num_unread_tokens: int
 
 
 class Published(NamedTuple):

@@ -44,6 +44,7 @@ def features_of(scheduler: Any) -> list[FeatureState]:
         _state("elastic_memory", options.is_elastic),
         _state("moves", options.is_elastic, manager.why_no_moves),
         _state("host_tier", manager.host is not None),
+        _state("disk_tier", options.disk is not None, _why_no_disk(manager)),
         *_placement(scheduler),
     ]
 
@@ -54,6 +55,13 @@ def _placement(scheduler: Any) -> list[FeatureState]:
         return []
     is_wanted = scheduler.options.placement == "adaptive"
     return [_state("placement", is_wanted, why_no_placement(scheduler.vllm_config))]
+
+
+def _why_no_disk(manager: Any) -> str | None:
+    disk = manager.host and manager.host.disk
+    if disk is not None and disk.identity_of(None) is None:
+        return "the weights cannot be identified, as the log says above"
+    return None
 
 
 def _state(name: str, is_wanted: bool, why_off: str | None = None) -> FeatureState:

@@ -10,6 +10,7 @@
 | The same | Its queue `async_kv_waiting` | Admission |
 | The scheduler exists | `EngineCore.scheduler` | Metrics, admission, elastic memory, sleep, dedup |
 | The same | The engine's calls, each worker's LoRA manager | Changes of weights |
+| The same | The engine's and the scheduler's shutdown | The disk tier |
 | The hasher is made | `EngineCore.request_block_hasher` | Hashing in Rust |
 | API servers are spawned | `APIServerProcessManager.__init__` | Placement's shared table |
 | A balancing client is made | `DPLBAsyncMPClient.vllm_config` | Placement |
@@ -111,6 +112,11 @@ def _on_worker(wrapper: Any, worker: object) -> object:
         from kvtide.vllm._host.memory import require_memory
 
         require_memory(wrapper.vllm_config)
+        if Options.of(chosen).disk is not None:
+            require(features.DISK, chosen)
+            from kvtide.vllm._disk.folder import require_folder
+
+            require_folder(wrapper.vllm_config)
     return worker
 
 
@@ -212,6 +218,8 @@ def _on_scheduler(engine: Any, scheduler: Any) -> object:
     changes = _hook_weights(engine, scheduler)
     if _is_elastic(chosen):
         _hook_elastic_engine(engine, scheduler)
+    if scheduler.options.disk is not None:
+        _hook_disk(engine, scheduler)
     if tier is not None:
         # These come last, so that they refuse before any other hook has acted.
         for method in ("sleep", "discard"):
@@ -229,6 +237,23 @@ def _on_scheduler(engine: Any, scheduler: Any) -> object:
 
         wrap_all(scheduler, Reporter(scheduler.kv_cache_manager, features, notes), "make_stats")
     return scheduler
+
+
+def _hook_disk(engine: Any, scheduler: Any) -> None:
+    from kvtide.vllm._disk.folder import WAIT_SECONDS, open_store
+    from kvtide.vllm._disk.stop import StopHooks
+    from kvtide.vllm._disk.tier import Disk
+    from kvtide.vllm._learned import Learned
+
+    manager, store = scheduler.kv_cache_manager, open_store(scheduler.vllm_config)
+    read = functools.partial(store.read_record, timeout_s=WAIT_SECONDS)
+    learned = Learned(scheduler, scheduler.options.disk_bytes, read, store.write_record)
+    disk = manager.host.disk = Disk(scheduler, store, manager.identity.of, learned)
+    stopping = StopHooks(engine, disk)
+    wrap_all(scheduler, stopping, "shutdown")
+    # An engine in its caller's process has no loop to stop in.
+    if hasattr(engine, "_handle_shutdown"):
+        wrap_all(engine, stopping, "_handle_shutdown")
 
 
 def _hook_placed_rank(engine: Any, scheduler: Any, changes: Any) -> Any:
@@ -260,7 +285,7 @@ def _hook_weights(engine: Any, scheduler: Any) -> Any:
 
 
 def _has_disk_tier(scheduler: Any) -> bool:
-    return bool(getattr(Options.of(scheduler.vllm_config.additional_config), "disk", None))
+    return scheduler.options.disk is not None
 
 
 def _hook_identity(scheduler: Any, executor: Any, changes: Any) -> None:

@@ -38,6 +38,9 @@ _GAUGES = {
     "host_bytes": "A worker's memory in the host tier.",
     "host_cached_bytes": "Memory in the host tier that holds prefixes which the device does not.",
     "host_stalled": "Whether the host tier is out of use because a copy is overdue: 1 or 0.",
+    "disk_bytes": "The size of the disk tier, for all the engines that share it.",
+    "disk_used_bytes": "The part of the disk tier that holds blocks, of any engine.",
+    "disk_stalled": "Whether the disk tier is out of use because a read is overdue: 1 or 0.",
 }
 _COUNTERS = {
     "merged_blocks": "Duplicate blocks that were freed by moving their requests to one copy.",
@@ -48,6 +51,11 @@ _COUNTERS = {
     "host_stored_blocks": "Blocks that were copied to the host tier.",
     "host_loaded_blocks": "Blocks that were copied from the host tier.",
     "host_failed_copies": "Copies to or from the host tier that failed.",
+    "disk_hit_tokens": "Prompt tokens that hit once they had been read from the disk tier.",
+    "disk_unread_tokens": "Prompt tokens that were computed although the disk tier had them.",
+    "disk_read_bytes": "Bytes that this engine's workers have read from the disk tier.",
+    "disk_written_bytes": "Bytes that this engine's workers have written to the disk tier.",
+    "disk_failed_jobs": "Lookups, reads and writes in the disk tier that met a fault.",
 }
 # These counters have one more label each.
 _LABELLED_COUNTERS = {
@@ -126,6 +134,10 @@ class Reporter:
             gauges["host_bytes"] = manager.layout.num_host_blocks * self._block_bytes
             gauges["host_cached_bytes"] = tier.core.stats.num_only_on_host * self._block_bytes
             gauges["host_stalled"] = int(tier.is_stalled)
+        if tier is not None and (disk := tier.disk) is not None:
+            folder = disk.store.stats()
+            gauges["disk_bytes"], gauges["disk_used_bytes"] = folder.size, folder.used_bytes
+            gauges["disk_stalled"] = int(disk.core.is_stalled)
         return gauges
 
     def _totals(self) -> dict[str, int]:
@@ -154,6 +166,11 @@ class Reporter:
             totals["host_hit_tokens"] = tier.num_hit_tokens
             totals["host_stored_blocks"] = tier.core.stats.num_stored
             totals["host_loaded_blocks"] = tier.core.stats.num_loaded
+        if tier is not None and (disk := tier.disk) is not None:
+            totals["disk_hit_tokens"], totals["disk_unread_tokens"] = disk.core.stats
+            totals["disk_read_bytes"] = disk.num_parts["read"] * tier.block_bytes
+            totals["disk_written_bytes"] = disk.num_parts["write"] * tier.block_bytes
+            totals["disk_failed_jobs"] = disk.num_failed_jobs
         return totals
 
 

@@ -37,9 +37,14 @@ _KEYS = (BACKEND_KEY, OPTIONS_KEY)
 _MAX_SECONDS = 86_400
 
 
+def _without_per_second(rate: str | int) -> str:
+    return str(rate).strip().removesuffix("/s")
+
+
 def _checked_size(given: Any, field: ValidationInfo) -> Any:
-    # "host" takes no percentage, as the scheduler and the workers may be on unlike hosts.
-    size = Size.parse(given, allows_share=field.field_name != "host")
+    amount = _without_per_second(given) if field.field_name == "disk_write_rate" else given
+    # A tier takes no percentage, as the scheduler and the workers may be on unlike hosts.
+    size = Size.parse(amount, allows_share=field.field_name in ("budget", "min", "max"))
     if not size.amount and field.field_name != "min":
         raise ValueError(f"it must be more than nothing, got {given!r}")
     return given
@@ -68,6 +73,9 @@ class Options:
     max_wait_s: _Seconds | Literal["auto"] = "auto"
     sleep_after_s: _Seconds | None = None
     host: _Size = None
+    disk: _Size = None
+    disk_path: _Text | None = None
+    disk_write_rate: _Size = None
     record: _Text | None = None
 
     def __post_init__(self) -> None:
@@ -76,11 +84,33 @@ class Options:
                 'kvtide\'s "pool", "budget", "min", "max" and "sleep_after_s" need elastic memory, '
                 'but "memory" is "fixed". Drop them, or drop "memory".'
             )
+        if any(given is not None for given in (self.disk, self.disk_path, self.disk_write_rate)):
+            self._require_whole_disk_tier()
+
+    def _require_whole_disk_tier(self) -> None:
+        needed = {
+            "disk": 'its size, as in "2TiB"',
+            "disk_path": 'its folder, as in "/mnt/nvme/kvtide"',
+            "host": 'the memory through which its blocks pass, as in "150GiB"',
+        }
+        lacked = [f'"{key}", {what}' for key, what in needed.items() if getattr(self, key) is None]
+        if lacked:
+            raise ValueError(f"kvtide's disk tier also needs {', and '.join(lacked)}.")
 
     @property
     def host_bytes(self) -> int:
         """The size of the host tier, or 0 if there is none."""
         return 0 if self.host is None else parse_bytes(self.host)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The size of the disk tier, or 0 if there is none."""
+        return 0 if self.disk is None else parse_bytes(self.disk)
+
+    @property
+    def disk_bytes_per_second(self) -> int | None:
+        rate = self.disk_write_rate
+        return None if rate is None else parse_bytes(_without_per_second(rate))
 
     @property
     def fixed_max_wait_s(self) -> float | None:

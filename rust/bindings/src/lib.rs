@@ -5,6 +5,7 @@
 mod admission;
 mod arguments;
 mod disk;
+mod disk_tier;
 mod errors;
 mod hashing;
 mod headroom;
@@ -24,6 +25,8 @@ mod _native {
     use crate::admission::Admission;
     #[pymodule_export]
     use crate::disk::{DiskStore, clear_disk, disk_status};
+    #[pymodule_export]
+    use crate::disk_tier::DiskTier;
     #[pymodule_export]
     use crate::hashing::hash_blocks;
     #[pymodule_export]

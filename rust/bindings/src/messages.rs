@@ -1,12 +1,12 @@
 //! The core's structs as the named tuples of `kvtide._core.messages`, in both directions.
 
 use kvtide_core::{
-    BlockHashes, Checkpoint, Command, Error, Event, Hint, Hit, NewBlocks, Prompt, RowPatch,
-    SavedState, Step, Tier, TierStats, Transfer,
+    BlockHashes, Checkpoint, Command, DiskJob, DiskOperation, DiskStats, Error, Event, Hint, Hit,
+    NewBlocks, Prompt, RowPatch, SavedState, Step, Tier, TierStats, Transfer,
 };
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyList, PyTuple, PyType};
+use pyo3::types::{PyBytes, PyList, PyTuple, PyType};
 
 use crate::arguments::Count;
 use crate::errors::exception;
@@ -115,6 +115,39 @@ pub fn transfer(py: Python<'_>, it: Transfer) -> Message<'_> {
 pub fn host_stats(py: Python<'_>, it: TierStats) -> Message<'_> {
     let (in_both, only) = (it.usage.in_use, it.usage.evictable);
     named!(py, HostStats(in_both, only, it.num_stored, it.num_loaded))
+}
+
+/// A key is its hash and then its group, in two bytes with the lower first.
+pub fn disk_job(py: Python<'_>, job: DiskJob) -> Message<'_> {
+    let operation = match job.operation {
+        DiskOperation::Find => "find",
+        DiskOperation::Keep => "keep",
+        DiskOperation::Read => "read",
+        DiskOperation::Write => "write",
+    };
+    let keys = job.keys.iter().map(|key| {
+        let mut bytes = [0; 34];
+        bytes[..32].copy_from_slice(&key.hash);
+        bytes[32..].copy_from_slice(&key.group.to_le_bytes());
+        PyBytes::new(py, &bytes)
+    });
+    let keys = PyList::new(py, keys)?;
+    named!(
+        py,
+        DiskJob(
+            job.number,
+            operation,
+            job.request,
+            job.adapter,
+            keys,
+            job.host_blocks,
+            job.values
+        )
+    )
+}
+
+pub fn disk_hits(py: Python<'_>, stats: DiskStats) -> Message<'_> {
+    named!(py, DiskHits(stats.num_hit_tokens, stats.num_unread_tokens))
 }
 
 pub fn event(py: Python<'_>, it: Event) -> Message<'_> {

@@ -75,6 +75,14 @@ impl Links {
         self.remove(list, old);
     }
 
+    /// The list's blocks, newest first.
+    pub fn iter_newest(&self, list: BlockList) -> impl Iterator<Item = BlockId> {
+        let before = |block: BlockId| self.0[block as usize].prev;
+        successors(list.oldest().map(before), move |&block| {
+            (block != list.0).then(|| before(block))
+        })
+    }
+
     /// The list's blocks, oldest first. The walk is bounded, so that a broken list cannot hang a
     /// check.
     pub fn iter(&self, list: BlockList) -> impl Iterator<Item = BlockId> {

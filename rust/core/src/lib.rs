@@ -63,5 +63,8 @@ pub use history::{LRU_SCALES, Misses};
 pub use ids::{AdapterId, BlockId, GroupId, NULL_BLOCK, Weights};
 pub use index::{Event, Hit, LookupCursor};
 pub use steps::StepId;
-pub use tiers::{LoadStatus, TierStats, Tiers, Transfer};
+pub use tiers::{
+    Disk, DiskFill, DiskJob, DiskKey, DiskOperation, DiskOutcome, DiskStats, LoadStatus, TierStats,
+    Tiers, Transfer, Wanted,
+};
 pub use worker_ops::{BlockCopy, Checkpoint, SavedState};

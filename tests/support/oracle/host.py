@@ -113,10 +113,11 @@ class HostTraffic(Traffic):
 
     reach = 16
     most_idle_steps = 60
+    transfers_class = HostTransfers
 
     def __init__(self, engine):
         super().__init__(engine)
-        self.copies = HostTransfers(engine)
+        self.copies = self.transfers_class(engine)
         self.copies.failure_rate = 0.05
         self._stalled_for = 0
 

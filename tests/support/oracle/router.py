@@ -53,7 +53,7 @@ class Router:
         self._clear()
 
     def _clear(self):
-        self.index, self.on_host = set(), set()
+        self.index, self.on_host, self.on_disk = set(), set(), set()
         self._parents, self._trees = {}, {}
 
     @classmethod
@@ -86,7 +86,7 @@ class Router:
     def _apply(self, event):
         """Each prefix comes once and goes once, so a router that counts copies would agree."""
         keys = {(event.group_idx, digest) for digest in event.block_hashes}
-        held = self.index if event.medium == "GPU" else self.on_host
+        held = {"GPU": self.index, "CPU": self.on_host, "STORAGE": self.on_disk}[event.medium]
         assert len(keys) == len(event.block_hashes)
         if isinstance(event, BlockRemoved):
             assert keys <= held, "a prefix was removed that was not stored"

@@ -82,6 +82,9 @@ class Announcer:
             self._blocks.setdefault(digest, _Block(digest))
         self._store([self._blocks[digest] for digest in digests], medium, request)
 
+    def knows(self, digest: BlockHash) -> bool:
+        return digest in self._blocks
+
     def remove(self, digests: list[BlockHash], medium: str) -> None:
         for digest in digests:
             if block := self._blocks.get(digest):

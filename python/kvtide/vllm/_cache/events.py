@@ -10,11 +10,12 @@ from vllm.v1.core.kv_cache_utils import BlockHash
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
-from kvtide._core.messages import Cleared, OnHost, Published, Removed
+from kvtide._core.messages import Cleared, DiskJob, OnHost, Published, Removed
 from kvtide._native import DeferredFree
 from kvtide.vllm._cache.announcer import Announcer
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._cache.views import Blocks
+from kvtide.vllm._disk.events import DiskEvents
 
 
 class _Change(NamedTuple):
@@ -43,6 +44,8 @@ class EventManager(CacheManager):
             Announcer(self.layout, index, group, self._events.append)
             for index, group in enumerate(kv_cache_config.kv_cache_groups)
         ]
+        digest_size = self.block_pool.digest_size
+        self._disk_events = DiskEvents(self.announcers, digest_size, self.num_disk_blocks)
         self._reported = WeakSet[Request]()
 
     def get_computed_blocks(
@@ -72,6 +75,10 @@ class EventManager(CacheManager):
         self.collect_events(request)
         return deferred
 
+    def on_disk_job(self, job: DiskJob, presences: bytes, request: Request | None) -> None:
+        self.collect_events(request)
+        self._disk_events.on_answer(job.keys, presences, request)
+
     def take_events(self) -> list[KVCacheEvent]:
         self.collect_events()
         events = self._events.copy()
@@ -92,6 +99,7 @@ class EventManager(CacheManager):
 
     def _clear(self) -> None:
         self._events.append(AllBlocksCleared())
+        self._disk_events.clear()
         for announcer in self.announcers:
             announcer.clear()
 

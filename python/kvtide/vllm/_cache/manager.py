@@ -17,7 +17,7 @@ from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.request import Request, RequestStatus
 
 from kvtide._core.layout import CrossAttention, Fixed, SlidingWindow, State
-from kvtide._core.messages import BlockIds, Hint, Prompt, SavedState
+from kvtide._core.messages import BlockIds, DiskJob, Hint, Prompt, SavedState
 from kvtide._elastic.controller import Controller
 from kvtide._errors import BlocksInUseError
 from kvtide._native import Admission, DeferredFree, LookupCursor, Manager
@@ -30,7 +30,7 @@ from kvtide.vllm._cache.pool import PoolView
 from kvtide.vllm._cache.views import Blocks, CoordinatorView, NoBlocks
 from kvtide.vllm._clock import wall_clock
 from kvtide.vllm._connectors import describe_connectors
-from kvtide.vllm._host.config import block_bytes
+from kvtide.vllm._host.config import block_bytes, num_disk_blocks
 from kvtide.vllm._options import Options
 
 if TYPE_CHECKING:
@@ -80,6 +80,7 @@ class CacheManager:
             from kvtide.vllm._host import tier
 
             self.host = tier.Tier(self.core, block_bytes(kv_cache_config))
+        self.num_disk_blocks = num_disk_blocks(config, kv_cache_config)
         self._watermark_blocks = int(config.scheduler_config.watermark * layout.num_blocks)
         # A loaded state may need a copy and a column for drafts, which no reserve counts.
         num_states = sum(isinstance(group.kind, State) for group in layout.groups)
@@ -119,7 +120,7 @@ class CacheManager:
         self.adapters = Adapters()
         self.identity: Identity | None = None
         """Whose blocks on disk these are. Only an engine with a disk tier has one."""
-        self.num_admitted = 0
+        self.num_admitted = self.num_disk_reads = 0
         self._heeds_requests = self.core.heeds_requests
         self._queues_by_priority = config.scheduler_config.policy == "priority"
         self._has_had_ttls = False
@@ -534,6 +535,9 @@ class CacheManager:
 
     def collect_events(self, request: Request | None = None) -> None:
         """Converts the core's new events, in an `EventManager`. `request` supplies their tokens."""
+
+    def on_disk_job(self, job: DiskJob, presences: bytes, request: Request | None) -> None:
+        """Reports what the disk has said of some blocks, in an `EventManager`."""
 
     def take_events(self) -> list[KVCacheEvent]:
         """No events. An engine that publishes them has an `EventManager`."""

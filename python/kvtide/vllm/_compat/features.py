@@ -542,6 +542,21 @@ _EXTENSIBLE = "vllm.v1.worker.extensible_kv_cache:ExtensibleKVCache"
 _LOOP = "vllm.v1.engine.core:EngineCoreProc"
 _QUEUES = "vllm.distributed.device_communicators.shm_broadcast"
 
+DISK = Feature(
+    "a disk tier",
+    modules="_disk/events.py _disk/folder.py _disk/stop.py _disk/tier.py _disk/worker.py "
+    "_identity/checksum.py _identity/computation.py _identity/settings.py _identity/weights.py "
+    "_identity/worker.py _learned.py",
+    names=(
+        f"{_PARALLEL}.rank",
+        "vllm.config:VllmConfig.shutdown_timeout",
+        "vllm.v1.engine.core:EngineCoreProc.is_running",
+        "vllm.v1.metrics.cache_hit_source:CacheHitSource.DISK",
+    ),
+    replaces=("vllm.v1.engine.core:EngineCoreProc._handle_shutdown",),
+    uses={"vllm.v1.engine.core:EngineCoreProc.run_busy_loop": "_handle_shutdown"},
+)
+
 ELASTIC = Feature(
     "elastic memory",
     modules="_elastic/*.py",
@@ -695,6 +710,7 @@ FEATURES = (
     ADMISSION,
     PLACEMENT,
     HOST,
+    DISK,
     ELASTIC,
     GDN,
 )

@@ -115,3 +115,16 @@ def num_host_blocks(config: VllmConfig, cache: KVCacheConfig) -> int:
             'Give it a unit, as in "150GiB".'
         )
     return num_blocks
+
+
+def num_disk_blocks(config: VllmConfig, cache: KVCacheConfig) -> int:
+    """The size of the disk tier behind the host in blocks, each with every worker's part, or 0."""
+    if not (size := Options.of(config.additional_config).disk_bytes):
+        return 0
+    needed = block_bytes(cache) * config.parallel_config.world_size
+    if size < needed:
+        raise ValueError(
+            f'kvtide\'s "disk" of {format_size(size)} is less than one block of '
+            f'{format_size(needed)}. Give it a unit, as in "2TiB".'
+        )
+    return size // needed

@@ -53,7 +53,7 @@ class HostTierConnector(stock.SimpleCPUOffloadConnector):
         self._tier = kv_cache_manager.host
 
     def on_new_request(self, request: Request) -> None:
-        self._tier.hints.on_new_request(request)
+        self._tier.on_new_request(request)
 
     def may_load_async(self, request: Request) -> bool:
         """vLLM would go by what the client says. To vLLM, the tier loads for no request."""
@@ -75,7 +75,7 @@ class HostTierConnector(stock.SimpleCPUOffloadConnector):
         return self._tier.core.awaits_copies
 
     def has_pending_push_work(self) -> bool:
-        return self._tier.core.has_work
+        return self._tier.has_work
 
     def reset_cache(self) -> bool:
         """The manager's reset has cleared the host too."""

@@ -40,9 +40,8 @@ class OffloadHints:
         if request.kv_hints is not None:
             self._read_actions(request, request.kv_hints)
 
-    def withhold(self) -> None:
+    def withhold(self, may_store: bool) -> None:
         """Applies the limits. Call it before the core chooses what to store."""
-        may_store = self._core.has_work
         for request, limit in list(self.limits.items()):
             if may_store or request.is_finished():
                 self._core.withhold(request.block_hashes, min(limit, request.num_tokens), False)

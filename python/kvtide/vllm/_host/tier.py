@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
 from vllm.v1.core.sched.interface import PauseState
@@ -18,6 +18,10 @@ from kvtide._native import HostTier, Manager
 from kvtide.vllm._compat import releases
 from kvtide.vllm._host.connector import wait_for_copies
 from kvtide.vllm._host.hints import OffloadHints
+from kvtide.vllm._host.worker import MetadataWithDisk
+
+if TYPE_CHECKING:
+    from kvtide.vllm._disk.tier import Disk
 
 logger = init_logger("vllm.kvtide")
 
@@ -37,6 +41,7 @@ class Tier:
         self.clock: Callable[[], float] = lambda: time.monotonic()
         """The time in seconds. It looks the function up anew, since simulations replace it."""
         self.hints = OffloadHints(self.core)
+        self.disk: Disk | None = None
         self.num_hit_tokens = self.num_failed_copies = 0
         self._was_stalled = False
         self.survives_resets = False
@@ -57,10 +62,22 @@ class Tier:
         # No load may take a block that a step in flight uses. vLLM 0.35 goes by the role for this.
         scheduler.defer_block_free |= config.max_concurrent_batches > 1
 
+    @property
+    def has_work(self) -> bool:
+        """Whether even an idle engine should step."""
+        return self.core.has_work or (self.disk is not None and self.disk.has_work)
+
     # A request's turn
+
+    def on_new_request(self, request: Request) -> None:
+        self.hints.on_new_request(request)
+        if self.disk is not None:
+            self.disk.on_new_request(request, self._longest_hit(request))
 
     def is_loading(self, request: Request, num_on_device: int) -> bool:
         """Starts the load of a request whose turn it is, and says whether it must wait for one."""
+        if self.disk is not None and self.disk.must_wait(request):
+            return True
         limit = self._longest_hit(request)
         status = self.core.load(request.request_id, request.block_hashes, limit, request.num_tokens)
         self._request_without_room = request if status == "no room" else None
@@ -81,6 +98,7 @@ class Tier:
         Returns the number of those tokens.
         """
         num_loaded = self.core.num_loaded(request.request_id)
+        num_read = 0 if self.disk is None else min(self.disk.take_hit_tokens(), num_loaded)
         if not num_loaded or request.num_preemptions:
             return num_loaded
         self.num_hit_tokens += num_loaded
@@ -88,7 +106,9 @@ class Tier:
             stats.queries += num_loaded
             stats.hits += num_loaded
             by_source = stats.hits_by_source
-            by_source[CacheHitSource.HOST] = by_source.get(CacheHitSource.HOST, 0) + num_loaded
+            counts = {CacheHitSource.HOST: num_loaded - num_read, CacheHitSource.DISK: num_read}
+            for source in filter(counts.get, counts):
+                by_source[source] = by_source.get(source, 0) + counts[source]
         if (prefill := request.prefill_stats) is not None:
             prefill.num_local_cached_tokens -= num_loaded
             prefill.num_external_cached_tokens += num_loaded
@@ -114,9 +134,13 @@ class Tier:
         if self._scheduler.waiting:
             self._prefetch(now)
         if self.hints.limits:
-            self.hints.withhold()
-        metadata = SimpleCPUOffloadMetadata()
-        if transfers := self.core.take_transfers(now):
+            self.hints.withhold(may_store=self.has_work)
+        if self.disk is None:
+            transfers, metadata = self.core.take_transfers(now), SimpleCPUOffloadMetadata()
+        else:
+            transfers, orders = self.disk.take_transfers(now)
+            metadata = MetadataWithDisk(disk_orders=orders)
+        if transfers:
             if stores := [store for store in transfers if store.request_id is None]:
                 event = self._send(stores, self._stores)
                 metadata.store_event, metadata.store_gpu_blocks, metadata.store_cpu_blocks = event
@@ -139,6 +163,8 @@ class Tier:
             if self._num_workers_done[number] == self._num_workers:
                 del self._num_workers_done[number]
                 self._finish(number, self._stores.pop(number))
+        if self.disk is not None and answers is not None:
+            self.disk.on_answers(answers.disk_answers)
         # vLLM has counted the workers for these. It takes what is left for ids of requests.
         if arrived := output.finished_recving:
             names = {_LOAD_NAME.format(number): number for number in self._loads}

@@ -7,16 +7,27 @@ from typing import Any
 import torch
 from vllm.logger import init_logger
 from vllm.utils.torch_utils import PIN_MEMORY
-from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
+from vllm.v1.simple_kv_offload.metadata import (
+    SimpleCPUOffloadMetadata,
+    SimpleCPUOffloadWorkerMetadata,
+)
 from vllm.v1.simple_kv_offload.worker import SimpleCPUOffloadWorker
 
+from kvtide.vllm._disk.folder import open_store
+from kvtide.vllm._disk.worker import Answer, DiskWorker, Order
 from kvtide.vllm._host import memory
 from kvtide.vllm._host.copier import Copier, Link
 from kvtide.vllm._host.cuda import CudaLink
+from kvtide.vllm._options import Options
 
 logger = init_logger("vllm.kvtide")
 
 _SHUTDOWN_SECONDS = 5.0
+
+
+@dataclass
+class MetadataWithDisk(SimpleCPUOffloadMetadata):
+    disk_orders: list[Order] = field(default_factory=list)
 
 
 @dataclass
@@ -27,10 +38,12 @@ class Report(SimpleCPUOffloadWorkerMetadata):
     """
 
     failed: set[int] = field(default_factory=set)
+    disk_answers: list[Answer] = field(default_factory=list)
 
     def aggregate(self, other: Any) -> "Report":
         stores: Any = super().aggregate(other)
-        return Report(stores.completed_store_events, self.failed | other.failed)
+        answers = self.disk_answers + other.disk_answers
+        return Report(stores.completed_store_events, self.failed | other.failed, answers)
 
 
 class HostWorker(SimpleCPUOffloadWorker):
@@ -45,6 +58,7 @@ class HostWorker(SimpleCPUOffloadWorker):
         self._before_the_step: object = None
         self._failed: set[int] = set()
         self._load_names: dict[int, list[str]] = {}
+        self._disk: DiskWorker | None = None
 
     def _init_cpu_mode(
         self, unique_gpu_caches: dict[str, torch.Tensor], total_bytes_per_block: int, device: Any
@@ -67,6 +81,11 @@ class HostWorker(SimpleCPUOffloadWorker):
             Copier(links[1], "kvtide-load"),
         )
         self._copiers = self._stores, self._loads
+        if Options.of(self.vllm_config.additional_config).disk is not None:
+            regions = [region.view(torch.uint8).numpy() for region in on_host.values()]
+            store = open_store(self.vllm_config, regions, self.num_cpu_blocks)
+            parallel = self.vllm_config.parallel_config
+            self._disk = DiskWorker(store, parallel.rank % parallel.world_size)
 
     def bind_connector_metadata(self, metadata: Any) -> None:
         """Orders the step's loads after all that the device has been given so far.
@@ -78,6 +97,8 @@ class HostWorker(SimpleCPUOffloadWorker):
         self._connector_metadata = metadata
         if metadata.load_gpu_blocks:
             self._before_the_step = self._loads.link.mark()
+        if self._disk is not None:
+            self._disk.start(metadata.disk_orders)
 
     def start_load_kv(self) -> None:
         if (step := self._connector_metadata) is not None and step.load_gpu_blocks:
@@ -101,10 +122,11 @@ class HostWorker(SimpleCPUOffloadWorker):
 
     def build_connector_worker_meta(self) -> Report | None:
         stores = self._take_ended(self._stores)
-        if not (stores or self._failed):
+        answers = [] if self._disk is None else self._disk.take_answers()
+        if not (stores or answers or self._failed):
             return None
         failed, self._failed = self._failed, set()
-        return Report(dict.fromkeys(stores, 1), failed)
+        return Report(dict.fromkeys(stores, 1), failed, answers)
 
     def wait_for_copies(self, timeout_s: float) -> dict[int, bool]:
         """Whether each of the latest copies has succeeded. One that has not ended is left out."""
@@ -112,6 +134,8 @@ class HostWorker(SimpleCPUOffloadWorker):
         return self._stores.recent_outcomes() | self._loads.recent_outcomes()
 
     def shutdown(self) -> None:
+        if self._disk is not None:
+            self._disk.close()
         for copier in self._copiers:
             copier.close()
         if self._wait(_SHUTDOWN_SECONDS):

@@ -48,8 +48,10 @@ class Changes:
         # Even if blocks are kept: a new prefix from old embeddings would pass for a right one. And
         # even if no request has started since the last change, since a running one can encode.
         self._drop_embeddings(adapter)
-        # An update comes in many calls, and a connector's reset can be slow.
-        if (change := (adapter, self.keeps_cache, manager.num_admitted)) == self._latest_change:
+        # An update comes in many calls, and a connector's reset can be slow. Between two calls,
+        # only a request that starts or a read from the disk can bring new blocks.
+        num_sources = manager.num_admitted + manager.num_disk_reads
+        if (change := (adapter, self.keeps_cache, num_sources)) == self._latest_change:
             return
         self._latest_change = change
         number = None if adapter is None else manager.adapters.number(adapter)

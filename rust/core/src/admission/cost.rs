@@ -51,7 +51,7 @@ pub struct CostModel {
 }
 
 impl CostModel {
-    pub fn new() -> Self {
+    pub const fn new() -> Self {
         Self {
             per_token: PRIOR_SECONDS_PER_TOKEN,
             per_pair: PRIOR_SECONDS_PER_TOKEN,

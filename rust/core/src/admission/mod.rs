@@ -40,6 +40,7 @@ mod saved;
 mod sharing;
 mod state;
 
+pub use cost::CostModel;
 pub use queue::Arrival;
 pub use saved::SavedAdmission;
 pub use state::{Admission, AdmissionSettings, AdmissionState, AdmissionStats};

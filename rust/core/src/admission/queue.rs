@@ -7,11 +7,11 @@ use hashbrown::HashMap;
 use super::Seconds;
 use super::retries::PromptKey;
 use crate::chain::BlockHash;
-use crate::config::Layout;
+use crate::config::{Layout, Tier};
 use crate::ids::Key;
 use crate::index::{LookupCursor, Path};
 use crate::pool::Pool;
-use crate::tiers::TierState;
+use crate::tiers::{DiskHit, DiskState, TierState};
 
 /// The time after which a request's hit is looked up again, even if its end seems not to have
 /// moved.
@@ -46,7 +46,7 @@ pub struct Waiter {
     pub hit: usize,
     /// The time to load the part of its hit that is in the tiers.
     pub load_time: Seconds,
-    /// The tokens that full attention has cached, which is at least its hit.
+    /// The tokens that full attention has in memory, which is at least its hit there.
     pub cached: usize,
     /// The leading tokens whose blocks running requests use, so that they would take no more room.
     pub shared: usize,
@@ -62,6 +62,7 @@ pub struct Waiter {
     pub passed_by: usize,
     /// The time at which it would have been the oldest in vLLM's order, once that has come.
     pub turn: Option<Seconds>,
+    on_disk: DiskHit,
     cursor: LookupCursor,
     looked_up_at: Option<Seconds>,
 }
@@ -82,13 +83,20 @@ impl Waiter {
             is_retry: false,
             passed_by: 0,
             turn: None,
+            on_disk: DiskHit::default(),
             cursor: LookupCursor::default(),
             looked_up_at: None,
         }
     }
 
     /// Brings what it has cached up to date. Mostly that takes constant time.
-    pub fn refresh(&mut self, layout: &Layout, pool: &Pool, tiers: &TierState, now: Seconds) {
+    pub fn refresh(
+        &mut self,
+        layout: &Layout,
+        pool: &Pool,
+        (tiers, disk): (&TierState, Option<&DiskState>),
+        now: Seconds,
+    ) {
         if self.hashes.is_empty() {
             return;
         }
@@ -96,7 +104,11 @@ impl Waiter {
             (self.arrival.length, pool.tree(), "a slice has its hashes");
         let limit = length.saturating_sub(1);
         let cached = (self.cursor.advance(layout, tree, &self.hashes, limit)).expect(infallible);
-        if cached == self.cached && self.looked_up_at.is_some_and(|it| now < it + REFRESH_AFTER) {
+        let on_disk = disk.map_or_else(DiskHit::default, |disk| disk.expected_hit(&self.name));
+        let is_recent = self
+            .looked_up_at
+            .is_some_and(|time| now < time + REFRESH_AFTER);
+        if (cached, on_disk) == (self.cached, self.on_disk) && is_recent {
             return;
         }
         let path = Path::find(layout, tree, &self.hashes, limit, length).expect(infallible);
@@ -116,6 +128,12 @@ impl Waiter {
             let ends = (rule.block_size..=self.hit).step_by(rule.block_size);
             ends.take_while(is_in_use).last().unwrap_or(0)
         });
+        self.on_disk = on_disk;
+        if let Some(disk) = disk.filter(|_| on_disk.num_tokens > self.hit) {
+            self.hit = on_disk.num_tokens;
+            self.load_time += disk.time_to_read(on_disk.num_blocks)
+                + on_disk.num_blocks as f64 * tiers.time_to_load(Tier::Host);
+        }
     }
 
     /// The number of free blocks that it takes, on its way to the end of its prefill.

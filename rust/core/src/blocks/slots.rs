@@ -17,6 +17,8 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
+use hashbrown::HashMap;
+
 use crate::config::{Tier, TierIds};
 use crate::error::{Error, Result, ensure};
 use crate::ids::{BlockId, Keys};
@@ -108,6 +110,8 @@ pub struct Blocks {
     /// device's caches.
     empty: VecDeque<BlockId>,
     empty_in_tier: [Vec<BlockId>; Tier::ALL.len()],
+    /// How often each tier's block has its contents pinned. An empty one is then on no stack.
+    pinned: HashMap<BlockId, u32>,
     /// The number of evictable blocks in each place.
     num_evictable: [usize; 2 + Tier::ALL.len()],
     num_unmapped: usize,
@@ -126,6 +130,7 @@ impl Blocks {
             tiers,
             empty: (1..start).rev().collect(),
             empty_in_tier: Tier::ALL.map(|tier| tiers.of(tier).rev().collect()),
+            pinned: HashMap::new(),
             num_evictable: [0; 2 + Tier::ALL.len()],
             num_unmapped: 0,
         }
@@ -324,9 +329,35 @@ impl Blocks {
         match self.place(block) {
             Place::Device => self.empty.push_back(block),
             Place::Draining => self.mark_unmapped(block),
-            Place::Tier(tier) => self.empty_in_tier[tier as usize].push(block),
+            Place::Tier(tier) => self.stack_in(tier, block),
         }
         old.keys()
+    }
+
+    #[inline(never)]
+    fn stack_in(&mut self, tier: Tier, block: BlockId) {
+        if !self.is_pinned(block) {
+            self.empty_in_tier[tier as usize].push(block);
+        }
+    }
+
+    /// Keeps a tier's block from being allocated again, whatever else becomes of it.
+    pub fn pin_contents(&mut self, block: BlockId) {
+        *self.pinned.entry(block).or_default() += 1;
+    }
+
+    pub fn unpin_contents(&mut self, block: BlockId) {
+        match self.pinned.remove(&block).expect("the block is pinned") {
+            1 if self.is_empty(block) => {
+                self.stack_in(self.tier_of(block).expect("it is in a tier"), block)
+            }
+            1 => {}
+            count => _ = self.pinned.insert(block, count - 1),
+        }
+    }
+
+    pub fn is_pinned(&self, block: BlockId) -> bool {
+        self.pinned.contains_key(&block)
     }
 
     fn mark_unmapped(&mut self, block: BlockId) {
@@ -387,7 +418,7 @@ impl Blocks {
                 Corrupt,
                 "block {block} is {slot:?}, which does not suit its extent"
             );
-            empty.extend(self.is_empty(block).then_some(block));
+            empty.extend((self.is_empty(block) && !self.is_pinned(block)).then_some(block));
             num_evictable[self.place(block).index()] += usize::from(self.is_evictable(block));
             num_unmapped += usize::from(self.is_unmapped(block));
         }

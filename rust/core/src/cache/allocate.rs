@@ -109,6 +109,9 @@ impl Cache {
         }
         let num_loaded = self.tiers.loads.release(request, &mut self.pool);
         self.tables[id].num_loaded += num_loaded.min(asked.num_reused);
+        if let Some(disk) = &mut self.disk {
+            disk.on_start(request, asked.num_reused);
+        }
         self.dequeue(request);
         self.dedup.on_allocate(id, asked.skips_dedup);
         let table = &mut self.tables[id];

@@ -130,6 +130,10 @@ impl Cache {
             has_pool_overflowed: history.has_overflowed(),
             is_pinned: &|block| self.pins.contains(block),
         };
+        if let Some(disk) = &mut self.disk {
+            let chances = self.pool.evictor().chances_of_reuse(&request, tree);
+            disk.offer(&self.layout, &self.pool, &path, &chances);
+        }
         let (evictor, mut context) = self.pool.evictor_mut();
         if let Some(plan) = evictor.on_free(&request, &mut context) {
             (self.tables[id].rows.iter_mut()).for_each(|row| row.blocks.clear());

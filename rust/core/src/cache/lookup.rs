@@ -75,6 +75,9 @@ impl Cache {
         if let Some(admission) = &mut self.admission {
             admission.on_dequeue(request);
         }
+        if let Some(disk) = &mut self.disk {
+            disk.on_dequeue(request);
+        }
         self.tiers.loads.release(request, &mut self.pool);
         self.forget_wait(request);
     }

@@ -2,12 +2,12 @@
 
 use hashbrown::HashSet;
 
-use crate::admission::{Admission, AdmissionSettings, AdmissionState};
+use crate::admission::{Admission, AdmissionSettings, AdmissionState, CostModel};
 use crate::blocks::Usage;
 use crate::config::Layout;
 use crate::dedup::{Dedup, DedupState, RowPatch};
 use crate::elastic::{Elastic, ElasticState};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 use crate::eviction::Eviction;
 use crate::history::{History, LRU_SCALES, LruEstimates, Misses};
 use crate::ids::{BlockId, Weights};
@@ -16,7 +16,7 @@ use crate::pins::Pins;
 use crate::pool::Pool;
 use crate::requests::{Conversations, Table, Tables};
 use crate::steps::{StepCounter, StepId};
-use crate::tiers::{TierState, Tiers};
+use crate::tiers::{Disk, DiskState, TierState, Tiers};
 use crate::worker_ops::{Offers, PendingOps};
 
 /// A paged KV cache with prefix sharing.
@@ -58,6 +58,7 @@ pub struct Cache {
     pub(super) pins: Pins,
     pub(super) elastic: ElasticState,
     pub(super) tiers: TierState,
+    pub(super) disk: Option<Box<DiskState>>,
 }
 
 /// What the cache knows of the step being built.
@@ -124,6 +125,7 @@ impl Cache {
             pins: Pins::default(),
             elastic: ElasticState::default(),
             tiers: TierState::default(),
+            disk: None,
             layout,
         }
     }
@@ -234,6 +236,7 @@ impl Cache {
             pool: &self.pool,
             tables: &self.tables,
             tiers: &self.tiers,
+            disk: self.disk.as_deref(),
             shortfall: &mut self.step.shortfall,
         })
     }
@@ -269,6 +272,33 @@ impl Cache {
             layout: &self.layout,
             pool: &mut self.pool,
             step: &mut self.step,
+        })
+    }
+
+    /// Puts a disk behind the host, which holds `num_blocks` blocks of `block_bytes` a worker.
+    pub fn enable_disk(&mut self, num_blocks: usize, block_bytes: usize) -> Result<()> {
+        ensure!(
+            self.layout.has_tiers() && self.disk.is_none(),
+            InvalidArgument,
+            "a cache can have one disk, and only behind a host tier"
+        );
+        self.disk = Some(Box::new(DiskState::new(num_blocks, block_bytes)));
+        Ok(())
+    }
+
+    /// The operations on the disk, if it is enabled. Only admission learns what a prefill costs.
+    pub fn disk(&mut self) -> Option<Disk<'_>> {
+        static PRIOR_COST: CostModel = CostModel::new();
+        Some(Disk {
+            state: self.disk.as_mut()?,
+            tiers: Tiers {
+                state: &mut self.tiers,
+                layout: &self.layout,
+                pool: &mut self.pool,
+                step: &mut self.step,
+            },
+            cost: (self.admission.as_ref()).map_or(&PRIOR_COST, |admission| &admission.cost),
+            is_engine_busy: self.tables.num_named() > 0,
         })
     }
 
@@ -328,7 +358,8 @@ impl Cache {
             .chain(self.dedup.blocks())
             .chain(self.pending.blocks())
             .chain(self.pins.blocks())
-            .chain(self.tiers.blocks());
+            .chain(self.tiers.blocks())
+            .chain(self.disk.iter().flat_map(|disk| disk.blocks()));
         let node_refs = self.tables.iter().map(|table| table.last_node);
         self.pool.check_integrity(block_refs, node_refs)?;
         self.elastic.check_integrity(self.pool.blocks())

@@ -36,6 +36,7 @@ impl Cache {
     /// ```
     pub fn invalidate(&mut self, weights: Weights) {
         self.tiers.loads.release_all(&mut self.pool);
+        self.disk.iter_mut().for_each(|disk| disk.on_new_weights());
         self.pool.unpublish_computed_by(weights);
         self.mark_stale(|table| weights.affect(table.adapter));
         if weights == Weights::Model {
@@ -47,6 +48,7 @@ impl Cache {
     /// Lets later requests hit what these weights have computed so far, but only on the device.
     pub fn keep(&mut self, weights: Weights) {
         self.tiers.loads.release_all(&mut self.pool);
+        self.disk.iter_mut().for_each(|disk| disk.on_new_weights());
         self.pool.keep_on_device(weights);
         // These have no node from which their later blocks would inherit that they are kept.
         self.mark_stale(|table| weights.affect(table.adapter) && table.last_node == ROOT);

@@ -188,6 +188,26 @@ impl Evictor {
         }
     }
 
+    /// The chance that an ended request's tokens will be reused, from each of some positions on. It
+    /// is `None` for tokens that the client has released. To LRU, all are sure to be reused.
+    pub fn chances_of_reuse(
+        &self,
+        request: &EndedRequest<'_>,
+        tree: &PrefixTree,
+    ) -> Vec<(usize, Option<f32>)> {
+        match self {
+            Self::Lru(_) => vec![(0, Some(1.0))],
+            Self::Adaptive(adaptive) => adaptive.chances_of_reuse(request, tree),
+        }
+    }
+
+    /// Protects the hits of waiting requests that new blocks along `path` have lengthened.
+    pub fn on_longer_prefix(&mut self, path: &[NodeId], context: &mut Context<'_>) {
+        if let Self::Adaptive(adaptive) = self {
+            adaptive.update_waiters(path, context);
+        }
+    }
+
     /// Ends the TTL pins that are due by the engine's time.
     pub fn on_time(&mut self, now: u64, context: &mut Context<'_>) {
         if let Self::Adaptive(adaptive) = self {

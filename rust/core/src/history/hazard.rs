@@ -32,6 +32,8 @@ const HALF_LIFE: f32 = 1000.0;
 
 /// The prior hazard of every bin. Bins widen with age, so density then falls with age, as in LRU.
 const PRIOR_HAZARD: f32 = 0.03;
+/// The age up to which the prior hazard counts towards a chance of reuse, even with no evidence.
+const PRIOR_AGE: u32 = 256;
 /// The number of segments that the prior hazard counts as.
 const PRIOR_EXPOSURE: f32 = 20.0;
 /// The number of reuses, of all conversations, that halves the trust in [`Class::prior_ratio`].
@@ -74,7 +76,11 @@ type ByAge<T> = [T; NUM_BINS];
 pub struct Hazards(Vec<ByAge<Tally>>);
 
 /// For each class and age, a block's expected hits per tick in the cache.
-pub struct HitDensity(Vec<ByAge<f32>>);
+pub struct HitDensity {
+    densities: Vec<ByAge<f32>>,
+    /// For each class, the chance that a new segment is ever reused.
+    chances: Vec<f32>,
+}
 
 impl Hazards {
     pub fn new() -> Self {
@@ -145,19 +151,32 @@ impl Hazards {
             (sum(|it| it.reused) + PRIOR_EXPOSURE * PRIOR_HAZARD)
                 / (sum(|it| it.exposed) + PRIOR_EXPOSURE)
         });
+        // At ages that nothing has reached, a hazard is only its prior.
+        let is_known = |bin: &usize| self.0.iter().any(|class| class[*bin].exposed >= 1.0);
+        let num_known = (0..NUM_BINS)
+            .rfind(is_known)
+            .unwrap_or(0)
+            .max(bin(PRIOR_AGE))
+            + 1;
         let trust = PRIOR_TRUST_REUSES / (PRIOR_TRUST_REUSES + num_own_reuses);
         let each = Class::all().zip(&self.0).map(|(class, tallies)| {
             let reused_nearby = blur(array::from_fn(|bin| tallies[bin].reused));
             let expected_nearby = blur(array::from_fn(|bin| tallies[bin].exposed * overall[bin]));
             let prior = class.prior_ratio(trust);
-            gittins_indices(array::from_fn(|bin| {
+            let hazards: ByAge<f32> = array::from_fn(|bin| {
                 let ratio = (reused_nearby[bin] + RATIO_REUSES * prior)
                     / (expected_nearby[bin] + RATIO_REUSES);
                 let (guess, Tally { reused, exposed }) = (overall[bin] * ratio, tallies[bin]);
                 (guess * (reused + GUESS_REUSES) / (exposed * guess + GUESS_REUSES)).min(0.99)
-            }))
+            });
+            let unused: f32 = hazards[..num_known]
+                .iter()
+                .map(|hazard| 1.0 - hazard)
+                .product();
+            (gittins_indices(hazards), 1.0 - unused)
         });
-        HitDensity(each.collect())
+        let (densities, chances) = each.unzip();
+        HitDensity { densities, chances }
     }
 }
 
@@ -209,12 +228,17 @@ impl Default for HitDensity {
 impl HitDensity {
     /// The density of a class at an age, interpolated between the bins.
     pub fn of(&self, class: Class, age: u32) -> f32 {
-        let (by_age, bin) = (&self.0[class.index()], bin(age));
+        let (by_age, bin) = (&self.densities[class.index()], bin(age));
         let Some(next) = by_age.get(bin + 1) else {
             return 0.0;
         };
         let part = (age - first_age(bin)) as f32 / width(bin);
         by_age[bin] + part * (next - by_age[bin])
+    }
+
+    /// The chance that a new segment of a class is ever reused.
+    pub fn chance_of_reuse(&self, class: Class) -> f32 {
+        self.chances[class.index()]
     }
 
     /// The highest density of any class at an age.

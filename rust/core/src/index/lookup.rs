@@ -6,6 +6,8 @@
 //! Attention answers 900, the states 512, and attention agrees. The hit is 512, and 900 is a
 //! *junction*: a prefix that requests share, at which a state would be worth publishing.
 
+use hashbrown::HashSet;
+
 use super::tree::PrefixTree;
 use crate::chain::Chain;
 use crate::config::{Group, Layout, floor_to};
@@ -70,6 +72,21 @@ pub struct Path<'a> {
     length: usize,
     /// Whether the tiers' blocks count as cached.
     includes_tiers: bool,
+    on_disk: Option<OnDisk<'a>>,
+}
+
+/// What the disk has of a request's first `max_tokens` tokens. The tree may have no nodes for it.
+#[derive(Clone, Copy)]
+pub struct OnDisk<'a> {
+    /// Each block's group, and the position at which its prefix ends.
+    pub places: &'a HashSet<(GroupId, usize)>,
+    pub max_tokens: usize,
+}
+
+/// What holds a column of a hit: a cached block, or the disk's for the prefix up to a position.
+enum Holder {
+    Block(BlockId),
+    Disk(usize),
 }
 
 impl<'a> Path<'a> {
@@ -94,6 +111,7 @@ impl<'a> Path<'a> {
             nodes,
             length,
             includes_tiers: true,
+            on_disk: None,
         })
     }
 
@@ -103,6 +121,17 @@ impl<'a> Path<'a> {
             includes_tiers: false,
             ..self
         }
+    }
+
+    /// The same path, on which the disk's blocks count towards a hit's length.
+    pub fn with_disk(self, on_disk: OnDisk<'a>) -> Self {
+        let on_disk = Some(on_disk);
+        Self { on_disk, ..self }
+    }
+
+    /// The longest prefix that any block could serve.
+    fn reach(&self) -> usize {
+        (self.on_disk).map_or_else(|| self.num_tokens(), |on_disk| on_disk.max_tokens)
     }
 
     pub fn num_tokens(&self) -> usize {
@@ -135,7 +164,7 @@ impl<'a> Path<'a> {
 
     /// The length of the hit, without the cost of listing its blocks.
     pub fn hit_length(&self) -> usize {
-        self.longest_agreed(self.layout.cached_groups(), self.num_tokens())
+        self.longest_agreed(self.layout.cached_groups(), self.reach())
     }
 
     /// The hit of the leading groups, which publish the most: full attention, if there is any.
@@ -152,9 +181,44 @@ impl<'a> Path<'a> {
         let mut row = vec![NULL_BLOCK; needed.start.max(first_column)];
         row.reserve(needed.len());
         for column in row.len()..needed.end {
-            row.push(self.block(id, column, hit).ok()?);
+            let Ok(Holder::Block(block)) = self.holder(id, column, hit) else {
+                return None;
+            };
+            row.push(block);
         }
         Some(row)
+    }
+
+    /// The cached blocks of a hit, and the disk's by group and position, from the first position.
+    pub fn sources(&self, hit: usize) -> (Vec<BlockId>, Vec<(GroupId, usize)>) {
+        let (mut blocks, mut on_disk) = (Vec::new(), Vec::new());
+        for (id, group) in self.layout.cached_groups() {
+            for column in group.needed_by_hit(hit, self.length) {
+                match self.holder(id, column, hit) {
+                    Ok(Holder::Block(block)) => blocks.push(block),
+                    Ok(Holder::Disk(position)) => on_disk.push((id, position)),
+                    Err(_) => unreachable!("every group serves the hit"),
+                }
+            }
+        }
+        on_disk.sort_by_key(|&(_, position)| position);
+        (blocks, on_disk)
+    }
+
+    /// The group and position of each block that the cache lacks, and that could lengthen a `hit`
+    /// towards `end`.
+    pub fn lacked(&self, hit: usize, end: usize) -> Vec<(GroupId, usize)> {
+        let (mut lacked, settings) = (Vec::new(), &self.layout.settings);
+        for (id, group) in self.layout.cached_groups() {
+            let step = match settings.partial_hash_hits {
+                true => settings.hash_block_size,
+                false => group.block_size,
+            };
+            let positions = (floor_to(hit, step) + step..=end).step_by(step);
+            let uncached = positions.filter(|&position| self.block_at(id, position).is_none());
+            lacked.extend(uncached.map(|position| (id, position)));
+        }
+        lacked
     }
 
     fn longest_agreed(
@@ -183,38 +247,49 @@ impl<'a> Path<'a> {
         loop {
             let needed = self.layout.group(id).needed_by_hit(hit, self.length);
             let mut unchecked = needed.start..needed.end.min(checked_from);
-            match unchecked.find_map(|column| self.block(id, column, hit).err()) {
+            match unchecked.find_map(|column| self.holder(id, column, hit).err()) {
                 Some(cached_to) => (hit, checked_from) = (floor_to(cached_to, unit), needed.start),
                 None => return hit,
             }
         }
     }
 
-    /// The block for one column of a hit, or else the position up to which that column is cached.
-    fn block(&self, id: GroupId, column: usize, hit: usize) -> std::result::Result<BlockId, usize> {
+    /// What holds one column of a hit, or else the position up to which that column is cached.
+    fn holder(&self, id: GroupId, column: usize, hit: usize) -> std::result::Result<Holder, usize> {
         let group = self.layout.group(id);
         let (start, end) = (column * group.block_size, (column + 1) * group.block_size);
         // Attention can use the first part of a longer block, but a state must be the very one.
         let known_to = match group.is_state() {
             true => hit,
-            false => self.num_tokens(),
+            false => self.reach(),
         };
         let mut position = end.min(known_to);
         while position > start {
-            let key = Key {
-                node: self.node_at(position),
-                group: id,
+            let is_on_disk = |on_disk: &OnDisk<'_>| on_disk.places.contains(&(id, position));
+            let on_disk = || {
+                self.on_disk
+                    .filter(is_on_disk)
+                    .map(|_| Holder::Disk(position))
             };
-            let block = match self.includes_tiers {
-                true => self.tree.block(key),
-                false => self.tree.device_block(key),
-            };
-            match block {
-                Some(block) if position >= end.min(hit) => return Ok(block),
+            match self
+                .block_at(id, position)
+                .map(Holder::Block)
+                .or_else(on_disk)
+            {
+                Some(holder) if position >= end.min(hit) => return Ok(holder),
                 Some(_) => return Err(position),
                 None => position = position.saturating_sub(self.layout.alignment),
             }
         }
         Err(start)
+    }
+
+    #[inline]
+    fn block_at(&self, group: GroupId, position: usize) -> Option<BlockId> {
+        let node = *self.nodes.get(self.layout.depth_of(position))?;
+        match self.includes_tiers {
+            true => self.tree.block(Key { node, group }),
+            false => self.tree.device_block(Key { node, group }),
+        }
     }
 }

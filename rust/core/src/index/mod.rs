@@ -7,5 +7,5 @@ mod origins;
 mod tree;
 
 pub use events::{Event, EventLog};
-pub use lookup::{Hit, LookupCursor, Path};
+pub use lookup::{Hit, LookupCursor, OnDisk, Path};
 pub use tree::PrefixTree;

@@ -222,6 +222,12 @@ impl PrefixTree {
         Some(self.block_of(link))
     }
 
+    /// Every block with these contents.
+    pub fn blocks(&self, key: Key) -> impl Iterator<Item = BlockId> {
+        let links = self.links.iter(self.copies[self.list_index(key)]);
+        links.map(|link| self.block_of(link))
+    }
+
     pub fn device_block(&self, key: Key) -> Option<BlockId> {
         (self.block(key)).filter(|&block| self.tiers.tier_of(block).is_none())
     }

@@ -83,6 +83,10 @@ impl Copies {
         self.lists[list as usize].oldest()
     }
 
+    pub fn newest(&self, list: List) -> impl Iterator<Item = BlockId> {
+        self.links.iter_newest(self.lists[list as usize])
+    }
+
     pub fn copy_of(&self, block: BlockId) -> TierCopy {
         self.entries[block as usize].copy
     }

@@ -12,7 +12,7 @@ mod weights;
 use std::collections::BTreeMap;
 
 use self::copies::Copies;
-pub use self::copies::List;
+pub use self::copies::{List, TierCopy};
 use crate::blocks::Blocks;
 use crate::chain::BlockHash;
 use crate::config::Layout;
@@ -135,6 +135,14 @@ impl Pool {
             self.evictor.insert(block, queue);
             self.note_evictable(block, true);
         }
+    }
+
+    /// Drops the references to a prefix's blocks. Tails are freed first, and so evicted first: a
+    /// block is no use without those before.
+    pub fn decref_from_tail(&mut self, blocks: impl DoubleEndedIterator<Item = BlockId>) {
+        self.evictor.end_batch();
+        blocks.rev().for_each(|block| self.decref(block));
+        self.evictor.end_batch();
     }
 
     /// Drops the references of a request that has ended, as the evictor has planned.

@@ -153,6 +153,43 @@ impl Pool {
         true
     }
 
+    /// Drops the copies of up to `count` evictable device blocks, from those that would leave the
+    /// device last.
+    pub fn drop_latest_copies(&mut self, count: usize) {
+        let copies = self.copies.as_ref().expect("there is a tier");
+        let has_idle_copy = |&block: &BlockId| matches!(copies.copy_of(block), TierCopy::Stored(copy) if !self.blocks.is_pinned(copy));
+        let latest: Vec<_> = copies
+            .newest(List::Stored)
+            .filter(has_idle_copy)
+            .take(count)
+            .collect();
+        for block in latest.into_iter().rev() {
+            self.drop_copy(block, self.blocks.keys(block).expect("it has a copy"));
+        }
+    }
+
+    /// Returns a tier's empty block with one reference. There must be one.
+    pub fn alloc_in(&mut self, tier: Tier) -> BlockId {
+        self.blocks.alloc_in(tier)
+    }
+
+    /// Lets lookups find a tier's block that has been filled from outside, under keys that no block
+    /// has.
+    pub fn publish_in_tier(&mut self, block: BlockId, keys: Keys) {
+        self.blocks.set_keys(block, Some(keys));
+        self.tree.rekey(block, None, Some(keys));
+        self.record_in_tier(block, keys, true);
+    }
+
+    /// Keeps a tier's block from being overwritten. It can still be evicted.
+    pub fn pin_contents(&mut self, block: BlockId) {
+        self.blocks.pin_contents(block);
+    }
+
+    pub fn unpin_contents(&mut self, block: BlockId) {
+        self.blocks.unpin_contents(block);
+    }
+
     /// Drops what a tier has of a block that was published under `keys`.
     #[inline]
     pub(super) fn drop_copy(&mut self, block: BlockId, keys: Keys) {

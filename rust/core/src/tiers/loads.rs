@@ -206,7 +206,7 @@ impl Loads {
         let load = (self.0.iter_mut()).find(|load| load.stage == Stage::Copying(number));
         if has_succeeded {
             copies.iter().for_each(|&copy| pool.finish_load(copy));
-            decref_from_tail(pool, copies.iter().map(|copy| copy.destination));
+            pool.decref_from_tail(copies.iter().map(|copy| copy.destination));
             load.into_iter().for_each(|load| load.stage = Stage::Loaded);
         } else {
             for copy in copies.iter().rev() {
@@ -221,16 +221,9 @@ impl Loads {
 impl Load {
     /// Drops the references, so that the request's next turn starts afresh.
     fn let_go(&mut self, pool: &mut Pool) {
-        decref_from_tail(pool, self.blocks.drain(..));
+        pool.decref_from_tail(self.blocks.drain(..));
         if mem::replace(&mut self.stage, Stage::Loaded) != Stage::Loaded {
             self.num_tokens = 0;
         }
     }
-}
-
-/// Tails are freed first, and so evicted first: a block is no use without those before.
-fn decref_from_tail(pool: &mut Pool, blocks: impl DoubleEndedIterator<Item = BlockId>) {
-    pool.evictor_mut().0.end_batch();
-    blocks.rev().for_each(|block| pool.decref(block));
-    pool.evictor_mut().0.end_batch();
 }

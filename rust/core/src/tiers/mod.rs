@@ -18,18 +18,23 @@
 //! A device block is *ready* if it can be allocated with nothing lost: it is empty, or it is free
 //! and a tier has a copy. [`stores`] keeps enough blocks ready, and an allocation that finds too
 //! few waits for it. [`loads`] brings a waiting request's hit back to the device, so that the
-//! request starts on an ordinary hit.
+//! request starts on an ordinary hit. Behind the host there can be a [`disk`], which engines share.
 //!
 //! For example, the device and the host have 100 blocks each, both are full, and 10 blocks are in
 //! both. They hold 190. A request comes whose 30 blocks are on the host. The policy evicts its 20
 //! least valued, and 20 more device blocks are stored in their place. Then the 30 are loaded. Their
 //! host copies are now spare, so the next such request evicts nothing.
 
+mod disk;
 mod loads;
 mod state;
 mod stores;
 mod transfers;
 
+pub use disk::{
+    Disk, DiskFill, DiskHit, DiskJob, DiskKey, DiskOperation, DiskOutcome, DiskState, DiskStats,
+    Wanted,
+};
 pub use loads::LoadStatus;
 pub use state::{TierState, TierStats, Tiers};
 pub use transfers::Transfer;

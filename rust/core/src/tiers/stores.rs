@@ -56,13 +56,31 @@ impl Tiers<'_> {
         let num_copying = self.state.transfers.stores().count();
         // A store whose source is no longer evictable ends as an empty block or as a spare copy.
         while self.num_empty() + num_copying - self.len(List::Storing) < self.num_due() {
-            let num_draining = self.pool.blocks().num_cached_draining();
             if !self.pool.drop_spare_copy() {
-                self.pool.evict_for_room();
+                self.evict_for_room();
             }
-            let num_gone = num_draining - self.pool.blocks().num_cached_draining();
-            self.step.num_unmoved = self.step.num_unmoved.saturating_sub(num_gone);
         }
+    }
+
+    /// Tries to have this many empty blocks on the host for the disk, and returns how many it has.
+    /// Copies that keep more blocks ready than are wanted go before any prefix does.
+    pub(super) fn empty_on_host(&mut self, count: usize) -> usize {
+        while self.num_empty() < count && self.pool.drop_spare_copy() {}
+        let surplus = self.pool.num_ready().saturating_sub(self.num_wanted());
+        (self.pool).drop_latest_copies(surplus.min(count.saturating_sub(self.num_empty())));
+        while self.num_empty() < count
+            && self.pool.blocks().usage_of(Tier::Host).evictable + self.len(List::Stored) > 0
+        {
+            self.evict_for_room();
+        }
+        self.num_empty()
+    }
+
+    fn evict_for_room(&mut self) {
+        let num_draining = self.pool.blocks().num_cached_draining();
+        self.pool.evict_for_room();
+        let num_gone = num_draining - self.pool.blocks().num_cached_draining();
+        self.step.num_unmoved = self.step.num_unmoved.saturating_sub(num_gone);
     }
 
     /// The number of blocks to store even if the host is full.

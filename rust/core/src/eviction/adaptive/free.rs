@@ -47,6 +47,27 @@ impl Adaptive {
         FreePlan { adopted, batches }
     }
 
+    /// A client that asks for a TTL is taken at its word. Each level of priority doubles a chance.
+    pub fn chances_of_reuse(
+        &self,
+        request: &EndedRequest<'_>,
+        tree: &PrefixTree,
+    ) -> Vec<(usize, Option<f32>)> {
+        let chance_in = |queue| match queue {
+            Queue::Scored { .. } if request.hint.ttl_deadline.is_some() => Some(1.0),
+            Queue::Scored { .. } if self.ranking.is_never_reused(&self.runs) => Some(0.0),
+            Queue::Scored { class, level, .. } => {
+                let learned = self.ranking.scores.hit_density.chance_of_reuse(class);
+                Some((learned * 2.0_f32.powi(level.into())).min(1.0))
+            }
+            _ => None,
+        };
+        let queues = self.queues_by_position(request, tree).into_iter();
+        queues
+            .map(|(start, queue)| (start, chance_in(queue)))
+            .collect()
+    }
+
     /// Puts unpinned blocks where their requests would have, in whatever order they come back.
     pub fn on_unpin(&mut self, blocks: Vec<BlockId>) -> Vec<Batch> {
         let with_places = (blocks.into_iter()).map(|id| (self.late_blocks.remove(&id), id));

@@ -27,7 +27,7 @@ impl Adaptive {
 
     /// Looks up the requests that have come near the head of the queue, and those whose hits the
     /// nodes of `path` may have lengthened.
-    pub(super) fn update_waiters(&mut self, path: &[NodeId], context: &mut Context<'_>) {
+    pub fn update_waiters(&mut self, path: &[NodeId], context: &mut Context<'_>) {
         let mut waiters = mem::take(&mut self.soft_pins.waiters);
         for waiter in waiters.values_mut().take(NUM_PROTECTED) {
             let WaitingRequest { hashes, length, .. } = &waiter.request;

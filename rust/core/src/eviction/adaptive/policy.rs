@@ -26,7 +26,7 @@ const HALVINGS: RangeInclusive<f32> = 1.0..=12.0;
 pub struct Adaptive {
     pub(super) layout: Layout,
     pub(super) runs: Runs,
-    ranking: Ranking,
+    pub(super) ranking: Ranking,
     recency: Recency,
     /// The queue for each block of an extra checkpoint that is still in use.
     extras_in_use: HashMap<BlockId, Queue>,

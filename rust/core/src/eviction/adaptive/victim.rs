@@ -135,7 +135,7 @@ impl Ranking {
     }
 
     /// Whether the traffic has had no reuse at all, so that the scores are still only the priors.
-    fn is_never_reused(&self, runs: &Runs) -> bool {
+    pub fn is_never_reused(&self, runs: &Runs) -> bool {
         self.num_reuses == 0 && runs.now() >= FEW_TICKS
     }
 
