@@ -97,7 +97,10 @@ def check(source):
     except ValueError as error:
         require_explained(error)
         return
-    sizes = Tiers(PoolSize(num_blocks, 0, None), PoolSize(num_host_blocks, 0, None))
+    num_disk_blocks = num_host_blocks and source.PickValueInList([0, 5, 500])
+    sizes = Tiers(
+        *(PoolSize(size, 0, None) for size in (num_blocks, num_host_blocks, num_disk_blocks))
+    )
     node = Node(source.PickValueInList([1, 1, 3]))
     try:
         result = sweep(prompts, shape, [sizes], lambda _: None, node)

@@ -210,6 +210,7 @@ def test_tokens_are_printed_to_three_digits(n, text):
         (["--sizes", "99999999M"], "to 67,108,864"),
         (["--sizes", ","], "from 1 to 64 sizes"),
         (["--host", "150GiB"], "needs --model"),
+        (["--disk", "10M"], "--disk needs a host tier"),
         (["--host", "24"], "'24' is 0 blocks of 512 tokens"),
         (["--sizes", "1M,2M", "--host", ",".join(f"{n}M" for n in range(1, 34))], "more than 64"),
         (["--tokens-per-id", "0"], "--tokens-per-id must be a whole number"),

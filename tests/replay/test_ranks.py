@@ -93,3 +93,15 @@ def test_recordings_show_what_their_placement_lost(replay, tmp_path):
 def test_chats_that_kept_their_ranks_lost_only_the_shared_prompt_once(replay, tmp_path):
     result = replay(*recordings(tmp_path, lambda number, chat: chat % 2), "--sizes", "1M", "--json")
     assert result["recorded"]["other_rank_rate"] == pytest.approx(512 / result["prompt_tokens"])
+
+
+def test_a_disk_holds_what_memory_cannot_and_serves_every_rank(replay, trace, tmp_path):
+    options = ("--ranks", 2, "--sizes", "16k", "--host", "0,16k", "--disk", "0,1M")
+    result = replay(trace, *options, "--json")
+    _, host, disk = result["pools"]
+    assert (host["disk_blocks"], disk["disk_blocks"]) == (0, 1953)
+    assert host["adaptive"]["hit_rate"] + 0.1 < result["max_hit_rate"] == disk["lru"]["hit_rate"]
+    assert min(disk["placements"].values()) > result["max_hit_rate"] - 0.05
+    assert min(disk["adaptive"]["missed_tokens"].values()) >= 0
+    assert "POOL HOST DISK LRU" in replay(trace, *options, "--plot", tmp_path / "chart.svg")
+    assert "host 16k, disk 1M" in (tmp_path / "chart.svg").read_text()

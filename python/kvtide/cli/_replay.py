@@ -13,6 +13,7 @@ from kvtide.replay._fields import whole_number
 from kvtide.replay._hub import load_model
 from kvtide.replay._pools import (
     MAX_POOLS,
+    lower_tiers,
     parse_hosts,
     parse_pools,
     pools_around,
@@ -37,9 +38,13 @@ _OF_THE_HOST = (
     "Copies to and from the host take no time. With a host, LRU stands for vLLM's offloading, "
     "which keeps a copy of all that the device holds. It runs as one pool of the larger size."
 )
+_OF_THE_DISK = (
+    "The disk starts empty, all ranks share it, and it takes no time. With a disk, LRU stands for "
+    "a shared store that is written everything. It runs as one pool for the whole node."
+)
 _OF_THE_RANKS = (
-    "Each of the {} ranks has a pool and a host tier of the size shown. LRU has vLLM's placement "
-    "and ADAPTIVE has kvtide's. The optimum has all their memory as one pool."
+    "Memory is that of each of the {} ranks. LRU has vLLM's placement and ADAPTIVE has kvtide's. "
+    "The optimum has all their memory as one pool."
 )
 
 
@@ -65,6 +70,13 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         action="append",
         help="sizes of a host tier to try with each pool, like 0,1M,4M or with --model 150GiB "
         "(default: 0, which is none, and a recording's own)",
+    )
+    add(
+        "--disk",
+        metavar="SIZES",
+        action="append",
+        help="sizes of a disk tier for all ranks together, to try under each host tier, like "
+        "0,100M or with --model 2TiB (default: 0, which is none)",
     )
     add(
         "--ranks",
@@ -109,6 +121,7 @@ def _replay(
     trace: list[str],
     sizes: list[str] | None,
     host: list[str] | None,
+    disk: list[str] | None,
     ranks: str | None,
     model: str | None,
     tokenizer: str | None,
@@ -145,19 +158,24 @@ def _replay(
         raise ValueError("a recording has its engine's layout. Drop --model and --block-size")
     recorded = requests.recorded
     geometry = recorded.geometry if recorded else sizing.geometry(requests.tokens_per_id)
-    asked = {"--sizes": ",".join(sizes or ()), "--host": ",".join(host or ())}
+    asked = {
+        "--sizes": ",".join(sizes or ()),
+        "--host": ",".join(host or ()),
+        "--disk": ",".join(disk or ()),
+    }
     pools = parse_pools(asked["--sizes"], geometry) if sizes else None
     hosts = parse_hosts(asked["--host"], geometry) if host else usual_hosts(geometry)
+    lower = lower_tiers(hosts, parse_hosts(asked["--disk"] if disk else "0", geometry))
     prompts = hash_prompts(requests, geometry)
     pools = pools or (pools_around if recorded else usual_pools)(prompts, geometry)
-    if len(pairs := [Tiers(pool, host) for host in hosts for pool in pools]) > MAX_POOLS:
+    if len(tiers := [Tiers(pool, *below) for below in lower for pool in pools]) > MAX_POOLS:
         raise ValueError(
-            f"{len(pools)} pools with {len(hosts)} host tiers each are more than {MAX_POOLS}"
+            f"{len(pools)} pools with {len(lower)} sizes of tiers each are more than {MAX_POOLS}"
         )
     num_recorded = recorded.num_ranks if recorded else 1
     node = Node(num_ranks or num_recorded, is_as_recorded=num_ranks in (None, num_recorded))
-    with progress("Replaying", node.num_runs * len(pairs) * len(prompts)) as advance:
-        result = sweep(prompts, geometry, pairs, advance, node)
+    with progress("Replaying", node.num_runs * len(tiers) * len(prompts)) as advance:
+        result = sweep(prompts, geometry, tiers, advance, node)
 
     title = title_of(trace) if trace else "Synthetic workload"
     engine = _recorded_engine(requests, prompts, result)
@@ -169,12 +187,14 @@ def _replay(
         assumptions += [it for flag, text in asked.items() for it in units_understood(flag, text)]
     if result.has_host:
         assumptions.append(_OF_THE_HOST)
+    if result.has_disk:
+        assumptions.append(_OF_THE_DISK)
     if node.num_ranks > 1:
         assumptions.append(_OF_THE_RANKS.format(node.num_ranks))
     if as_json:
         more = {"recorded": engine and asdict(engine), "assumptions": assumptions}
-        more |= {"warnings": warnings, "left_out": requests.left_out}
-        print(json.dumps(asdict(result) | more))
+        cautions = {"warnings": warnings, "left_out": requests.left_out}
+        print(json.dumps(asdict(result) | more | cautions))
     else:
         print_report(result, title, engine, warnings, assumptions)
     if plot is not None:

@@ -49,7 +49,7 @@ class Stock(Balancer):
 class Adaptive(Balancer):
     """kvtide's own placement. `tiers` are the tokens that each of a rank's tiers holds."""
 
-    def __init__(self, num_ranks: int, tiers: tuple[int, int], hash_size: int) -> None:
+    def __init__(self, num_ranks: int, tiers: tuple[int, int, int], hash_size: int) -> None:
         # It needs numpy, which would slow the start of every other replay.
         from kvtide._placement import Capacity, Placement, Prompt
 

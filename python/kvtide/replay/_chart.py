@@ -37,20 +37,22 @@ def save_chart(sweep: Sweep, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
-    by_host = [list(pools) for _, pools in groupby(sweep.pools, lambda it: it.host_tokens)]
+    groups = groupby(sweep.pools, lambda pool: (pool.host_tokens, pool.disk_tokens))
+    by_tiers = [list(pools) for _, pools in groups]
     with rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure = Figure(figsize=(7.5, 4.2), layout="constrained")
         axes = figure.subplots()
         ceiling = sweep.max_hit_rate
         axes.axhline(ceiling, color="0.6", linestyle=":", label="Every repeated prefix")
-        for number, pools in enumerate(by_host, start=1):
-            host = f", host {format_tokens(pools[0].host_tokens)}" if sweep.has_host else ""
-            # A smaller host tier has paler curves.
-            _plot(axes, pools, host, alpha=number / len(by_host))
+        for number, pools in enumerate(by_tiers, start=1):
+            tiers = f", host {format_tokens(pools[0].host_tokens)}" if sweep.has_host else ""
+            tiers += f", disk {format_tokens(pools[0].disk_tokens)}" if sweep.has_disk else ""
+            # A smaller tier has paler curves.
+            _plot(axes, pools, tiers, alpha=number / len(by_tiers))
         axes.set_xscale("log")
         axes.minorticks_off()
-        marked = by_host[0][:: cdiv(len(by_host[0]), _MAX_TICKS)]
+        marked = by_tiers[0][:: cdiv(len(by_tiers[0]), _MAX_TICKS)]
         axes.set_xticks([pool.tokens for pool in marked], [_label(pool) for pool in marked])
         axes.set_ylim(0, 1.08 * ceiling or 1)
         axes.yaxis.set_major_formatter(PercentFormatter(1, 0 if ceiling > 0.2 else None))
@@ -63,10 +65,10 @@ def save_chart(sweep: Sweep, title: str, path: Path) -> None:
         figure.savefig(path, dpi=150, metadata={"Date": None} if is_svg else None)
 
 
-def _plot(axes: Any, pools: list[Pool], host: str, alpha: float) -> None:
+def _plot(axes: Any, pools: list[Pool], tiers: str, alpha: float) -> None:
     def curve(rates: list[float], line: str, label: str, **style: object) -> None:
         sizes = [pool.tokens for pool in pools]
-        axes.plot(sizes, rates, line, label=label + host, alpha=alpha, **style)
+        axes.plot(sizes, rates, line, label=label + tiers, alpha=alpha, **style)
 
     if best := [it.optimum_hit_rate for it in pools if it.optimum_hit_rate is not None]:
         curve(best, "^--", "Offline optimum", color="0.4", markersize=4)

@@ -6,7 +6,7 @@ run, since no other changes the cache.
 
 As in vLLM, a request that does not fit waits in order, and one that cannot grow preempts the latest
 to have started. One that is late catches up at once, so no turn overtakes the answer before it.
-A copy to or from the host tier takes no time.
+A copy to or from a tier takes no time.
 """
 
 import math
@@ -18,6 +18,7 @@ from itertools import count
 from typing import NamedTuple
 
 from kvtide._core.messages import Prompt, Step
+from kvtide._disk_model import DiskReplay, ModelledDisk
 from kvtide._native import HostTier, Manager
 from kvtide.replay._balancers import Balancer, OneRank
 from kvtide.replay._geometry import Geometry
@@ -60,6 +61,7 @@ def serve(
 
     def run_until(time: float) -> None:
         for engine in engines:
+            engine.seconds = seconds
             engine.run_until(time)
             for request in engine.started:
                 balancer.on_first_token(request.name, request.hit or 0)
@@ -90,12 +92,20 @@ def serve(
 
 class Engine:
     def __init__(
-        self, geometry: Geometry, num_blocks: int, policy: str, num_host_blocks: int = 0
+        self,
+        geometry: Geometry,
+        num_blocks: int,
+        policy: str,
+        num_host_blocks: int = 0,
+        disk: ModelledDisk | None = None,
     ) -> None:
         self._core = Manager(geometry.layout(num_blocks, policy, num_host_blocks))
         self._host = HostTier(self._core) if num_host_blocks else None
         if self._host is not None:
             self._host.configure(geometry.step_tokens)
+        self._disk = None if disk is None else DiskReplay(self._core, disk)
+        self.seconds = 0.0
+        """The node's real clock, by which the disk values its blocks."""
         self._hash_size, self._step_tokens = geometry.hash_size, geometry.step_tokens
         # Stock vLLM keeps duplicate blocks.
         self._skips_dedup = policy == "lru"
@@ -226,6 +236,8 @@ class Engine:
         else:
             self._free(request, is_complete=True)
             self.ended.append(request)
+            if self._disk is not None:
+                self._disk.settle(self.seconds)
             self._is_full = False
 
     def _advance(self, request: _Request, step: Step) -> bool:
@@ -249,17 +261,25 @@ class Engine:
         if self._host is None:
             return True
         lookup = request.name, request.traced.hashes, request.length - 1, request.length
+        if self._disk is not None:
+            self._disk.fetch(*lookup, self.seconds)
         while (status := self._host.load(*lookup)) == "loading":
-            self._host.copy_at_once()
+            self._copy(self._host)
         return status == "ready"
 
     def _wait_for_stores(self) -> bool:
         """Returns whether an allocation was refused only for want of stores, which are now done."""
         if self._host is None or not self._host.awaits_copies:
             return False
-        self._host.copy_at_once()
+        self._copy(self._host)
         self._core.begin_step()
         return True
+
+    def _copy(self, host: HostTier) -> None:
+        if self._disk is None:
+            host.copy_at_once()
+        else:
+            self._disk.settle(self.seconds)
 
     def _wait_for_room(self) -> None:
         if not self._running:

@@ -34,9 +34,18 @@ def parse_pools(text: str, geometry: Geometry) -> list[PoolSize]:
 
 
 def parse_hosts(text: str, geometry: Geometry) -> list[PoolSize]:
-    """Reads a list of sizes for the host tier, in which 0 stands for none."""
+    """Reads a list of sizes for a tier below the pool, in which 0 stands for none."""
     sizes, none = _checked_split(text), _of_tokens(0, geometry)
     return sorted({none if size == "0" else _parse(size, geometry) for size in sizes})
+
+
+def lower_tiers(
+    hosts: Sequence[PoolSize], disks: Sequence[PoolSize]
+) -> list[tuple[PoolSize, PoolSize]]:
+    """Each host tier with each disk. Blocks reach a disk through the host, so it needs one."""
+    if any(disk.blocks for disk in disks) and not any(host.blocks for host in hosts):
+        raise ValueError("--disk needs a host tier. Give its size with --host")
+    return [(host, disk) for disk in disks for host in hosts if host.blocks or not disk.blocks]
 
 
 def _checked_split(text: str) -> list[str]:

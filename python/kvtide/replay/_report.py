@@ -114,12 +114,15 @@ def _print_misses(result: Sweep) -> None:
 
 def _pool_headings(result: Sweep) -> list[str]:
     memory = [] if result.block_bytes is None else ["MEMORY"]
-    return ["POOL", *memory, *(["HOST", *memory] if result.has_host else [])]
+    host = ["HOST", *memory] if result.has_host else []
+    disk = ["DISK", *(["SPACE"] if memory else [])] if result.has_disk else []
+    return ["POOL", *memory, *host, *disk]
 
 
 def _pool_cells(result: Sweep, pool: Pool) -> list[str]:
     on_host = _size_cells(pool.host_tokens, pool.host_bytes) if result.has_host else []
-    return _size_cells(pool.tokens, pool.bytes) + on_host
+    on_disk = _size_cells(pool.disk_tokens, pool.disk_bytes) if result.has_disk else []
+    return _size_cells(pool.tokens, pool.bytes) + on_host + on_disk
 
 
 def _size_cells(num_tokens: int, num_bytes: int | None) -> list[str]:

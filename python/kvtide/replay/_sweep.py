@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvtide._disk_model import ModelledDisk
 from kvtide.replay._balancers import Adaptive, AsRecorded, Balancer, OneRank, Stock
 from kvtide.replay._engine import Engine, serve
 from kvtide.replay._geometry import Geometry
@@ -20,10 +21,11 @@ _SPARE_BLOCKS = 4
 
 
 class Tiers(NamedTuple):
-    """The sizes of one rank's tiers."""
+    """The sizes of each rank's own tiers, and of the disk that all share."""
 
     device: PoolSize
     host: PoolSize
+    disk: PoolSize
 
 
 class Node(NamedTuple):
@@ -61,6 +63,9 @@ class Pool:
     host_tokens: int
     host_bytes: int | None
     host_blocks: int
+    disk_tokens: int
+    disk_bytes: int | None
+    disk_blocks: int
     requests_too_long: int
     lru: Outcome
     adaptive: Outcome
@@ -83,6 +88,10 @@ class Sweep:
     @property
     def has_host(self) -> bool:
         return any(pool.host_blocks for pool in self.pools)
+
+    @property
+    def has_disk(self) -> bool:
+        return any(pool.disk_blocks for pool in self.pools)
 
 
 def sweep(
@@ -143,7 +152,11 @@ class _Trial:
         self._optimum = Optimum(self._prompts, *units) if self._num_refused else whole
 
     def pool(self) -> Pool:
-        geometry, (device, host), num_ranks = self._geometry, self._tiers, self._node.num_ranks
+        geometry, (device, host, disk), num_ranks = (
+            self._geometry,
+            self._tiers,
+            self._node.num_ranks,
+        )
         lru, adaptive = self._outcome("lru", "stock"), self._outcome("adaptive", "adaptive")
         placements = {
             name: (adaptive if name == "adaptive" else self._outcome("adaptive", name)).hit_rate
@@ -151,10 +164,13 @@ class _Trial:
         }
         best = None
         if geometry.has_full_attention:
-            num_tokens = geometry.tokens_in(num_ranks * (device.blocks - 1 + host.blocks))
+            num_blocks = num_ranks * (device.blocks - 1 + host.blocks) + disk.blocks
+            num_tokens = geometry.tokens_in(num_blocks)
             best = self._optimum.hit_tokens(num_tokens // geometry.block_size) / self._total
         sizes = [(size.tokens, size.bytes, size.blocks) for size in self._tiers]
-        return Pool(*sizes[0], *sizes[1], self._num_refused, lru, adaptive, best, placements)
+        return Pool(
+            *sizes[0], *sizes[1], *sizes[2], self._num_refused, lru, adaptive, best, placements
+        )
 
     def _outcome(self, policy: str, placement: str) -> Outcome:
         prompts, engines = self._prompts, self._engines(policy)
@@ -169,7 +185,8 @@ class _Trial:
         # The core's history is bounded, and counts a prefix that it has forgotten as never seen.
         # The optimum knows the whole trace, so the causes are worked out from it.
         seen = seen_there = self._optimum.max_hit_tokens
-        if len(engines) > 1:
+        # Every rank reads the disk, so with one a prefix is never only on another rank.
+        if len(engines) > 1 and not self._tiers.disk.blocks:
             ranks = [request.rank for request in served]
             seen_there = max_hit_tokens(prompts, ranks, self._geometry)
         missed = {
@@ -184,26 +201,27 @@ class _Trial:
 
     def _engines(self, policy: str) -> list[Engine]:
         geometry, prompts, num_ranks = self._geometry, self._prompts, self._node.num_ranks
-        device, host = (size.blocks for size in self._tiers)
+        device, host, disk = (size.blocks for size in self._tiers)
         if policy == "lru":
             # vLLM's offloading copies all that the device has, so the larger tier decides.
             device, host = max(device, host), 0
+            if disk:
+                device, disk, num_ranks = max(num_ranks * device, disk), 0, 1
         # Blocks that the trace could never fill would only cost this process memory.
         spare = len(geometry.groups) * _SPARE_BLOCKS + geometry.blocks_held(0)
         fillable = 1 + sum(len(geometry.groups) * len(prompt.hashes) + spare for prompt in prompts)
         device, host = min(device, fillable), min(host, fillable)
         require_memory(prompts, geometry, device + host, num_ranks)
-        return [Engine(geometry, device, policy, host) for _ in range(num_ranks)]
+        shared = ModelledDisk(disk) if disk else None
+        return [Engine(geometry, device, policy, host, shared) for _ in range(num_ranks)]
 
     def _balancer(self, placement: str) -> Balancer:
         if placement == "recorded":
             return AsRecorded()
         if placement == "stock":
             return Stock(self._node.num_ranks)
-        device, host = self._tiers
-        return Adaptive(
-            self._node.num_ranks, (device.tokens, host.tokens), self._geometry.hash_size
-        )
+        device, host, disk = (size.tokens for size in self._tiers)
+        return Adaptive(self._node.num_ranks, (device, host, disk), self._geometry.hash_size)
 
 
 def _num_tokens(prompts: Sequence[TracePrompt]) -> int:
