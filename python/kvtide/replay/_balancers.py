@@ -6,7 +6,7 @@ from kvtide.replay._prompts import TracePrompt
 
 
 class Balancer(Protocol):
-    """It hears what a front end would. Times are in seconds, and never go back."""
+    """It is told only what a front end knows. Times are in seconds, and never go back."""
 
     def choose(self, name: str, prompt: TracePrompt, now: float) -> int: ...
 

@@ -115,7 +115,7 @@ class Engine:
         self._event_numbers = count()
         self._now = -math.inf
         self._is_full = False
-        # The requests of which the balancer has yet to hear.
+        # The starts and ends that have yet to be reported to the balancer.
         self.started: list[_Request] = []
         self.ended: list[_Request] = []
 
