@@ -100,8 +100,8 @@ def test_ranks_of_other_kinds_of_model(model, simulate):
     report = simulate(f"trace.jsonl --model {model}.json {flags}")
     assert report["lockstep"] == (model == "hybrid")
     assert "router" in report["Stock, tuned"]["tuning"]
-    assert report["Stock, tuned"]["hit_rate"] > report["Stock"]["hit_rate"] > 0
-    assert report["kvtide"]["hit_rate"] > 0
+    for setup in ("Stock, tuned", "kvtide"):
+        assert report[setup]["hit_rate"] > report["Stock"]["hit_rate"] > 0
 
 
 def test_the_report_and_the_chart_of_arrivals(tmp_path, capsys):

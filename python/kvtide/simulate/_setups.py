@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from kvtide.simulate._balancers import Balancer, PrefixRouter, VllmBalancer
 from kvtide.simulate._engine import Hardware
 from kvtide.simulate._node import Node
+from kvtide.simulate._placed import KvtidePlacement
 
 _BY_HITS = {"cache_aware_admission_window": 64, "cache_aware_admission_threshold": 0}
 _SMALL_CHUNKS = {"long_prefill_token_threshold": 512}
@@ -64,7 +65,9 @@ def tuned_stock(hardware: Hardware) -> list[Server]:
 def kvtide(hardware: Hardware, **options: Any) -> Server:
     tiers = {"host": hardware.host_bytes} if hardware.host_bytes else {}
     chosen = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": tiers | options}
-    return Server(hardware, "kvtide", {"additional_config": chosen})
+    is_placed = hardware.num_ranks > 1 and options.get("placement") != "stock"
+    balancer = KvtidePlacement if is_placed else VllmBalancer
+    return Server(hardware, "kvtide", {"additional_config": chosen}, balancer)
 
 
 def usual_setups(hardware: Hardware, **options: Any) -> list[Setup]:
