@@ -1,6 +1,7 @@
 """The options of `kvtide simulate`. They need neither numpy nor vLLM, which `_simulation` does."""
 
 import argparse
+import gc
 import logging
 import math
 import os
@@ -17,6 +18,7 @@ from kvtide.simulate._gpus import GPUS
 
 MAX_CLIENTS, MAX_RANKS, MAX_LOADS = 10_000, 64, 16
 MAX_SECONDS = 86_400
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -113,12 +115,16 @@ def simulate(**given: Any) -> int:
     os.environ["KVTIDE_CPU"] = "1"
     from kvtide.cli._simulation import run
 
+    # Importing vLLM and reading a trace make millions of objects, and nearly no garbage.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # What each simulated engine logs would bury the report.
     logging.disable(logging.WARNING)
     try:
         run(options)
     finally:
         logging.disable(logging.NOTSET)
+        gc.set_threshold(*thresholds)
     return 0
 
 

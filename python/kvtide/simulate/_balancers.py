@@ -93,7 +93,7 @@ class PrefixRouter(Balancer):
     """The policy `cache_aware` of vllm-router and SGLang's router, with their defaults.
 
     A prompt goes where the longest part of it has gone before, unless that part is short or the
-    loads are far apart. The router hears of no eviction.
+    loads are far apart. The router does not know of evictions.
     """
 
     _MIN_SHARE = 0.3

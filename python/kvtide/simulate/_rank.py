@@ -51,9 +51,10 @@ class Rank:
             for timed in (manager, manager.host, scheduler.admission):
                 if timed is not None:
                     timed.clock = clock
+        self._is_dense = engine.geometry.is_dense
         # A prefill's step can be repeated if it has this many tokens. Admission times each such
         # step, and windows and states depend on where chunks end, so with those none can.
-        is_repeatable = engine.geometry.is_dense and not isinstance(scheduler, Scheduler)
+        is_repeatable = self._is_dense and not isinstance(scheduler, Scheduler)
         self._chunk_size = is_repeatable * scheduler.scheduler_config.long_prefill_token_threshold
         self.counts = Counts()
         self.num_prefilled_tokens = 0
@@ -171,13 +172,15 @@ class Rank:
         if self._inbox or self._num_plain_steps < self._num_plain_steps_needed:
             return 0
         size, most = self._engine.geometry.hash_size, math.inf
+        # A state is kept at a boundary only if the scheduler sees the step that reaches it.
+        margin = 0 if self._is_dense else 1
         for request in self._stepping:
             if request.is_prefill_chunk:
                 num_left = request.num_tokens - request.num_computed_tokens
                 most = min(most, (num_left - 1) // self._chunk_size, _MAX_REPEATED_CHUNKS)
             else:
                 num_left = request.max_tokens - request.num_output_tokens
-                most = min(most, num_left - 1, -request.num_computed_tokens % size - 1)
+                most = min(most, num_left - 1, -request.num_computed_tokens % size - margin)
         return most
 
     def repeat_seconds(self, num_steps: int) -> float:
@@ -210,9 +213,12 @@ class Rank:
             ):
                 self._schedule()
             self.start_copies(self._clock(), self._clock())
-            outputs = self.end_step()
+            with patched(self, "_chunk_size", chunk_size):
+                outputs = self.end_step()
             assert not outputs, "repeats end before any first or last token"
-        self._num_plain_steps = min(self._num_plain_steps, self._num_plain_steps_needed - 1)
+        # Such a step has no room for a waiting request, which gets its chance in a usual one.
+        if not num_prefills or self.counts.num_waiting:
+            self._num_plain_steps = min(self._num_plain_steps, self._num_plain_steps_needed - 1)
 
 
 def _new_hashes(known: list[bytes], hash_size: int, request: Request) -> list[bytes]:
