@@ -1,5 +1,7 @@
 //! The end of a request, or of its run if it is preempted.
 
+use std::mem;
+
 use super::state::Cache;
 use crate::error::Result;
 use crate::eviction::{EndedRequest, Hint};
@@ -114,11 +116,11 @@ impl Cache {
     /// Records the request in the history. If the evictor has a plan, this frees its rows too.
     #[inline(never)]
     fn free_with_history(&mut self, id: TableId, ending: Ending) {
+        let num_kept = self.blocks_for_lru();
         let (table, tree) = (&self.tables[id], self.pool.tree());
         let history = self.history.as_mut().expect("the caller has checked");
         let path = tree.path_to(table.last_node);
-        let num_free = self.pool.blocks().usage().free() + self.layout.tiers.all().len();
-        let room = self.layout.tokens_in(num_free);
+        let room = self.layout.tokens_in(num_kept);
         let segments = history.on_free(id, path.len(), room, |depth| tree.hash(path[depth]));
         let request = EndedRequest {
             table,
@@ -127,6 +129,7 @@ impl Cache {
             hint: ending.hint,
             session: ending.session,
             are_answers_reused: history.ghosts.are_answers_reused(),
+            rewind_rate: history.ghosts.rewind_rate(),
             has_pool_overflowed: history.has_overflowed(),
             is_pinned: &|block| self.pins.contains(block),
         };
@@ -138,6 +141,22 @@ impl Cache {
         if let Some(plan) = evictor.on_free(&request, &mut context) {
             (self.tables[id].rows.iter_mut()).for_each(|row| row.blocks.clear());
             self.pool.decref_as_planned(plan);
+        }
+    }
+
+    /// The blocks that LRU could keep beside the running requests.
+    ///
+    /// Stores and loads need blocks in two tiers at once, under any policy. So tiers that have had
+    /// to evict since the last call hold less than their sizes add up to. If that were counted as
+    /// hits lost to LRU, adaptive eviction would fall back to LRU for good.
+    fn blocks_for_lru(&mut self) -> usize {
+        let (blocks, num_evicted) = (self.pool.blocks(), self.pool.num_evicted);
+        let num_free = blocks.usage().free() + self.layout.tiers.all().len();
+        let history = self.history.as_mut().expect("the caller has checked");
+        let has_evicted = mem::replace(&mut history.num_evicted, num_evicted) != num_evicted;
+        match has_evicted && self.layout.has_tiers() {
+            true => num_free.min(blocks.num_cached() + self.tiers.num_held_by_loads()),
+            false => num_free,
         }
     }
 

@@ -26,13 +26,16 @@ use super::step::Prompt;
 
 /// The most tokens at a prompt's end that are expected to change in the next request. A chat
 /// template rewrites a few, such as the marker that opens the model's reasoning.
-const MAX_TAIL_TOKENS: usize = 128;
+pub const MAX_TAIL_TOKENS: usize = 128;
 /// The greatest part of a prompt that counts as its tail.
 const TAIL_DIVISOR: usize = 8;
 /// The tokens of prefill that take about as long as one more step does.
 const TOKENS_PER_STEP: usize = 512;
 /// The presumed chance that a request which reuses a prompt leaves it on the way.
 const FORK_CHANCE: f32 = 1.0 / 32.0;
+/// The least worth at which a conversation keeps the checkpoint at the start of its task. A task
+/// has only one, and without it a rewind may hit nothing at all.
+const MIN_REWIND_WORTH: f32 = 1.0 / 16.0;
 /// The most blocks by which the state before a prompt's tail moves back, to save a step.
 const MAX_BLOCKS_BACK: usize = 3;
 
@@ -87,6 +90,27 @@ impl Layout {
     /// Whether a checkpoint is one of those for a request that changes only the prompt's tail.
     pub(crate) fn serves_tail(&self, position: usize, prompt: &Prompt) -> bool {
         position + self.tokens_back() >= *self.tail_hits(prompt).start()
+    }
+
+    /// The positions at which a rewind to a prompt of `num_tokens` may start. There are none if
+    /// rewinds are too rare to pay for a checkpoint.
+    pub(crate) fn rewind_hits(
+        &self,
+        num_tokens: usize,
+        rewind_rate: f32,
+    ) -> Option<RangeInclusive<usize>> {
+        let prompt = Prompt {
+            num_tokens,
+            ..Prompt::default()
+        };
+        let saving = rewind_rate * num_tokens as f32;
+        let pays =
+            self.checkpoint_size > 0 && saving >= MIN_REWIND_WORTH * self.checkpoint_size as f32;
+        pays.then(|| {
+            self.tail_hits(&prompt)
+                .start()
+                .saturating_sub(self.tokens_back())..=num_tokens
+        })
     }
 
     /// How far the state before the tail may move back, so that the last chunk can still save the

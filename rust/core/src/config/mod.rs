@@ -11,6 +11,7 @@ mod step;
 mod tiers;
 
 pub use checkpoints::Snapshot;
+pub(crate) use extra_checkpoints::MAX_TAIL_TOKENS;
 pub use kinds::{Group, LayerKind, Window};
 pub use layout::Layout;
 pub use settings::{Settings, StateRetention};

@@ -48,6 +48,8 @@ pub struct EndedRequest<'a> {
     pub session: Option<i64>,
     /// Whether recent conversations have repeated their answers in their next prompts.
     pub are_answers_reused: bool,
+    /// The share of recent turns that went back to the start of their task.
+    pub rewind_rate: f32,
     /// Whether the pool has ever been too small for all that has been requested.
     pub has_pool_overflowed: bool,
     /// Whether a connector has pinned a block, which then outlives the request.

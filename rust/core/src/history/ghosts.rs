@@ -21,8 +21,9 @@ use super::hazard::{Hazards, HitDensity, NUM_BINS, bin, first_age};
 use super::scan::ScanDetector;
 use super::segment::Segment;
 use super::shadow_lru::ShadowLru;
+use super::tasks::Rewinds;
 use crate::chain::{BlockHash, Chain};
-use crate::config::Layout;
+use crate::config::{Layout, MAX_TAIL_TOKENS};
 use crate::error::Result;
 
 /// How many times the pool's tokens are remembered.
@@ -44,6 +45,7 @@ struct Entry {
     time: u32,
     class: Class,
     num_seen: u32,
+    task_start: u32,
     num_repeats: u8,
     num_uses: u8,
     log_gap: f32,
@@ -70,6 +72,7 @@ pub struct GhostCache {
     answer_reuse: f32,
     /// A moving mean of how often a prompt was continued from a little before its end.
     tail_edit_rate: f32,
+    rewinds: Rewinds,
     scans: ScanDetector,
     lru: ShadowLru,
 }
@@ -97,6 +100,7 @@ impl GhostCache {
             frontiers: [0; NUM_BINS - 1],
             answer_reuse: 1.0,
             tail_edit_rate: 1.0 / 16.0,
+            rewinds: Rewinds::default(),
             scans: ScanDetector::default(),
             lru: ShadowLru::new(layout),
         }
@@ -145,6 +149,11 @@ impl GhostCache {
     /// The share of recent next turns that changed the end of the prompt before them.
     pub fn tail_edit_rate(&self) -> f32 {
         self.tail_edit_rate
+    }
+
+    /// The share of recent turns that went back to the start of their [task](super::tasks).
+    pub fn rewind_rate(&self) -> f32 {
+        self.rewinds.rate
     }
 
     pub fn are_answers_reused(&self) -> bool {
@@ -202,7 +211,8 @@ impl GhostCache {
         length: usize,
     ) -> Vec<Segment> {
         let (mut segments, mut num_turns, mut log_gap) = (Vec::new(), 0, 0.0);
-        let mut num_repeats = 0;
+        let end = length / self.hash_block_size;
+        let (mut num_repeats, task_start) = (0, self.task_start(matches, end));
         for &(serial, reached) in &matches.0 {
             let entry = &self.entries[self.offset(serial)];
             let is_continued = entry.is_continued_at(reached);
@@ -215,7 +225,7 @@ impl GhostCache {
                 Segment::shared(reached, num_uses, repeats).append_to(&mut segments);
                 (num_turns, num_repeats) = (0, 0);
             } else {
-                let adds_nothing = length / self.hash_block_size <= entry.end as usize;
+                let adds_nothing = end <= entry.end as usize;
                 num_repeats = entry.num_repeats_to(reached).max(adds_nothing.into());
                 num_turns = num_uses;
             }
@@ -233,12 +243,13 @@ impl GhostCache {
         let num_seen = matches.depth().max(num_cached);
         let num_added = length.saturating_sub(num_seen * self.hash_block_size);
         let own = Segment {
-            end: length / self.hash_block_size,
+            end,
             class: match self.scans.observe(num_turns == 0 && num_added > length / 2) {
                 true => Class::SCAN,
                 false => Class::own(num_turns, num_added, log_gap),
             },
             num_repeats,
+            task_start,
             num_seen,
             log_gap,
             num_uses: num_turns,
@@ -278,6 +289,24 @@ impl GhostCache {
         }
     }
 
+    /// Where the task of a prompt of `end` hashes started. That is `end`, unless the prompt retries
+    /// a turn or repeats its answer.
+    fn task_start(&self, matches: &Matches, end: usize) -> usize {
+        let Some(&(serial, reached)) = matches.0.last() else {
+            return end;
+        };
+        let is_answer = |entry: &Entry| entry.class == Class::ANSWER;
+        let offset = self.offset(serial);
+        let (entry, next) = (&self.entries[offset], self.entries.get(offset + 1));
+        let is_whole = !entry.class.is_shared() && reached == entry.end as usize;
+        // An answer that completed no hash has no entry, and is presumed to fare as others do.
+        let repeats_short_answer = self.are_answers_reused() && !next.is_some_and(is_answer);
+        match is_answer(entry) || (is_whole && (reached == end || repeats_short_answer)) {
+            true => entry.task_start as usize,
+            false => end,
+        }
+    }
+
     /// Counts an entry as reused up to the depth `reached`.
     fn count_reuse(&mut self, serial: Serial, reached: usize, matches: &Matches) {
         let offset = self.offset(serial);
@@ -294,6 +323,8 @@ impl GhostCache {
         let is_whole = entry.start == entry.end;
         let is_edited = !is_whole && entry.is_continued_at(reached);
         self.tail_edit_rate += (f32::from(is_edited) - self.tail_edit_rate) / 32.0;
+        let tail = MAX_TAIL_TOKENS.div_ceil(self.hash_block_size);
+        (self.rewinds).observe(entry.task_start as usize, entry.end as usize, reached, tail);
         let next = self.entries.get(offset + 1);
         if is_whole && next.is_some_and(|it| it.class == Class::ANSWER) {
             let is_repeated = matches.0.iter().any(|it| it.0 == serial.wrapping_add(1));
@@ -347,6 +378,7 @@ impl GhostCache {
             time: self.now as u32,
             class: segment.class,
             num_seen: segment.num_seen as u32,
+            task_start: segment.task_start as u32,
             num_repeats: segment.num_repeats,
             num_uses: segment.num_uses,
             log_gap: segment.log_gap,

@@ -30,7 +30,7 @@ pub const NUM_BINS: usize = 24 << FINENESS;
 /// The number of ticks after which evidence counts half.
 const HALF_LIFE: f32 = 1000.0;
 
-/// The prior hazard of every bin. Bins widen with age, so density then falls with age, as in LRU.
+/// The least prior hazard of a bin. Bins widen with age, so density then falls with age, as in LRU.
 const PRIOR_HAZARD: f32 = 0.03;
 /// The age up to which the prior hazard counts towards a chance of reuse, even with no evidence.
 const PRIOR_AGE: u32 = 256;
@@ -145,11 +145,16 @@ impl Hazards {
     /// classes together, that scaled by how this class compares at nearby ages, and this very
     /// bin's.
     fn estimate(&self, num_own_reuses: f32) -> HitDensity {
+        let mut before: f32 = 0.0;
         let overall: ByAge<f32> = array::from_fn(|bin| {
             let sum =
                 |count: fn(&Tally) -> f32| self.0.iter().map(|it| count(&it[bin])).sum::<f32>();
-            (sum(|it| it.reused) + PRIOR_EXPOSURE * PRIOR_HAZARD)
-                / (sum(|it| it.exposed) + PRIOR_EXPOSURE)
+            // Few segments outlast a high hazard, so the next bin has little but its prior. If that
+            // were low, the last clients of a round would be given up just before they are back.
+            let prior = PRIOR_HAZARD.max(before * before);
+            before = (sum(|tally| tally.reused) + PRIOR_EXPOSURE * prior)
+                / (sum(|tally| tally.exposed) + PRIOR_EXPOSURE);
+            before
         });
         // At ages that nothing has reached, a hazard is only its prior.
         let is_known = |bin: &usize| self.0.iter().any(|class| class[*bin].exposed >= 1.0);

@@ -21,6 +21,7 @@ mod recorder;
 mod scan;
 mod segment;
 mod shadow_lru;
+mod tasks;
 
 pub use class::Class;
 pub use hazard::HitDensity;

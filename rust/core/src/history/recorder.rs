@@ -39,6 +39,8 @@ pub struct Outcome {
     pub hit: usize,
     /// The part of that which LRU would have cached.
     pub lru_hit: usize,
+    /// The length of the start that other prompts have shared, unlike its own earlier turns.
+    pub shared: usize,
     /// The greatest age that LRU would hold, in ticks.
     pub lru_lifetime: u64,
 }
@@ -61,6 +63,8 @@ struct Running {
 
 pub struct History {
     pub ghosts: GhostCache,
+    /// The pool's count of evictions when a request was last freed.
+    pub num_evicted: u64,
     losses: Losses,
     pub misses: Misses,
     running: PerTable<Running>,
@@ -73,6 +77,7 @@ impl History {
     pub fn new(layout: &Layout) -> Self {
         Self {
             ghosts: GhostCache::new(layout),
+            num_evicted: 0,
             losses: Losses::new(layout.num_blocks),
             misses: Misses::default(),
             running: PerTable::default(),
@@ -130,10 +135,15 @@ impl History {
         let (found, seen) = (compared.found, compared.seen);
         let resumed = self.preempted.remove(name);
         let is_new = resumed.is_none() && found.is_counted;
-        let outcome = is_new.then(|| self.outcome(layout, &compared));
+        let mut outcome = is_new.then(|| self.outcome(layout, &compared));
         let (matches, num_cached) = (&compared.matches, layout.depth_of(found.cached));
         let classify = || self.ghosts.classify(matches, num_cached, found.length);
-        self.running.entry(table).segments = resumed.unwrap_or_else(classify);
+        let segments = resumed.unwrap_or_else(classify);
+        let last_shared = segments.iter().rfind(|segment| segment.class.is_shared());
+        if let Some((outcome, shared)) = outcome.as_mut().zip(last_shared) {
+            outcome.shared = shared.end * layout.settings.hash_block_size;
+        }
+        self.running.entry(table).segments = segments;
 
         // The first block that was lost makes all after it useless.
         let mut first_loss = None;
@@ -165,6 +175,7 @@ impl History {
         Outcome {
             length: compared.found.length,
             reused,
+            shared: 0,
             hit: compared.found.cached.min(reused),
             lru_hit: tokens(self.ghosts.lru_depth(&compared.matches)).min(reused),
             lru_lifetime: self

@@ -10,6 +10,8 @@ pub struct Segment {
     pub class: Class,
     /// The number of requests in a row that have reused it without going any further.
     pub num_repeats: u8,
+    /// The end of the first prompt of its conversation's current [task](super::tasks), or 0.
+    pub task_start: usize,
     /// The number of its request's hashes that had been seen before.
     pub(super) num_seen: usize,
     /// The number of earlier requests that led up to it.
@@ -24,6 +26,7 @@ impl Segment {
             end,
             class: Class::shared(num_uses),
             num_repeats,
+            task_start: 0,
             num_seen: end,
             log_gap: 0.0,
             num_uses,

@@ -56,6 +56,11 @@ impl TierState {
         stored_to.chain(loading).chain(self.loads.blocks())
     }
 
+    /// The number of references that loads hold, to blocks on the device or in a tier.
+    pub fn num_held_by_loads(&self) -> usize {
+        self.loads.blocks().count()
+    }
+
     /// The device's usage, with the blocks that only a load holds counted as evictable.
     pub fn usage_without_loads(&self, blocks: &Blocks) -> Usage {
         let is_held_alone = |&block: &_| blocks.is_on_device(block) && blocks.refs(block) == 1;

@@ -23,6 +23,8 @@ pub enum Model {
     Hybrid,
     /// One group of full attention, and one with a window of four blocks.
     Window,
+    /// One group of full attention, and five with such a window.
+    ManyWindows,
 }
 
 /// A cache with kvtide's default checkpoints under adaptive eviction, and with stock's under LRU.
@@ -39,6 +41,14 @@ pub fn new_cache(model: Model, num_blocks: usize, block_size: usize, eviction: E
         Model::Dense => &[LayerKind::FullAttention][..],
         Model::Hybrid => &[LayerKind::FullAttention, state, state, state],
         Model::Window => &[LayerKind::FullAttention, window],
+        Model::ManyWindows => &[
+            LayerKind::FullAttention,
+            window,
+            window,
+            window,
+            window,
+            window,
+        ],
     };
     let groups = kinds.iter().map(|&kind| Group::new(kind, block_size));
     let settings = Settings {

@@ -4,4 +4,6 @@ mod engine;
 mod learning;
 mod phases;
 mod restarts;
+mod rewinds;
+mod rounds;
 mod workloads;

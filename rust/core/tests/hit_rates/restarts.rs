@@ -144,7 +144,7 @@ fn wrong_numbers_under_a_right_checksum_are_refused_or_harmless() {
 #[test]
 fn the_version_changes_with_the_format_and_another_is_refused() {
     let mut learned = start(300).export_learned(ALL);
-    assert_eq!((learned[14], learned.len()), (1, 13_649));
+    assert_eq!((learned[14], learned.len()), (1, 13_653));
     learned[14] += 1;
     let error = start(300).import_learned(&learned).unwrap_err();
     assert!(error.to_string().contains("version 2"));

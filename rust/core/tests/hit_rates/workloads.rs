@@ -36,9 +36,28 @@ impl Workload {
 
 /// A sequence of tokens. Only its length and the hashes of its full blocks matter.
 #[derive(Clone, Default)]
-struct Text {
-    chain: Vec<BlockHash>,
-    length: usize,
+pub struct Text {
+    pub chain: Vec<BlockHash>,
+    pub length: usize,
+}
+
+impl Text {
+    pub fn extended(&self, rng: &mut Rng, num_added: usize) -> Self {
+        let (mut chain, length) = (self.chain.clone(), self.length + num_added);
+        chain.resize(length / BLOCK_SIZE, BlockHash::default());
+        rng.fill(chain[self.chain.len()..].as_flattened_mut());
+        Self { chain, length }
+    }
+
+    /// The request whose answer is the last of these tokens.
+    pub fn request(&self, num_answer_tokens: usize) -> Request {
+        Request {
+            chain: self.chain.clone(),
+            num_prompt_tokens: self.length - num_answer_tokens,
+            num_answer_tokens,
+            priority: 0,
+        }
+    }
 }
 
 pub struct Generator {
@@ -192,19 +211,14 @@ impl Generator {
     fn ask(&mut self, history: &Text, num_added: usize, num_answer: usize, priority: i16) -> Text {
         let whole = self.extend(history, num_added + num_answer);
         self.requests.push(Request {
-            chain: whole.chain.clone(),
-            num_prompt_tokens: history.length + num_added,
-            num_answer_tokens: num_answer,
             priority,
+            ..whole.request(num_answer)
         });
         whole
     }
 
     fn extend(&mut self, start: &Text, num_added: usize) -> Text {
-        let (mut chain, length) = (start.chain.clone(), start.length + num_added);
-        chain.resize(length / BLOCK_SIZE, BlockHash::default());
-        self.rng.fill(chain[start.chain.len()..].as_flattened_mut());
-        Text { chain, length }
+        start.extended(&mut self.rng, num_added)
     }
 
     /// A number that is log-uniform in a range.

@@ -5,15 +5,17 @@
 //! block to the first, and then the system prompt.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use hashbrown::HashSet;
 
 use super::claims::Turn;
 use super::policy::{Adaptive, LateBlock};
 use super::scores::level_of;
+use crate::config::Group;
 use crate::eviction::messages::{Batch, Context, EndedRequest, FreePlan, Queue, Reserve};
 use crate::history::Class;
-use crate::ids::{BlockId, Key, NULL_BLOCK};
+use crate::ids::{BlockId, Key, NULL_BLOCK, NodeId};
 use crate::index::PrefixTree;
 
 struct FreedBlock {
@@ -31,17 +33,18 @@ impl Adaptive {
         self.follow_hint(request, context);
 
         let outgrown = self.outgrown_blocks(request, context);
-        let adopted = outgrown.iter().map(|it| it.block).collect();
+        let for_rewind = self.rewind_blocks(request, context);
+        let adopted = outgrown
+            .iter()
+            .chain(&for_rewind)
+            .map(|freed| freed.block)
+            .collect();
         let mut freed = self.blocks_in_rows(request);
         freed.extend(outgrown);
-        // Tails are evicted first, and a state before the attention that it depends on.
-        freed.sort_by_key(|it| Reverse((it.end, it.is_sparse)));
-
-        let (mut freed, mut batches) = (freed.into_iter().peekable(), Vec::new());
-        for (start, queue) in queues.into_iter().rev() {
-            let in_segment = std::iter::from_fn(|| freed.next_if(|it| it.end > start));
-            let blocks = in_segment.map(|it| it.block).collect();
-            batches.push(Batch { queue, blocks });
+        let mut batches = into_batches(freed, &queues);
+        // In the request's own run, the next turn's hit would leave these behind as abandoned.
+        if !for_rewind.is_empty() {
+            batches.extend(into_batches(for_rewind, &queues));
         }
         self.note_late_blocks(&batches, request.is_pinned);
         FreePlan { adopted, batches }
@@ -185,15 +188,48 @@ impl Adaptive {
         request: &EndedRequest<'_>,
         context: &Context<'_>,
     ) -> Vec<FreedBlock> {
-        let (mut freed, mut seen, hit) = (Vec::new(), HashSet::new(), request.table.num_reused);
-        for (id, group) in self.layout.cached_groups().filter(|(_, it)| !it.is_dense()) {
-            let first_read = group.needed_by_hit(hit, hit + 1).start * group.block_size;
-            let nodes = request.path.iter().zip(1..);
-            for (&node, depth) in nodes.skip(self.layout.depth_of(first_read)) {
+        let hit = request.table.num_reused;
+        let positions = |group: &Group| first_read(group, hit)..usize::MAX;
+        let mut outgrown = self.sparse_blocks(request.path, positions, context);
+        outgrown.retain(|freed| request.hint.releases || !self.is_extra_checkpoint(freed.block));
+        outgrown
+    }
+
+    /// The checkpoint at the start of the request's task, if the request has passed it by and a
+    /// rewind is likely. No turn hits it until then, so each must refresh it.
+    fn rewind_blocks(&self, request: &EndedRequest<'_>, context: &Context<'_>) -> Vec<FreedBlock> {
+        let depth = request.segments.last().map_or(0, |last| last.task_start);
+        let task_start = depth * self.layout.settings.hash_block_size;
+        let hits = self.layout.rewind_hits(task_start, request.rewind_rate);
+        let Some(hits) = hits.filter(|_| request.table.num_reused > task_start) else {
+            return Vec::new();
+        };
+        let positions = |group: &Group| {
+            let end = first_read(group, request.table.num_reused).min(*hits.end());
+            first_read(group, *hits.start())..end
+        };
+        self.sparse_blocks(request.path, positions, context)
+    }
+
+    /// The evictable states and windows along a path, for each group's `positions`.
+    fn sparse_blocks(
+        &self,
+        path: &[NodeId],
+        positions: impl Fn(&Group) -> Range<usize>,
+        context: &Context<'_>,
+    ) -> Vec<FreedBlock> {
+        let (mut freed, mut seen) = (Vec::new(), HashSet::new());
+        for (id, group) in self
+            .layout
+            .cached_groups()
+            .filter(|(_, group)| !group.is_dense())
+        {
+            let Range { start, end } = positions(group);
+            let nodes = path.iter().zip(1..).take(self.layout.depth_of(end));
+            for (&node, depth) in nodes.skip(self.layout.depth_of(start)) {
                 // A block with two keys is found twice.
                 if let Some(block) = context.tree.block(Key { node, group: id })
                     && context.blocks.is_evictable(block)
-                    && (request.hint.releases || !self.is_extra_checkpoint(block))
                     && seen.insert(block)
                 {
                     freed.push(FreedBlock {
@@ -210,6 +246,24 @@ impl Adaptive {
     fn is_extra_checkpoint(&self, block: BlockId) -> bool {
         matches!(self.runs.queue_of(block), Queue::ExtraCheckpoint { .. })
     }
+}
+
+/// One batch for each of the `queues`, with the blocks that end in its part of the request.
+fn into_batches(mut freed: Vec<FreedBlock>, queues: &[(usize, Queue)]) -> Vec<Batch> {
+    // Tails are evicted first, and a state before the attention that it depends on.
+    freed.sort_by_key(|freed| Reverse((freed.end, freed.is_sparse)));
+    let mut freed = freed.into_iter().peekable();
+    let batch = |&(start, queue): &(usize, Queue)| {
+        let in_segment = std::iter::from_fn(|| freed.next_if(|next| next.end > start));
+        let blocks = in_segment.map(|freed| freed.block).collect();
+        Batch { queue, blocks }
+    };
+    queues.iter().rev().map(batch).collect()
+}
+
+/// The position of the first block that a hit at `position` reads in a group.
+fn first_read(group: &Group, position: usize) -> usize {
+    group.needed_by_hit(position, position + 1).start * group.block_size
 }
 
 /// The number of the request's first hashes that other prompts have shared.

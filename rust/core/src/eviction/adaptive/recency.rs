@@ -105,7 +105,8 @@ impl Recency {
     }
 }
 
-/// The tokens that each of the latest requests has to compute, the newest first.
+/// The tokens that the window keeps for each of the latest requests, the newest first. Those are
+/// its whole conversation, hit or not, less a start that was cached for others.
 #[derive(Default)]
 struct Latest(VecDeque<usize>);
 
@@ -114,7 +115,8 @@ impl Latest {
     /// window just when the pool is fullest, which is when a window would cost the most.
     fn observe(&mut self, outcome: &Outcome, pool_tokens: usize) -> u64 {
         self.0.truncate(NUM_LATEST);
-        self.0.push_front(outcome.length - outcome.hit);
+        self.0
+            .push_front(outcome.length - outcome.hit.min(outcome.shared));
         let mut sum = 0;
         let fitting = self.0.iter().take_while(|&&tokens| {
             sum += tokens;
@@ -198,6 +200,7 @@ mod tests {
             reused,
             hit,
             lru_hit,
+            shared: 0,
             lru_lifetime: LRU_LIFETIME,
         }
     }
@@ -243,6 +246,17 @@ mod tests {
         let window = repeat(&mut recency, 3, lost);
         assert_eq!((window.age, window.is_losing), (LRU_LIFETIME + 1, true));
         assert_eq!(repeat(&mut recency, 400, late).age, 8);
+    }
+
+    #[test]
+    fn the_latest_requests_count_with_their_own_history_but_not_with_a_shared_start() {
+        let turn = outcome(5_000, 4_900, 4_900, 0);
+        assert_eq!(repeat(&mut busy_server(), 9, turn).age, 1);
+        let question = Outcome {
+            shared: 4_900,
+            ..turn
+        };
+        assert_eq!(repeat(&mut busy_server(), 9, question).age, 8);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use crate::history::hazard::{Hazards, first_age};
 use crate::history::scan::ScanDetector;
 use crate::saved::{Reader, Writer};
 
-const ENTRY_BYTES: usize = 27;
+const ENTRY_BYTES: usize = 31;
 const SLOT_BYTES: usize = 12;
 /// The bytes of the three counts, and of the first entry's number.
 const COUNT_BYTES: usize = 20;
@@ -24,6 +24,7 @@ impl GhostCache {
         writer.put(self.faded_at);
         writer.put(self.answer_reuse);
         writer.put(self.tail_edit_rate);
+        writer.put(self.rewinds.rate);
         self.hazards.save(writer);
         self.scans.save(writer);
         writer.put(self.hash_block_size as u64);
@@ -56,6 +57,7 @@ impl GhostCache {
         self.faded_at = reader.get(0..=self.now)?;
         self.answer_reuse = reader.get(0.0..=1.0)?;
         self.tail_edit_rate = reader.get(0.0..=1.0)?;
+        self.rewinds.rate = reader.get(0.0..=1.0)?;
         self.hazards = Hazards::read(reader)?;
         self.scans = ScanDetector::read(reader)?;
         let has_same_hashes = reader.get(1..=u64::MAX)? == self.hash_block_size as u64;
@@ -124,6 +126,7 @@ impl Entry {
         writer.put(self.start);
         writer.put(self.class.index() as u8);
         writer.put(self.num_seen);
+        writer.put(self.task_start);
         writer.put(self.num_repeats);
         writer.put(self.num_uses);
         writer.put(self.log_gap);
@@ -140,6 +143,7 @@ impl Entry {
             start: reader.get(end - length..=end)?,
             class: Class::read(reader)?,
             num_seen: reader.get(0..=MAX_DEPTH)?,
+            task_start: reader.get(0..=MAX_DEPTH)?,
             num_repeats: reader.get(0..=u8::MAX)?,
             num_uses: reader.get(0..=u8::MAX)?,
             log_gap: reader.get(0.0..=64.0)?,
