@@ -33,7 +33,7 @@ def can_place(client: DPLBAsyncMPClient, config: VllmConfig) -> bool:
     """If not, the log says why."""
     reason = why_no_placement(config)
     if reason is None and client.client_count > 1 and not sharing.has_inherited_file():
-        reason = "these API servers share no memory. Start them with `vllm serve`, or run only one"
+        reason = "these API servers share no memory. Use `vllm serve`, or --api-server-count 1"
     if reason is not None:
         log_without_placement(reason)
     return reason is None

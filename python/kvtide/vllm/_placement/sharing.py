@@ -4,12 +4,15 @@ It is a file with no name, which they inherit as they are spawned. So no other p
 it does not count against the size of /dev/shm, and nothing is left once they have all ended.
 """
 
+import ctypes
 import mmap
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.reduction import DupFd
 from typing import Any
+
+_MFD_CLOEXEC = 1
 
 _inherited: int | None = None
 
@@ -34,7 +37,12 @@ def _inherit(run_server: Callable[..., None], duplicate: Any) -> Callable[..., N
 @contextmanager
 def with_shared_file(run_server: Callable[..., None]) -> Iterator[object]:
     """An entry point for the API servers that are spawned inside the `with` block."""
-    descriptor = os.memfd_create("kvtide-placement")
+    # Pythons that were built against an old C library have no `os.memfd_create`.
+    descriptor = ctypes.CDLL(None).memfd_create(b"kvtide-placement", _MFD_CLOEXEC)
+    if descriptor < 0:
+        # Each server will say that it runs without placement.
+        yield run_server
+        return
     try:
         yield _EntryPoint(run_server, descriptor)
     finally:
