@@ -36,7 +36,7 @@ def capacity_of(scheduler: Any) -> Capacity:
     return Capacity(
         device_tokens=int(layout.num_blocks * tokens_per_block),
         host_tokens=int(max(layout.num_host_blocks, beyond_device) * tokens_per_block),
-        shared_tokens=int(getattr(manager, "num_disk_blocks", 0) * tokens_per_block),
+        shared_tokens=int(manager.num_disk_blocks * tokens_per_block),
         max_requests=scheduler.max_num_running_reqs,
     )
 
