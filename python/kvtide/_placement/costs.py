@@ -13,7 +13,7 @@ models of 8 to 70 billion parameters on an H100. They only have to put ranks in 
 
 For example, an agent's 60,000 tokens cost 115,000 to compute again, so it stays on its rank unless
 far more than that is queued there, or the rank's contexts no longer fit. A system prompt of 2,000
-tokens is computed on a second rank as soon as a few conversations have begun with it, since they
+tokens is computed on a second rank once enough conversations have begun with it, since they
 split that cost.
 """
 
