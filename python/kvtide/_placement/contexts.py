@@ -96,4 +96,5 @@ def key_to_pause_at(prompt: Prompt) -> Keys:
 
 def _fade(seconds: Floats) -> Floats:
     # Another server may have read the clock later, and still have written first.
-    return np.exp(-np.maximum(seconds, 0) / _FADE_SECONDS)
+    weights: Floats = np.exp(-np.maximum(seconds, 0) / _FADE_SECONDS)
+    return weights

@@ -143,7 +143,8 @@ def _wait_for_room(memory: Floats, ranks: Ranks, answer_tokens: float) -> Floats
     fill = (ranks.memory_tokens + memory) / ranks.device_tokens
     num_batches = np.maximum(fill, (ranks.num_requests + 1) / ranks.max_requests)
     batch = answer_tokens * (_READ_WEIGHTS + _READ_TOKEN * ranks.device_tokens)
-    return _DELAYED * batch * np.maximum(num_batches - 1, 0)
+    num_ahead: Floats = np.maximum(num_batches - 1, 0)
+    return _DELAYED * batch * num_ahead
 
 
 def _overflow(num_tokens: int, memory: Floats, live: Floats, ranks: Ranks) -> Floats:

@@ -121,7 +121,8 @@ def keys_to_stamp(prompt: Prompt, match: Match | None = None) -> Keys:
     num_blocks = len(prompt.keys)
     ladder, last = _LADDER[num_blocks > _LADDER], num_blocks - _FROM_THE_END
     fork = ladder[:0] if match is None else match.blocks[-1:]
-    return prompt.keys[np.concatenate((ladder, last[last >= 0], fork))]
+    blocks: Indices = np.concatenate((ladder, last[last >= 0], fork))
+    return prompt.keys[blocks]
 
 
 def _latest_from_here_on(stamps: Floats) -> Floats:

@@ -414,7 +414,7 @@ def _hook_balancer() -> None:
             client.__class__ = PlacingClient
         return config
 
-    stock_init = utils.APIServerProcessManager.__init__
+    stock_init: Callable[..., None] = utils.APIServerProcessManager.__init__
 
     @functools.wraps(stock_init)
     def spawn_servers(manager: Any, *args: Any, **kwargs: Any) -> None:
