@@ -1,6 +1,7 @@
 """The disk tier under vLLM's scheduler, one situation at a time. The oracle checks every read."""
 
 import pytest
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
@@ -261,6 +262,16 @@ def test_a_refused_write_ends_its_prompts_writes():
     copies.store.refusal = Outcome.THROTTLED
     engine.serve(prefix(0))
     assert copies.store.num_jobs == 2, "one keep, and one write of one block"
+
+
+def test_a_pause_does_not_wait_long_for_writes():
+    engine, copies = start()
+    copies.store.hangs_at_a_write = True
+    engine.add("a", prefix(0), 1)
+    run_until(engine, lambda: copies.store.is_hung)
+    engine.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    run_until(engine, lambda: not engine.scheduler.has_requests())
+    assert copies.disk.core.has_work
 
 
 def test_routers_hear_of_what_is_written_and_of_what_is_gone():

@@ -1,5 +1,6 @@
 """A graceful stop, in which the disk gets the most valued of what only memory has."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -22,20 +23,15 @@ class StopHooks:
 
     def __init__(self, engine: Any, disk: Disk) -> None:
         self._engine, self._disk = engine, disk
-        self._deadline: float | None = None
 
     def _handle_shutdown(self, stock: Callable[[], bool]) -> bool:
-        if self._engine.is_running():
-            return stock()
-        if self._deadline is None:
+        if not self._engine.is_running() and self._disk.stops_at == math.inf:
             timeout = self._engine.vllm_config.shutdown_timeout
             seconds = timeout * _SHARE_OF_TIMEOUT or _SECONDS_WITH_NO_TIMEOUT
-            self._deadline = time.monotonic() + seconds
+            self._disk.stops_at = time.monotonic() + seconds
             self._save_learned()
             self._disk.core.flush()
             logger.info("kvtide writes its cache to the disk tier, for up to %.1f s", seconds)
-        elif time.monotonic() > self._deadline:
-            self._disk.keeps_engine_stepping = False
         return stock()
 
     def shutdown(self, stock: Callable[[], None]) -> None:

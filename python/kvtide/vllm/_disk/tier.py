@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vllm.logger import init_logger
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import Request
 
 from kvtide._core.disk import Outcome
@@ -23,6 +24,8 @@ logger = init_logger("vllm.kvtide")
 _SECONDS_BETWEEN_LOOKS = 0.25
 # After a write was refused for its rate, only what is likely to be read is written for this long.
 _THROTTLED_SECONDS = 60.0
+# vLLM ends a pause's call only once the engine has no work, and a slow disk can be far behind.
+_PAUSED_SECONDS = 2.0
 
 
 class _Sent(NamedTuple):
@@ -54,7 +57,8 @@ class Disk:
         self.num_parts = Counter[str]()
         """The workers' parts of blocks that each operation has succeeded for."""
         self.num_failed_jobs = 0
-        self.keeps_engine_stepping = True
+        self.stops_at = self._paused_until = math.inf
+        """The times after which a stopping and a paused engine no longer step for the disk."""
         self._finds: dict[int, DiskJob] = {}
         """The finds under way, by the store's numbers."""
         self._sent: dict[int, _Sent] = {}
@@ -65,7 +69,13 @@ class Disk:
 
     @property
     def has_work(self) -> bool:
-        return self.keeps_engine_stepping and self.core.has_work
+        if not self.core.has_work:
+            return False
+        now = self._host.clock()
+        if self._scheduler.pause_state == PauseState.UNPAUSED:
+            return now < self.stops_at
+        self._paused_until = min(self._paused_until, now + _PAUSED_SECONDS)
+        return now < min(self.stops_at, self._paused_until)
 
     # A request
 
@@ -154,6 +164,8 @@ class Disk:
 
     def _look(self, now: float) -> None:
         self.folder, self._next_look = self.store.stats(), now + _SECONDS_BETWEEN_LOOKS
+        if self._scheduler.pause_state == PauseState.UNPAUSED:
+            self._paused_until = math.inf
         log_faults(self.store)
         if self.learned is not None:
             self.learned.save_if_due()
