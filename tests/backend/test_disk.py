@@ -274,7 +274,7 @@ def test_a_pause_does_not_wait_long_for_writes():
     assert copies.disk.core.has_work
 
 
-def test_routers_hear_of_what_is_written_and_of_what_is_gone():
+def test_routers_are_told_what_is_written_and_what_is_gone():
     engine, copies = start(**EVENTS)
     router = Router.behind(engine)
     router.follows_host = True

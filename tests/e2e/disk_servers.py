@@ -148,7 +148,7 @@ def test_each_worker_has_its_own_part_and_damage_costs_only_hits(tmp_path):
                 os.pwrite(file.fileno(), b"damage", offset + 5000)
         server.post("/reset_prefix_cache").raise_for_status()
         assert 0 < deployment.hit_rate(server, prompts) < 0.9
-    assert "kvtide's disk tier has a fault" in (tmp_path / "log").read_text()
+    assert "That costs hits" in (tmp_path / "log").read_text()
 
 
 def test_a_link_in_place_of_the_folder_is_refused(tmp_path):

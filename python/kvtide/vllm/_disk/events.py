@@ -1,6 +1,6 @@
 """KV events for the disk tier.
 
-Any engine can evict from the disk, and none hears of it. So an engine announces the blocks that it
+Any engine can evict from the disk, and tells no other. So an engine announces the blocks that it
 has written or met there, and withdraws one when it misses it, or when it has announced too many.
 """
 

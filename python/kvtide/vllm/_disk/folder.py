@@ -45,5 +45,5 @@ def identity_of_part(identity: bytes, rank: int) -> bytes:
 
 
 def log_faults(store: DiskStore) -> None:
-    for fault in store.take_faults():
-        logger.warning("kvtide's disk tier has a fault, which costs only hits: %s", fault)
+    for line in store.take_faults():
+        logger.warning("%s", line)
