@@ -11,8 +11,10 @@ from vllm.lora.request import LoRARequest
 
 from kvtide.vllm._cache.adapters import Adapter, Adapters
 from kvtide.vllm._identity import checksum as checksums
+from kvtide.vllm._identity import settings
 from kvtide.vllm._identity.checksum import checksum
 from kvtide.vllm._identity.weights import UnknownWeightsError, digest_of
+from kvtide.vllm._patches import patched
 from kvtide.vllm._weights.loads import Loads
 
 TILE = checksums._TILE
@@ -125,6 +127,33 @@ def test_a_models_own_code_counts_and_its_path_does_not(tmp_path, monkeypatch):
         (tmp_path / f"{name}.py").write_text(source)
     one, copy, other = (digest_of(__import__(name).Net()) for name in names)
     assert one == copy != other
+
+
+# Settings
+
+
+def test_the_settings_have_what_changes_bytes_and_not_names_or_sizes(configure):
+    config = configure()
+    before = settings.of_engine(config)
+    for section, field, value, counts in [
+        (config.model_config, "dtype", torch.float16, True),
+        (config.model_config.hf_config, "rms_norm_eps", 0.5, True),
+        (config.cache_config, "cache_dtype", "fp8", True),
+        (config.cache_config, "kv_cache_layout", "another", True),
+        (config.cache_config, "prefix_caching_hash_algo", "sha256_cbor", True),
+        (config.parallel_config, "tensor_parallel_size", 2, True),
+        (config.parallel_config, "data_parallel_index", 1, False),
+        (config.model_config, "served_model_name", "another", False),
+        (config.cache_config, "num_gpu_blocks", 7, False),
+    ]:
+        with patched(section, field, value):
+            assert (settings.of_engine(config) != before) == counts, field
+
+
+def test_how_images_are_processed_counts(tmp_path):
+    model = SimpleNamespace(is_multimodal_model=True, model=str(tmp_path), revision=None)
+    (tmp_path / "preprocessor_config.json").write_text('{"max_pixels": 100}')
+    assert {"max_pixels": 100} in settings._processor_files(model)
 
 
 # Adapters

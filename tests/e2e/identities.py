@@ -1,26 +1,41 @@
-"""Real engines, each in a new process: which of them may hit each other's blocks on disk."""
+"""`make disk-check`: real engines, and which of them may hit each other's blocks on disk."""
 
-import json
+import multiprocessing
 import os
 import shutil
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 from safetensors.torch import load_file, save_file
+from vllm import LLM
 
 from kvtide.verify import _tiny
+from kvtide.vllm import _install
+from support import tiny_models
 
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 
 
 def identity(folder, **arguments):
-    """An engine's identity with the first block's hash, which must repeat too."""
-    command = [sys.executable, __file__, str(folder), json.dumps(arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    (line,) = (line for line in result.stdout.splitlines() if line.startswith("identity "))
-    return line
+    """Each engine has a process of its own, which is forked to save vLLM's import."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(start_and_ask, folder, arguments).result(timeout=900)
+
+
+def start_and_ask(folder, arguments):
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    _install._has_disk_tier = lambda scheduler: True
+    options = {"host": "8MiB"}
+    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 64}
+    llm = LLM(
+        str(folder),
+        additional_config={"kv_cache_backend": "kvtide", "kv_cache_backend_config": options},
+        skip_tokenizer_init=True,
+        max_model_len=64,
+        **sizes | arguments,
+    )
+    engine = llm.llm_engine.engine_core.engine_core
+    return engine.scheduler.kv_cache_manager.identity.of(None).hex()
 
 
 def copy_with_one_other_value(folder, copy, part_of_name):
@@ -48,50 +63,19 @@ def test_a_restart_from_another_path_with_another_pool_is_the_same(dense, tmp_pa
     "arguments",
     [
         {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}},
-        {"hf_overrides": {"rms_norm_eps": 0.1}},
-        {"dtype": "bfloat16"},
         {"block_size": 32},
     ],
-    ids=["rope", "config", "dtype", "block"],
+    ids=["rope", "block"],
 )
 def test_other_settings_are_another(dense, arguments):
     folder, first = dense
-    assert identity(folder, **arguments).split()[1] != first.split()[1]
+    assert identity(folder, **arguments) != first
 
 
 def test_a_hybrid_repeats_and_its_drafter_counts(tmp_path):
-    from support import tiny_models
-
     folder = tiny_models.save_gated_delta_net(tmp_path / "hybrid")
     first = identity(folder, speculative_config=MTP)
     copy = shutil.copytree(folder, tmp_path / "copy")
     assert identity(copy, speculative_config=MTP, num_gpu_blocks_override=40) == first
     other = copy_with_one_other_value(folder, tmp_path / "other", "mtp.fc")
     assert identity(other, speculative_config=MTP) != first
-
-
-def main(folder, arguments):
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    from vllm import LLM, SamplingParams
-    from vllm.v1.request import Request
-
-    from kvtide.vllm import _install
-
-    _install._has_disk_tier = lambda scheduler: True
-    defaults = {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 64}
-    options = {"host": "8MiB"}
-    llm = LLM(
-        folder,
-        additional_config={"kv_cache_backend": "kvtide", "kv_cache_backend_config": options},
-        skip_tokenizer_init=True,
-        **defaults | {"num_gpu_blocks_override": 64} | arguments,
-    )
-    engine = llm.llm_engine.engine_core.engine_core
-    request = Request("", [1] * 50, SamplingParams(), None)
-    digest = engine.scheduler.kv_cache_manager.identity.of(None)
-    print("identity", digest.hex(), engine.request_block_hasher(request)[0].hex())
-    llm.llm_engine.engine_core.shutdown()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], json.loads(sys.argv[2]))
