@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from vllm import LLM
 
 from kvtide.verify import _tiny
-from kvtide.vllm import _install
 from support import tiny_models
 
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
@@ -24,8 +23,7 @@ def identity(folder, **arguments):
 
 def start_and_ask(folder, arguments):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    _install._has_disk_tier = lambda scheduler: True
-    options = {"host": "8MiB"}
+    options = {"host": "8MiB", "disk": "8MiB", "disk_path": f"{folder}-disk"}
     sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 64}
     llm = LLM(
         str(folder),

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from itertools import count
 
 import pytest
@@ -11,7 +12,6 @@ from vllm import LLM
 from vllm.lora.request import LoRARequest
 
 from kvtide.verify import _tiny
-from kvtide.vllm import _install
 from kvtide.vllm._cache.adapters import Adapter
 from support.reference_model import greedy_params
 from support.vllm_releases import IS_0_35, needs_0_36
@@ -69,17 +69,18 @@ class Trainee:
         assert self.ask(prompt, lora) == (HIT, pytest.approx(answer, abs=1e-5))
 
 
-@pytest.fixture(scope="module", params=[{}, {"host": "8MiB"}], ids=["device", "host"])
+@pytest.fixture(scope="module", params=["device", "tiers"])
 def trainee(request, tmp_path_factory):
     folder = _tiny.save_dense(tmp_path_factory.mktemp("model"), head_dim=16)
+    tiers = {"host": "8MiB", "disk": "16MiB", "disk_path": str(tmp_path_factory.mktemp("disk"))}
+    options = tiers if request.param == "tiers" else {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-        patch.setattr(_install, "_has_disk_tier", lambda scheduler: bool(request.param))
         llm = LLM(
             str(folder),
             additional_config={
                 "kv_cache_backend": "kvtide",
-                "kv_cache_backend_config": request.param,
+                "kv_cache_backend_config": options,
             },
             skip_tokenizer_init=True,
             max_model_len=64,
@@ -93,7 +94,7 @@ def trainee(request, tmp_path_factory):
             # The other backends need a GPU.
             weight_transfer_config=None if IS_0_35 else {"backend": "inproc"},
         )
-        yield Trainee(llm, folder, has_host=bool(request.param))
+        yield Trainee(llm, folder, has_host=bool(options))
         llm.llm_engine.engine_core.shutdown()
 
 
@@ -258,6 +259,24 @@ def test_an_adapter_is_unknown_until_its_load_and_after_a_call_that_may_write_to
     assert trainee.identity(lora) is None
     load_in_place(trainee.llm.llm_engine, lora)
     assert trainee.identity(lora) == known
+
+
+def test_the_disk_knows_an_adapter_by_its_content(trainee, tmp_path):
+    if not trainee.has_host:
+        pytest.skip("this engine has no disk tier")
+    lora, engine = save_adapter(tmp_path / "policy"), trainee.llm.llm_engine
+    shutil.copytree(tmp_path / "policy", tmp_path / "first")
+    cached = trainee.cache_a_prompt(lora)
+    trainee.engine.scheduler.kv_cache_manager.host.disk.core.flush()
+    while trainee.engine.scheduler.has_requests() or trainee.engine.batch_queue:
+        engine.step()
+    assert trainee.llm.reset_prefix_cache()
+    trainee.assert_hits(*cached, lora)
+
+    save_adapter(tmp_path / "policy")
+    trainee.assert_starts_cold(*cached, load_with_a_new_id(engine, lora))
+    shutil.copytree(tmp_path / "first", tmp_path / "policy", dirs_exist_ok=True)
+    trainee.assert_hits(*cached, load_with_a_new_id(engine, lora))
 
 
 def test_adapters_that_displace_each_other_hit_until_their_files_change(trainee, tmp_path):

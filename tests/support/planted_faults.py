@@ -101,6 +101,21 @@ class LoadsThatCopyNothing:
             launch_copy(backend, sources, written, is_store, **event)
 
 
+class ReadsIntoWrongRows:
+    """The worker reads a job's blocks from the disk in the reverse order."""
+
+    def init_worker_extension(self):
+        from kvtide.vllm._disk.worker import DiskWorker
+
+        @patch(DiskWorker, "start")
+        def _(start, worker, orders):
+            def reverse(job):
+                is_read = job.operation == "read"
+                return job._replace(keys=job.keys[::-1]) if is_read else job
+
+            start(worker, [(identity, reverse(job)) for identity, job in orders])
+
+
 class CacheKeptThroughSleep:
     """The prefix cache is not reset for sleep, so a request hits blocks that are now zeros."""
 

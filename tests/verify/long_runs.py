@@ -46,6 +46,7 @@ def test_the_tiny_models_pass_every_row_that_applies(capsys):
         ("StateUnderWrongPosition", "hybrid", "hit"),
         ("FirstStateUnderWrongPosition", "hybrid", "checkpoint"),
         ("LoadsThatCopyNothing", "hybrid", "host"),
+        ("ReadsIntoWrongRows", "dense", "disk"),
         ("CacheKeptThroughSleep", "dense", "sleep"),
         ("GatesSkipTheIndex", "hybrid", "gdn"),
     ],
@@ -87,8 +88,16 @@ def test_the_other_rows_pass_with_a_users_host_tier(verify):
     assert (status, set(statuses(report).values())) == (0, {"passed"})
 
 
+def test_a_users_disk_tier_is_left_alone(verify, tmp_path):
+    options = {"host": "64MiB", "disk": "1GiB", "disk_path": str(tmp_path / "disk")}
+    rows = ["hit", "disk"]
+    status, report = verify("hybrid", rows, "--kv-cache-backend-config", json.dumps(options))
+    assert (status, statuses(report)) == (0, dict.fromkeys(rows, "passed"))
+    assert not (tmp_path / "disk").exists()
+
+
 def test_two_workers_pass(verify):
     status, report = verify(
-        "dense", rows := ["dedup", "host", "elastic", "sleep"], "--tensor-parallel-size=2"
+        "dense", rows := ["dedup", "host", "disk", "elastic", "sleep"], "--tensor-parallel-size=2"
     )
     assert (status, statuses(report)) == (0, dict.fromkeys(rows, "passed"))

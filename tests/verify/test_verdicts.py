@@ -81,7 +81,7 @@ def verify(engines, capsys):
 def test_rows_with_one_setup_share_an_engine_and_all_get_the_flags(engines, verify):
     assert verify("--dtype", "half") == (0, {})
     names = [job.setup.name for job in engines.jobs]
-    assert names == ["fixed", "host", "elastic", "sleep", "gdn", "stock"]
+    assert names == ["fixed", "host", "disk", "elastic", "sleep", "gdn", "stock"]
     assert all(job.flags == ["--dtype", "half"] for job in engines.jobs)
 
 
@@ -105,6 +105,7 @@ def test_a_row_that_does_not_apply_is_skipped_and_starts_no_engine(engines, veri
         {
             "hit": "skipped: prefix caching is off",
             "host": "skipped: prefix caching is off",
+            "disk": "skipped: prefix caching is off",
             "gdn": "skipped: the model has no Gated DeltaNet layers",
         },
     )
@@ -179,7 +180,7 @@ def test_the_table_names_the_row_and_keeps_control_characters_out(engines, capsy
     assert "cold passed 1 2.0e-02 evidence" in lines
     assert r"hit ERROR - - bad \x1b[2J thing" in lines
     assert r"last \x1b]0;title\x07" in lines
-    assert lines[-1] == "NOT verified: 8 passed, 0 failed, 1 could not be checked, 0 skipped."
+    assert lines[-1] == "NOT verified: 9 passed, 0 failed, 1 could not be checked, 0 skipped."
 
 
 @pytest.mark.parametrize("flags", [["--hf-token", "hf_secret"], ["--hf_token=hf_secret"]])

@@ -1,6 +1,7 @@
 """From the user's flags to the arguments of one of the engines."""
 
 import json
+import tempfile
 from dataclasses import asdict
 from typing import Any, NoReturn
 
@@ -12,6 +13,8 @@ from kvtide.verify._messages import NUM_CANDIDATES, Job
 from kvtide.vllm._options import BACKEND_KEY, OPTIONS_KEY, Options
 
 _SHARING_OPTIONS = ("pool", "budget", "min", "max", "sleep_after_s")
+# No row opens the user's folder: it would hit an earlier run's blocks, and evict a server's.
+_DISK_OPTIONS = ("disk", "disk_path", "disk_write_rate")
 # The default contexts leave room for a row's five blocks. A longer one only raises an elastic
 # engine's `min`, which its row has to outgrow.
 _CPU_LENGTH, _LENGTH = 160, 8192
@@ -31,7 +34,7 @@ def engine_arguments(job: Job) -> tuple[AsyncEngineArgs, dict[str, Any]]:
         raise ValueError("Give the model before the `--`, and not as --model.")
     arguments: AsyncEngineArgs = AsyncEngineArgs.from_cli_args(parsed)
     _require_one_local_engine(arguments)
-    given = _choose_backend(arguments, job.setup.options)
+    given = _choose_backend(arguments, job)
     arguments.enable_sleep_mode |= "sleep_after_s" in (job.setup.options or {})
     # The prompts are token ids, and the rows read logprobs and the drafts' statistics.
     arguments.skip_tokenizer_init, arguments.disable_log_stats = True, False
@@ -56,18 +59,20 @@ def _require_one_local_engine(arguments: AsyncEngineArgs) -> None:
         )
 
 
-def _choose_backend(arguments: AsyncEngineArgs, own: dict[str, Any] | None) -> dict[str, Any]:
+def _choose_backend(arguments: AsyncEngineArgs, job: Job) -> dict[str, Any]:
     """Overrides the user's options with a setup's, or chooses stock. Returns the user's."""
     rest = dict(arguments.additional_config or {})
     parsed = Options.parse(rest.pop(OPTIONS_KEY, None))
     given = {key: it for key, it in asdict(parsed).items() if it != getattr(Options(), key)}
     rest.pop(BACKEND_KEY, None)
-    if own is not None:
-        dropped = _SHARING_OPTIONS if own.get("memory") == "fixed" else ()
+    if (own := job.setup.options) is not None:
+        dropped = _DISK_OPTIONS + (_SHARING_OPTIONS if own.get("memory") == "fixed" else ())
         options = {key: it for key, it in given.items() if key not in dropped} | own
         if "host" in given:
             # A model with very large blocks may need more than the row's own size.
             options["host"] = given["host"]
+        if "disk" in own:
+            options["disk_path"] = tempfile.mkdtemp(prefix="disk-tier-", dir=job.folder)
         rest |= {BACKEND_KEY: "kvtide", OPTIONS_KEY: json.dumps(options)}
     arguments.additional_config = rest
     return given

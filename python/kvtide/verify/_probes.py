@@ -16,6 +16,14 @@ def mapped_bytes(worker: Any) -> int:
     return int(worker.model_runner.extensible_kv_cache.physical_bytes)
 
 
+def overwrite_host_tier(worker: Any) -> None:
+    """Fills the host tier with NaN, so that a read which copies nothing cannot pass."""
+    from kvtide.vllm._host.connector import host_worker
+
+    for region in (host_worker().cpu_kv_caches or {}).values():
+        region.fill_(-1)
+
+
 def records_checksum(worker: Any) -> float | None:
     """A sum over the drafts' records, or None if the worker does not use kvtide's kernels.
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 STOCK = Setup("stock", None)
 _FIXED = Setup("fixed", {"memory": "fixed"})
 _HOST = Setup("host", {"memory": "fixed", "host": "2GiB"})
+_DISK = Setup("disk", {"memory": "fixed", "host": "2GiB", "disk": "8GiB"})
 _ELASTIC = Setup("elastic", {"memory": "elastic"})
 _SLEEP = Setup("sleep", {"memory": "elastic", "sleep_after_s": 0.1})
 _KERNELS = Setup("gdn", {"memory": "fixed", "gdn": "kvtide"}, drafts=True)
@@ -90,6 +91,7 @@ ROWS = (
     Row("preemption", _FIXED, _scenarios.preemption),
     Row("dedup", _FIXED, _scenarios.dedup, _needs_dedup),
     Row("host", _HOST, _scenarios.host, _needs_prefix_caching, _declines_host_tier),
+    Row("disk", _DISK, _scenarios.disk, _needs_prefix_caching, _declines_host_tier),
     Row("elastic", _ELASTIC, _scenarios.elastic, _needs_elastic_memory, _declines_elastic_memory),
     Row("sleep", _SLEEP, _scenarios.sleep, _needs_elastic_memory, _declines_sleep),
     Row("gdn", _KERNELS, _scenarios.gdn, _needs_kernels),

@@ -6,7 +6,7 @@ compared with stock's.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
@@ -149,13 +149,41 @@ def dedup(engine: Engine) -> str:
 
 def host(engine: Engine) -> str:
     """A prompt and an answer come back from the host, once others have overwritten their blocks."""
-    tier, block = engine.scheduler.kv_cache_manager.host, engine.block_size
+    tier = engine.scheduler.kv_cache_manager.host
+    return _come_back(engine, "host", tier.core.reset_device, lambda: tier.num_hit_tokens)
+
+
+def disk(engine: Engine) -> str:
+    """They come back from the disk, once the host's memory has been overwritten too.
+
+    The reset also has the workers checksum their weights again, which must give the same identity.
+    """
+    manager = engine.scheduler.kv_cache_manager
+    if manager.identity.of(None) is None:
+        raise UnprovenError("kvtide could not identify the weights")
+    tier = manager.host.disk
+
+    def forget() -> None:
+        tier.core.flush()
+        engine.settle()
+        if not engine.scheduler.reset_prefix_cache(reset_connector=True):
+            raise UnprovenError("the cache could not be reset")
+        engine.ask_workers(_probes.overwrite_host_tier)
+
+    return _come_back(engine, "disk", forget, lambda: tier.core.stats.num_hit_tokens)
+
+
+def _come_back(
+    engine: Engine, tier: str, forget: Callable[[], None], num_hit_tokens: Callable[[], int]
+) -> str:
+    """Serves two prompts, leaves their blocks in one tier alone with `forget`, and hits them."""
+    block = engine.block_size
     stale: set[int] = set()
     with engine.watching(lambda _: stale.update(engine.blocks_in_use())):
         prompts = [engine.prompt(2 * block + 6), engine.prompt(2 * block - 2)]
         first, second = engine.generate(prompts, 6)
     engine.settle()
-    tier.core.reset_device()
+    forget()
     with engine.watching(lambda _: stale.difference_update(engine.blocks_in_use())):
         for _ in range(_ATTEMPTS):
             if stale:
@@ -171,8 +199,8 @@ def host(engine: Engine) -> str:
     with engine.watching(note_loads):
         hits = [it.num_cached_tokens for it in engine.generate([first.prompt, next_turn], 4)]
     evidence = "a repeat and a next turn hit {} and {} tokens, ".format(*hits)
-    evidence += f"{tier.num_hit_tokens} of them from the host"
-    if not all(hits) or tier.num_hit_tokens < sum(hits):
+    evidence += f"{num_hit_tokens()} of them from the {tier}"
+    if not all(hits) or num_hit_tokens() < sum(hits):
         raise UnprovenError(evidence)
     if loaded <= stale:
         raise UnprovenError("every load went to a block that may still have had its contents")

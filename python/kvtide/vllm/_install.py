@@ -279,13 +279,9 @@ def _hook_weights(engine: Any, scheduler: Any) -> Any:
     wrap_all(executor, on_executor, "add_lora", "remove_lora", "sleep")
     on_engine = EngineHooks(changes, on_executor)
     wrap_all(engine, on_engine, "collective_rpc", "pause_scheduler", "resume_scheduler", "sleep")
-    if _has_disk_tier(scheduler):
+    if scheduler.options.disk is not None:
         _hook_identity(scheduler, executor, changes)
     return changes
-
-
-def _has_disk_tier(scheduler: Any) -> bool:
-    return scheduler.options.disk is not None
 
 
 def _hook_identity(scheduler: Any, executor: Any, changes: Any) -> None:

@@ -91,7 +91,12 @@ SimpleCPUOffloadConnector = HostTierConnector
 
 
 def wait_for_copies(worker: object, timeout_s: float) -> dict[int, bool]:
-    """Runs in each worker, through `collective_rpc`. The tier is the first of its connectors."""
+    """Runs in each worker, through `collective_rpc`."""
+    return host_worker().wait_for_copies(timeout_s)
+
+
+def host_worker() -> HostWorker:
+    """This worker's side of the tier, which is the first of its connectors."""
     connector: Any = get_kv_transfer_group()
     handler: HostWorker = getattr(connector, "sub_connectors", [connector])[0].worker_handler
-    return handler.wait_for_copies(timeout_s)
+    return handler
