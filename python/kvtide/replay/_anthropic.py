@@ -31,7 +31,8 @@ def as_chat(fields: Fields, takes_later_system: Callable[[], bool]) -> Fields:
 
     `takes_later_system` says whether the chat template allows a system message after the first.
     """
-    system, messages = _instructions("system", fields.get("system")), []
+    system = _instructions("system", fields.get("system"))
+    messages: list[Message] = []
     for message in objects("messages", fields["messages"]):
         role = one_of("a message's role", message.get("role"), _ROLES)
         if role != "system":

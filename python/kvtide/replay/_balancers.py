@@ -1,19 +1,20 @@
 """What gives each request its rank, where a replay has several."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 from kvtide.replay._prompts import TracePrompt
 
 
-class Balancer(Protocol):
+class Balancer(ABC):
     """It is told only what a front end knows. Times are in seconds, and never go back."""
 
+    @abstractmethod
     def choose(self, name: str, prompt: TracePrompt, now: float) -> int: ...
 
-    def on_first_token(self, name: str, num_hit: int) -> None:
+    def on_first_token(self, name: str, num_hit: int) -> None:  # noqa: B027
         pass
 
-    def on_end(self, name: str, prompt: TracePrompt, now: float) -> None:
+    def on_end(self, name: str, prompt: TracePrompt, now: float) -> None:  # noqa: B027
         pass
 
 
@@ -37,7 +38,8 @@ class Stock(Balancer):
     def choose(self, name: str, prompt: TracePrompt, now: float) -> int:
         loads = self._loads
         order = [*range(self._first, len(loads)), *range(self._first)]
-        rank = self._ranks[name] = min(order, key=loads.__getitem__)
+        rank: int = min(order, key=loads.__getitem__)
+        self._ranks[name] = rank
         loads[rank] += 1
         self._first = (self._first + 1) % len(loads)
         return rank

@@ -40,7 +40,7 @@ def require_generation(fields: Fields) -> None:
             raise NeverRanError("only counts tokens", f"the call is {show(route)}")
         if _OTHER_ROUTE.search(route):
             raise UnusableError(NO_GENERATION, f"the call is {show(route)}")
-    if "messages" not in fields and (key := first_key(fields, *_OTHER_ARGUMENTS)):
-        raise UnusableError(NO_GENERATION, f"the request has {key}, as no call for text does")
+    if "messages" not in fields and (argument := first_key(fields, *_OTHER_ARGUMENTS)):
+        raise UnusableError(NO_GENERATION, f"the request has {argument}, as no call for text does")
     if fields.get("object") == "list" and "data" in fields:
         raise UnusableError(NO_GENERATION, "the response is a list of data")

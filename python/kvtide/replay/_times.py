@@ -94,9 +94,9 @@ def _parse(value: object) -> float | _EitherDate | None:
     match value:
         case {"$date": inner} | {"$numberLong": inner}:  # MongoDB
             return _parse(inner)
-        case {"seconds": seconds}:  # Protocol Buffers
+        case {"seconds": seconds, **rest}:  # Protocol Buffers
             with suppress(TypeError, ValueError, OverflowError):
-                return _parse(int(seconds) * 10**9 + int(value.get("nanos", 0)))
+                return _parse(int(seconds) * 10**9 + int(rest.get("nanos", 0)))
         case int() | float() if not isinstance(value, bool):
             return value if abs(value) < _MAX_NUMBER else None
         case str():
