@@ -96,7 +96,7 @@ def _parse(value: object) -> float | _EitherDate | None:
             return _parse(inner)
         case {"seconds": seconds, **rest}:  # Protocol Buffers
             with suppress(TypeError, ValueError, OverflowError):
-                return _parse(int(seconds) * 10**9 + int(rest.get("nanos", 0)))
+                return _parse(int(seconds) * 10**9 + int(str(rest.get("nanos", 0))))
         case int() | float() if not isinstance(value, bool):
             return value if abs(value) < _MAX_NUMBER else None
         case str():
