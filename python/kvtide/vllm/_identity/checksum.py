@@ -51,7 +51,7 @@ def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     elif len(tensor) == 1:
         yield from _pieces(tensor[0])
     else:
-        for part in tensor.split(max(limit // tensor[0].nbytes, 1)):
+        for part in torch.split(tensor, max(limit // tensor[0].nbytes, 1)):
             yield from _pieces(part)
 
 
