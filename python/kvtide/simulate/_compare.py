@@ -39,7 +39,8 @@ def compare(
     results = _run_all(runs, advance)
 
     def outcome(setup: Setup, server: Server, load: Load) -> Outcome:
-        return Outcome(load.level, setup.label, server.tuning, *results[runs.index((server, load))])
+        total, by_class = results[runs.index(_Run(server, load))]
+        return Outcome(load.level, setup.label, server.tuning, total, by_class)
 
     return [
         best_of([outcome(setup, server, load) for server in setup.servers])

@@ -76,7 +76,7 @@ def _solutions(sizes: Sequence[_Array], seconds: _Array, weights: _Array) -> Ite
     for knee in _KNEES:
         # The triangle of a QR decomposition has the same fits as the steps, in six rows.
         weighted = np.column_stack([_terms(sizes, knee), seconds]) * weights[:, None]
-        triangle = np.linalg.qr(weighted, mode="r")
+        triangle = np.asarray(np.linalg.qr(weighted, mode="r"))
         terms, target = triangle[:, :-1], triangle[:, -1]
         for num_terms in range(1, 6):
             for chosen in map(list, combinations(range(5), num_terms)):

@@ -134,8 +134,8 @@ class Node:
         self.now = time
 
     def _later(self, seconds: float, action: Callable[..., None], *args: object) -> None:
-        timer = self.now + seconds, next(self._numbers), partial(action, *args)
-        heapq.heappush(self._timers, timer)
+        call: Callable[[], None] = partial(action, *args)
+        heapq.heappush(self._timers, (self.now + seconds, next(self._numbers), call))
 
     # A turn
 

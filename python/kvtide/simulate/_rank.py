@@ -155,7 +155,8 @@ class Rank:
 
     def _publish_counts(self) -> None:
         scheduler = self.scheduler
-        self.counts = Counts(*scheduler.get_request_counts(), scheduler.kv_cache_manager.usage)
+        num_running, num_waiting = scheduler.get_request_counts()
+        self.counts = Counts(num_running, num_waiting, scheduler.kv_cache_manager.usage)
 
     def next_decision(self) -> float:
         """The time by which the scheduler must be asked again, even if no request comes."""
@@ -221,7 +222,7 @@ class Rank:
             self._num_plain_steps = min(self._num_plain_steps, self._num_plain_steps_needed - 1)
 
 
-def _new_hashes(known: list[bytes], hash_size: int, request: Request) -> list[bytes]:
+def _new_hashes(known: list[bytes], hash_size: int, request: Request) -> list[Any]:
     """A request's hasher. Past the known hashes, it gives ones that no prompt has."""
     start, end = len(request.block_hashes), request.num_tokens // hash_size
     if start == end:
