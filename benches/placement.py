@@ -24,7 +24,7 @@ from kvtide.simulate._balancers import PrefixRouter, VllmBalancer
 from kvtide.simulate._clients import ENDLESS_PATIENCE, Turn, arrivals
 from kvtide.simulate._compare import compare
 from kvtide.simulate._conversations import common_blocks, conversations_in, turns_of
-from kvtide.simulate._engine import QWEN3_32B_ON_H100, Hardware, Hardware
+from kvtide.simulate._engine import QWEN3_32B_ON_H100, Hardware
 from kvtide.simulate._loads import Load, connect_arriving, connect_looping, conversing
 from kvtide.simulate._node import Node
 from kvtide.simulate._placed import KvtidePlacement
