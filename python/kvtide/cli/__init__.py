@@ -55,7 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     _verify.add_arguments(
         add("verify", _verify.verify, "run real engines here, and compare kvtide with stock vLLM")
     )
-    command = add("status", status, "list the elastic engines and the KV memory that they hold")
+    command = add("status", status, "show a server's cache, or list this host's elastic engines")
+    command.add_argument("url", metavar="URL", nargs="?", help="like http://127.0.0.1:8000")
     command.add_argument("--json", action="store_true", dest="as_json", help="print JSON, in bytes")
     add("top", top, "watch the KV memory of each device and engine")
     command = add("limit", limit, "limit a running engine's KV memory on each of its devices")

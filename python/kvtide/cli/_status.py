@@ -7,12 +7,15 @@ from dataclasses import asdict
 from kvtide._sizes import format_size
 from kvtide._tables import print_table
 from kvtide.cli._engines import Engine, read_engines
+from kvtide.cli._server_status import server_status
 
 NO_ENGINES = "No elastic engines are running."
 _HEADINGS = "NAME,DEVICE,POOL,PID,STATE,MAPPED,IN USE,CACHED,MIN,MAX,LIMIT,BUDGET,WAKE"
 
 
-def status(as_json: bool) -> int:
+def status(url: str | None, as_json: bool) -> int:
+    if url is not None:
+        return server_status(url, as_json)
     engines, warnings = read_engines()
     if as_json:
         print(json.dumps({"engines": list(map(asdict, engines)), "warnings": warnings}))
@@ -20,6 +23,7 @@ def status(as_json: bool) -> int:
         print_table([_HEADINGS.split(","), *map(_cells, engines)], "left")
     elif not warnings:
         print(NO_ENGINES)
+        print("For any server, give its URL: kvtide status http://127.0.0.1:8000", file=sys.stderr)
     for warning in warnings:
         print(f"kvtide: {warning}", file=sys.stderr)
     return 0

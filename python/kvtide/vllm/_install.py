@@ -236,6 +236,9 @@ def _on_scheduler(engine: Any, scheduler: Any) -> object:
         from kvtide.vllm._metrics import Reporter
 
         wrap_all(scheduler, Reporter(scheduler.kv_cache_manager, features, notes), "make_stats")
+        # Alerts and `kvtide status` must see what is on before any request has come.
+        if hasattr(engine, "output_queue"):
+            scheduler.send_stats(engine.output_queue)
     return scheduler
 
 

@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
 
@@ -221,6 +222,11 @@ class Scheduler(scheduler.Scheduler):
                 events += self.connector.take_events() or ()
             if events:
                 self.kv_event_publisher.publish(KVEventBatch(time.time(), events))  # type: ignore[arg-type]
+
+    def send_stats(self, output_queue: Any) -> None:
+        """Sends the statistics of an idle engine, as `publish_events` does its events."""
+        if (stats := self.make_stats()) is not None:
+            output_queue.put_nowait((0, EngineCoreOutputs(scheduler_stats=stats)))
 
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         has_reset = super().reset_prefix_cache(*args, **kwargs)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from vllm.logger import init_logger
-from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType
+from vllm.v1.engine import EngineCoreRequestType
 
 from kvtide._elastic.controller import Controller
 from kvtide._elastic.messages import POLL_SECONDS
@@ -89,5 +89,4 @@ class IdleHooks:
         figures = controller.mapped_bytes, controller.bounds, len(scheduler.requests), usage
         if figures != self._reported:
             self._reported = figures
-            if (stats := scheduler.make_stats()) is not None:
-                engine.output_queue.put_nowait((0, EngineCoreOutputs(scheduler_stats=stats)))
+            scheduler.send_stats(engine.output_queue)
