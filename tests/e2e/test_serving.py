@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from support.chat import MODEL, ask
-from support.elastic_server import eventually, metric, samples
+from support.elastic_server import eventually, kvtide, metric, samples
 from support.local_server import ServerError, vllm_serve
 
 MAX_LENGTH = 128
@@ -62,6 +62,10 @@ def test_one_log_line_says_that_the_backend_is_on(server, log):
         '"allow_untested_vllm": false, "admission": "adaptive", "placement": "adaptive", '
         '"max_wait_s": "auto"}' in line
     )
+
+
+def test_status_says_what_is_on_before_any_request(server):
+    assert "On: prefix_caching, adaptive_eviction" in kvtide("status", str(server.base_url))
 
 
 def test_tokens_are_right_cold_and_after_a_hit(server, complete, reference):
@@ -162,6 +166,14 @@ def test_the_log_puts_the_hit_rate_beside_lrus(server, log):
         f"{lru['1'] / queries:.1%} with this pool, and {lru['2'] / queries:.1%} with 2x"
     )
     eventually(lambda: line in log.read_text())
+    said = kvtide("status", str(server.base_url))
+    assert f"Hit: {hits / queries:.1%} of {queries:,.0f} prompt tokens" in said
+    assert f"LRU would have hit: {lru['1'] / queries:.1%} with the device's pool" in said
+
+
+def test_the_alerts_ask_only_for_what_is_served(server):
+    rules = (Path(__file__).parents[2] / "deploy" / "alerts.yml").read_text()
+    assert set() < set(re.findall(r"vllm:\w+", rules)) <= {row.name for row in samples(server)}
 
 
 def test_the_dashboard_asks_only_for_what_is_served(server):
@@ -174,7 +186,8 @@ def test_the_dashboard_asks_only_for_what_is_served(server):
         for before, name, selector in re.findall(r"(.*?)(vllm:\w+)(\{.*?\}|)", query):
             asked.add(name)
             used = re.findall(r"by \((\w+)", before) + re.findall(r"(\w+)=", selector)
-            assert set(used) <= labels[name].keys()
+            # Prometheus adds the pod.
+            assert set(used) - {"pod"} <= labels[name].keys()
     ours = {
         it for it in labels if "kvtide" in it and not it.endswith(("_created", "_sum", "_count"))
     }

@@ -40,7 +40,7 @@ def vllm_serve(
         running(command, log, variables) as server,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as client,
     ):
-        _wait_until_healthy(server, client, log)
+        wait_until_healthy(server, client, log)
         yield client
 
 
@@ -76,7 +76,7 @@ def free_port() -> int:
     return port
 
 
-def _wait_until_healthy(server: subprocess.Popen[bytes], client: httpx.Client, log: Path) -> None:
+def wait_until_healthy(server: subprocess.Popen[bytes], client: httpx.Client, log: Path) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         with suppress(httpx.TransportError):

@@ -1,8 +1,7 @@
-"""`make dashboard-check`: every query of the dashboard, on a Prometheus that scrapes a server."""
+"""Every query of the dashboard, on a Prometheus that scrapes a server."""
 
 import json
 import math
-import os
 import random
 import re
 import time
@@ -22,15 +21,20 @@ OPTIONS = {"name": "tiny", "budget": "8MiB", "host": "16MiB", "sleep_after_s": 3
 
 @contextmanager
 def prometheus(server, folder):
-    target = {"targets": [server.base_url.netloc.decode()]}
+    target = {"targets": [server.base_url.netloc.decode()], "labels": {"pod": "chat-0"}}
     job = {"job_name": "vllm", "scrape_interval": "1s", "static_configs": [target]}
     (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
     address = f"127.0.0.1:{free_port()}"
     with (
-        running([os.environ["PROMETHEUS"], f"--web.listen-address={address}"], folder / "log"),
+        running(["prometheus", f"--web.listen-address={address}"], folder / "log"),
         httpx.Client(base_url=f"http://{address}/api/v1", trust_env=False) as client,
     ):
         yield client
+
+
+def values_of(client, query):
+    reply = client.get("/query", params={"query": query}).raise_for_status().json()
+    return [float(series["value"][1]) for series in reply["data"]["result"]]
 
 
 def use_every_feature(server, seed):
@@ -55,20 +59,22 @@ def test_every_query_returns_data(tmp_path):
             use_every_feature(server, seed)
         time.sleep(2)
 
-        (variable,) = (it for it in DASHBOARD["templating"]["list"] if it["type"] == "query")
-        series, label = re.fullmatch(r"label_values\((.*), (.*)\)", variable["query"]).groups()
-        names = client.get(f"/label/{label}/values", params={"match[]": series}).json()
-        assert names["data"] == [model]
+        _, *filters = DASHBOARD["templating"]["list"]
+        for variable, expected in zip(filters, (model, "chat-0"), strict=True):
+            query = variable["query"].replace("$model", model)
+            series, label = re.fullmatch(r"label_values\((.*), (.*)\)", query).groups()
+            names = client.get(f"/label/{label}/values", params={"match[]": series}).json()
+            assert names["data"] == [expected]
         latest = {}
         for panel in DASHBOARD["panels"]:
             for target in panel["targets"]:
                 query = target["expr"].replace("$model", model).replace("$__rate_interval", "5m")
-                reply = client.get("/query", params={"query": query}).raise_for_status().json()
-                values = [float(it["value"][1]) for it in reply["data"]["result"]]
+                assert not values_of(client, query.replace("$pod", "chat-1")), query
+                values = values_of(client, query.replace("$pod", "chat-0"))
                 print(panel["title"], target["legendFormat"], values, sep=": ")
                 assert values, query
                 assert all(map(math.isfinite, values)), query
                 latest[target["legendFormat"]] = values[0]
     assert latest["kvtide"] == latest["kvtide, from the host"] > latest["LRU (stock vLLM)"] == 0
-    assert latest["budget, engine {{engine}}"] == 8 * 2**20
-    assert latest["limit, engine {{engine}}"] == 6 * 2**20
+    assert latest["budget, engine {{engine}} {{pod}}"] == 8 * 2**20
+    assert latest["limit, engine {{engine}} {{pod}}"] == 6 * 2**20
