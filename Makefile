@@ -10,175 +10,131 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Ca
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-quick test-rust lint oracle soak disk-faults ledger-kills verify-check gpu-check
-.PHONY: bench bench-disk bench-estimates bench-load bench-node bench-phases bench-sharing dashboard-check
-.PHONY: install model install-check lock dist test-parallel test-other-release triton-check
-.PHONY: admission-check waiting-check placement-check host-check disk-check replay-check simulate-check sleep-check upgrade-check contract compat fuzz-rust
+# `make help` prints each text that follows two hashes.
+.PHONY: $(shell sed -n 's/^\([a-z-]*\):.*  \#\# .*/\1/p' Makefile) test-rust model
 
-demo: model
+help:  ## Lists these targets
+	@awk -F ':.*  ## ' '/^## / { print "\n" substr($$0, 4) } NF == 2 && /^[a-z]/ { printf "  %-20s%s\n", $$1, $$2 }' Makefile
+
+## Try it
+
+demo: model  ## Real servers on the CPU: hits, the host tier, shared memory and placement
 	$(BIN)/python examples/demo.py
 	$(BIN)/python examples/ranks.py
 
-test: test-rust model
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+# This one installs nothing, since a GPU machine has its own torch. It takes .venv's Python if there
+# is one, or the one that GPU_PYTHON names.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:  ## Real engines, elastic memory and the kernels on a GPU
+	$(GPU_PYTHON) tests/gpu/check.py
 
-# The tests of the core, the library and the backend, which need no model.
-test-quick: test-rust
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/library tests/placement tests/backend
+# A file's name reaches the shell through the environment, so any name is safe.
+unexport TRACE WHEEL
+export KVTIDE_TRACE := $(value TRACE)
+export KVTIDE_WHEEL := $(value WHEEL)
+ON_TRACE := $${KVTIDE_TRACE:+-- "$$KVTIDE_TRACE"}
 
-test-rust: install
-	cargo test --locked --package kvtide-core --package kvtide-memory --package kvtide-disk
+# This installs nothing either, so that it can be tried on another release of vLLM.
+compat:  ## What WHEEL=FILE, or else the installed vLLM, changes for kvtide
+	$(BIN)/python -m kvtide.vllm._compat $${KVTIDE_WHEEL:+-- "$$KVTIDE_WHEEL"}
 
-lint: install
-	cargo fmt --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
-	cargo fmt --check --manifest-path fuzz/Cargo.toml
-	cargo build --locked --manifest-path fuzz/Cargo.toml
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
-	$(BIN)/mypy
+## Measure it. TRACE=FILE replaces the generated traffic
 
-# TRACE reaches the shell through the environment, so any file name is safe.
-unexport TRACE
-bench: export KVTIDE_TRACE := $(value TRACE)
-bench: install
-	$(BIN)/python benches/side_by_side.py $${KVTIDE_TRACE:+-- "$$KVTIDE_TRACE"}
+bench: install  ## The scheduler's speed beside stock vLLM's
+	$(BIN)/python benches/side_by_side.py $(ON_TRACE)
 
-bench-load: export KVTIDE_TRACE := $(value TRACE)
-bench-load: install
-	$(BIN)/python benches/load.py $${KVTIDE_TRACE:+-- "$$KVTIDE_TRACE"}
+RANKS ?= 1
+bench-load: install  ## Simulated throughput and waits of one rank, or of RANKS=4
+	$(BIN)/python benches/load.py --ranks $(RANKS) $(ON_TRACE)
 
-# The same for a node of four ranks.
-bench-node: export KVTIDE_TRACE := $(value TRACE)
-bench-node: install
-	$(BIN)/python benches/load.py --ranks 4 --plot target/node.svg $${KVTIDE_TRACE:+-- "$$KVTIDE_TRACE"}
-
-bench-estimates: export KVTIDE_TRACE := $(value TRACE)
-bench-estimates: install
-	$(BIN)/python benches/lru_estimates.py $${KVTIDE_TRACE:+-- "$$KVTIDE_TRACE"}
-
-# Adaptive eviction beside LRU, through changes of workload.
-bench-phases:
+bench-eviction: install  ## Eviction beside LRU as traffic changes, and the error of LRU's estimates
 	cargo test --locked --release --package kvtide-core --test hit_rates -- --ignored --nocapture
+	$(BIN)/python benches/lru_estimates.py $(ON_TRACE)
 
-# Needs fio. TMPDIR chooses the disk.
-bench-disk: install
+bench-disk: install  ## The disk tier beside fio, which it needs, on the disk of TMPDIR
 	$(BIN)/python benches/disk_speed.py
 	$(BIN)/python benches/disk_start.py
 
-bench-sharing: model
+bench-sharing: model  ## Engines that share a device
 	$(BIN)/python benches/three_engines.py
 	$(BIN)/python benches/ten_models.py
 	$(BIN)/python benches/large_pool.py
 	$(BIN)/python benches/give_back.py
 
-# 15 models, 150 engines each, 500 steps an engine: over a million steps.
-oracle: install
-	$(BIN)/pytest tests/backend/test_oracle.py tests/backend/test_host_oracle.py tests/backend/test_moves.py \
-		tests/backend/test_weights.py tests/backend/test_beside_connectors.py tests/backend/test_disk_oracle.py \
-		-k random_traffic --oracle-seeds 150
+## Test it
 
-soak: install
-	$(BIN)/pytest tests/backend/test_soak.py --soak-requests 1000000 -rP --show-capture=stdout
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-disk-faults: install
-	KVTIDE_TEST_SEEDS=100 $(BIN)/pytest tests/library/test_disk_simulation.py
+test: test-rust model  ## The tests that every change must pass, without the long ones below
+	$(PYTEST)
 
-ledger-kills: install
-	KVTIDE_TEST_KILLS=1000 $(BIN)/pytest tests/library/test_ledger.py -k killed_at_random
+test-quick: test-rust  ## Those of them that need no model
+	$(PYTEST) tests/library tests/placement tests/backend
 
-# `kvtide verify` must pass on its tiny models, and fail on each fault that the tests plant.
-verify-check: install
-	$(BIN)/pytest tests/verify/long_runs.py
+test-rust: install
+	cargo test --locked --package kvtide-core --package kvtide-memory --package kvtide-disk
 
-admission-check: install
-	$(BIN)/pytest tests/e2e/looping_clients.py -rP --show-capture=stdout
+lint: install  ## rustfmt, clippy, ruff and mypy
+	cargo fmt --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	cargo check --locked --manifest-path fuzz/Cargo.toml
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
 
-# A long prompt beside short ones, and agents that time out and retry, on real servers beside stock.
-waiting-check: model
-	$(BIN)/pytest tests/e2e/waiting_clients.py -rP --show-capture=stdout
+LONG_TESTS := \
+	$(addprefix tests/e2e/,disk_servers.py host_servers.py identities.py looping_clients.py) \
+	$(addprefix tests/e2e/,placed_servers.py taking_turns.py waiting_clients.py) \
+	$(addprefix tests/replay/,agent_logs.py cuda_layouts.py recorded_chat.py) \
+	tests/simulate/real_server.py tests/verify/long_runs.py tests/library/upgrades.py
+test-long: model  ## Real servers, verify and the previous release. ONLY=disk chooses by name
+	$(BIN)/pytest $(LONG_TESTS) -k '$(ONLY)' -rP --show-capture=stdout
 
-# Every query of docs/grafana.json, on a real Prometheus. PROMETHEUS names its program.
-export PROMETHEUS ?= prometheus
-dashboard-check: model
-	$(BIN)/pytest tests/e2e/dashboard_queries.py -rP --show-capture=stdout
-
-host-check: model
-	$(BIN)/pytest tests/e2e/host_servers.py -rP --show-capture=stdout
-
-# A real server with two data-parallel ranks and two API servers.
-placement-check: install
-	$(BIN)/pytest tests/e2e/placed_servers.py -rP --show-capture=stdout
-
-# Real servers on one disk tier, which are killed, restarted and given new weights.
-disk-check: install
-	$(BIN)/pytest tests/e2e/disk_servers.py -rP --show-capture=stdout
-
-# Replay beside a real server's recorded chat, and beside vLLM's own layouts for CUDA.
-replay-check: model
-	$(BIN)/pytest tests/replay/recorded_chat.py tests/replay/agent_logs.py tests/replay/cuda_layouts.py -rP --show-capture=stdout
-
-# `kvtide simulate` beside a real server, from its recording at another load.
-simulate-check: install
-	$(BIN)/pytest tests/simulate/real_server.py -rP --show-capture=stdout
-
-# Three real servers that fit only one at a time.
-sleep-check: install
-	$(BIN)/pytest tests/e2e/taking_turns.py -rP --show-capture=stdout
-
-# This builds the previous release from its commit, so it needs the repository's history.
-upgrade-check: install
-	$(BIN)/pytest tests/library/upgrades.py
-
-# This one installs nothing, since a GPU machine has its own torch. It takes .venv's Python if there
-# is one, or the one that GPU_PYTHON names. docs/verify.md says what that Python needs.
-GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
-gpu-check:
-	$(GPU_PYTHON) tests/gpu/check.py
-
-test-parallel: install
+test-parallel: install  ## Engines on several processes, hosts and containers
 	tests/parallel/run.sh tests/parallel
 
-# The Python tests on the supported release of vLLM that requirements.lock does not pin.
-test-other-release: model
-	tests/other_release.sh $(BIN)/pytest --numprocesses 2 --dist loadfile
-
-# The kernels must compile to the same shape under Triton 3.6, which comes with torch 2.11.
-triton-check: install
+test-other-release: model  ## The tests on vLLM 0.35, and the kernels on Triton 3.6
+	tests/other_release.sh $(PYTEST)
 	$(BIN)/uv pip install --quiet --no-deps --target target/triton-3.6 triton==3.6.0
 	$(BIN)/python tests/kernels/test_compilation.py target/triton-3.6
 
-# Installs nothing, so that it can be tried on another release of vLLM.
-contract:
-	$(BIN)/pytest tests/backend/test_contract.py
+ORACLE_TESTS := test_oracle test_host_oracle test_disk_oracle test_moves test_weights test_beside_connectors
+oracle: install  ## Over a million steps of random traffic, with every read checked
+	$(BIN)/pytest --numprocesses 2 $(ORACLE_TESTS:%=tests/backend/%.py) -k random_traffic --oracle-seeds 150
 
-# What a wheel of vLLM changes, or else the installed one. WHEEL travels as TRACE does.
-unexport WHEEL
-compat: export KVTIDE_WHEEL := $(value WHEEL)
-compat:
-	$(BIN)/python -m kvtide.vllm._compat $${KVTIDE_WHEEL:+-- "$$KVTIDE_WHEEL"}
+soak: install  ## A million requests, a thousand killed engines, and a hundred failing disks
+	$(BIN)/pytest tests/backend/test_soak.py --soak-requests 1000000 -rP --show-capture=stdout
+	KVTIDE_TEST_KILLS=1000 $(BIN)/pytest tests/library/test_ledger.py -k killed_at_random
+	KVTIDE_TEST_SEEDS=100 $(BIN)/pytest tests/library/test_disk_simulation.py
 
-# Needs `cargo install cargo-fuzz`. A stable toolchain has no sanitizers.
+# A stable toolchain has no sanitizers.
 FUZZ_SECONDS ?= 600
-fuzz-rust:
+fuzz-rust:  ## The core, and the readers of the disk tier and the ledger. It needs cargo-fuzz
 	for target in cache disk ledger; do \
 		cargo fuzz run --sanitizer none $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -max_len=2000 -len_control=0 || exit; \
 	done
 
+deploy-check: model  ## The manual's commands, deploy/ and the dashboard. It needs Prometheus
+	$(BIN)/uv pip install --quiet --constraints requirements.lock --group deploy
+	$(BIN)/pytest $(wildcard tests/deploy/*.py) -rP --show-capture=stdout
+
+## Release it
+
 # The wheel is built from the sdist, and zig links it against the glibc of torch's wheels.
-dist: $(VENV)/installed
+dist: $(VENV)/installed  ## The sdist and the wheel
 	rm -rf dist
 	$(BIN)/maturin build --release --sdist --zig --compatibility manylinux_2_28 --out dist
 
-install-check: model dist
+install-check: model dist  ## Installs the wheel and a git URL as a user would, and serves with each
 	tests/install_check.sh
 
-lock: $(VENV)/installed
+lock: $(VENV)/installed  ## Rewrites requirements.lock after a change of dependencies
 	$(BIN)/uv pip compile pyproject.toml --extra vllm --group dev --universal \
 		--python-version 3.11 --no-header --no-annotate --quiet --output-file requirements.lock
 
-install: $(NATIVE)
+install: $(NATIVE)  ## Only installs and builds
 
 model: install
 	$(BIN)/python tests/download_model.py

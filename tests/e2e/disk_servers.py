@@ -1,4 +1,4 @@
-"""`make disk-check`: real servers on one folder, which are killed, restarted and retrained."""
+"""`make test-long`: real servers on one folder, which are killed, restarted and retrained."""
 
 import json
 import os

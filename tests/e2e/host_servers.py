@@ -1,4 +1,4 @@
-"""`make host-check`: real servers with a host tier, or with vLLM's offloading when elastic."""
+"""`make test-long`: real servers with a host tier, or with vLLM's offloading when elastic."""
 
 import json
 import random

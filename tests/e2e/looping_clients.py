@@ -1,4 +1,4 @@
-"""`make admission-check`: looping clients on a real server that has room for half of them.
+"""`make test-long`: looping clients on a real server that has room for half of them.
 
 Whether requests are held depends on real times, so `make test` leaves this out.
 """

@@ -1,4 +1,4 @@
-"""`make placement-check`: a real server with two ranks and two API servers."""
+"""`make test-long`: a real server with two ranks and two API servers."""
 
 import random
 import re

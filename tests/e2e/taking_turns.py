@@ -1,4 +1,4 @@
-"""Three real `vllm serve` processes whose `min`s fit only one at a time. `make sleep-check`."""
+"""Three real `vllm serve` processes whose `min`s fit only one at a time. `make test-long`."""
 
 import json
 import random

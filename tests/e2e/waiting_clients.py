@@ -1,4 +1,4 @@
-"""`make waiting-check`: who waits on a real server, under stock and under kvtide.
+"""`make test-long`: who waits on a real server, under stock and under kvtide.
 
 The same clients also run on a virtual server, with step costs measured on the real one. The figures
 depend on the machine's speed, so they are printed and not asserted.

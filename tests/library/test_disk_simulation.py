@@ -1,7 +1,7 @@
 """Real processes share a folder while it meets one fault after another.
 
 The seed chooses the faults and the traffic, and the kernel how they interleave. Each process checks
-every block that it reads. `make disk-faults` runs many more seeds.
+every block that it reads. `make soak` runs many more seeds.
 """
 
 import errno

@@ -1,4 +1,4 @@
-"""This kvtide beside the previous release, which is built from its commit. `make upgrade-check`."""
+"""This kvtide beside the previous release, which is built from its commit. `make test-long`."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`make replay-check`: agents on a real server of two ranks, through its other two chat APIs.
+"""`make test-long`: agents on a real server of two ranks, through its other two chat APIs.
 
 Their logs must replay to the tokens that the server counted, and its recordings must show what a
 change of rank cost.

@@ -1,4 +1,4 @@
-"""`make replay-check`: replay's blocks beside those that vLLM plans for the same config on CUDA.
+"""`make test-long`: replay's blocks beside those that vLLM plans for the same config on CUDA.
 
 vLLM builds its own model on torch's meta device, with CUDA's attention backends, and groups the
 layers itself. Only the GPU is faked.

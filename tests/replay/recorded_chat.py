@@ -1,4 +1,4 @@
-"""`make replay-check`: chats on a real server, recorded and replayed, at two sizes of its pool.
+"""`make test-long`: chats on a real server, recorded and replayed, at two sizes of its pool.
 
 Sixteen clients send their answers back with each turn. The order of their requests depends on real
 times, so `make test` leaves this out. A log of a real model's chats is replayed here too.

@@ -1,4 +1,4 @@
-"""`make simulate-check`: a real server's recording at one load predicts its throughput at others.
+"""`make test-long`: a real server's recording at one load predicts its throughput at others.
 
 The loads take turns, so that each meets the same changes in the machine's speed. The simulation
 gets only the lines that were recorded under the first load.

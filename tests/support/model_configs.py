@@ -1,6 +1,6 @@
 """Small configs of the models whose caches are not plain, with the blocks that vLLM gives them.
 
-`make replay-check` checks these against vLLM. They are for its default of 64 tokens in a block.
+`make test-long` checks these against vLLM. They are for its default of 64 tokens in a block.
 """
 
 from typing import Any, NamedTuple

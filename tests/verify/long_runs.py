@@ -1,4 +1,4 @@
-"""`make verify-check`: runs of `kvtide verify` that are too long for `make test`."""
+"""`make test-long`: runs of `kvtide verify` that are too long for `make test`."""
 
 import json
 import os

@@ -82,7 +82,7 @@ fn no_phase_loses_to_lru_on_a_window_model() {
 }
 
 #[test]
-#[ignore = "`make bench-phases` prints this report, which takes minutes"]
+#[ignore = "`make bench-eviction` prints this report, which takes minutes"]
 fn report() {
     let summary = |name: &str, gains: Vec<f64>, max_loss: f64| {
         let (count, mean) = (gains.len(), gains.iter().sum::<f64>() / gains.len() as f64);
