@@ -94,6 +94,14 @@ def test_past_the_pool_clients_time_out_unless_there_is_a_host_tier(simulate):
     assert tiered["Stock"]["hit_rate"] > without["Stock"]["hit_rate"] + 0.3
 
 
+def test_a_disk_gives_back_what_a_small_host_tier_loses(simulate):
+    flags = "trace.jsonl --model llama.json --pool 14k --host 14k --clients 8 --duration 10"
+    flags += " --pause 0 --max-wait 0"
+    without, with_disk = (simulate(f"{flags} --disk {size}") for size in (0, "1M"))
+    for setup in ("Stock", "kvtide"):
+        assert with_disk[setup]["hit_rate"] > without[setup]["hit_rate"] + 0.1
+
+
 @pytest.mark.parametrize("model", ["windowed", "hybrid"])
 def test_ranks_of_other_kinds_of_model(model, simulate):
     flags = "--ranks 2 --clients 2 --duration 10 --pause 0.5"
@@ -124,6 +132,7 @@ def test_the_report_and_the_chart_of_arrivals(tmp_path, capsys):
         ("recording.jsonl --pool 200", "100 of the 100 requests do not fit"),
         ("recording.jsonl --pool 1M,2M", "--pool takes one size"),
         ("recording.jsonl --host much", "--host: 'much'"),
+        ("recording.jsonl --disk 1GiB", "--disk needs --host"),
         ("recording.jsonl --rate 1 --pause 1", "drop --pause"),
         ("recording.jsonl --rate 1000", "Lower --rate or --duration"),
         ("recording.jsonl --plot chart.txt", "--plot takes"),

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from kvtide._sizes import parse_bytes
 from kvtide.cli._traces import add_reading_arguments
 from kvtide.replay._chart import require_chart
 from kvtide.replay._fields import show, whole_number
@@ -42,6 +43,13 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     add("--block-size", metavar="N", type=_count(1 << 16), help="with --model, tokens in a block")
     add("--pool", metavar="SIZE", help="a rank's, like 300k or 40GiB (default: what is left free)")
     add("--host", metavar="SIZE", help="a rank's host memory for KV, like 1M or 150GiB, or 0")
+    add("--disk", metavar="SIZE", help="a disk tier for all ranks, like 2TiB. It needs --host")
+    add(
+        "--disk-speed",
+        metavar="SIZE",
+        type=_bytes_a_second,
+        help="what the disk reads or writes in a second (default: 6GB)",
+    )
     add("--ranks", metavar="N", type=_count(MAX_RANKS), help="data-parallel ranks (default: 1)")
     add(
         "--lockstep",
@@ -105,12 +113,14 @@ def simulate(**given: Any) -> int:
     for name in ("gpu", "tensor_parallel_size", "weight_bits", "kv_cache_dtype", "block_size"):
         if options.model is None and given[name] is not None:
             raise ValueError(f"--{name.replace('_', '-')} needs --model")
+    if options.disk_speed and options.disk is None:
+        raise ValueError("--disk-speed needs --disk")
     if options.rate and options.pause is not None:
         raise ValueError("with --rate no client waits for an answer, so drop --pause")
     if options.plot is not None:
         require_chart(options.plot)
     if find_spec("vllm") is None:
-        raise ValueError("simulate runs vLLM's scheduler: run `pip install 'kvtide[vllm]'`")
+        raise ValueError("simulate runs vLLM's scheduler: run `pip install vllm`")
     # vLLM reads this as it is imported. A GPU here may be serving, and must be left alone.
     os.environ["KVTIDE_CPU"] = "1"
     from kvtide.cli._simulation import run
@@ -151,6 +161,16 @@ def _number(least: float, most: float) -> Callable[[str], float]:
 
 def _seconds(least: float) -> Callable[[str], float]:
     return _number(least, MAX_SECONDS)
+
+
+def _bytes_a_second(text: str) -> int:
+    try:
+        speed = parse_bytes(text.lower().removesuffix("/s"))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if speed < 10**6:
+        raise argparse.ArgumentTypeError(f"it must be at least 1MB, got {show(text)}")
+    return speed
 
 
 def _several(parse: Callable[[str], float]) -> Callable[[str], list[float]]:

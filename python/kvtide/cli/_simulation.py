@@ -18,7 +18,7 @@ from kvtide.replay._pools import PoolSize, parse_hosts, parse_pools, units_under
 from kvtide.replay._requests import TOKEN_BLOCK_SIZE, Trace
 from kvtide.replay._sizing import Sizing
 from kvtide.simulate._clients import Patience
-from kvtide.simulate._engine import Engine, Hardware
+from kvtide.simulate._engine import NVME_BANDWIDTH, Engine, Hardware
 from kvtide.simulate._loads import Load
 from kvtide.simulate._plan import Plan, modelled_plan, recorded_plan, with_longer_blocks
 from kvtide.simulate._report import as_json, carried, print_carried, print_outcomes
@@ -56,6 +56,7 @@ def run(options: Namespace) -> None:
             "lockstep": hardware.lockstep,
             "pool_tokens": hardware.engine.pool_tokens,
             "host_bytes": hardware.host_bytes,
+            "disk_bytes": hardware.disk_bytes,
             "seconds": options.duration,
             "results": [as_json(outcome, level.json_key) for outcome in outcomes],
             "carried": carried(outcomes, options.p90_wait),
@@ -125,6 +126,17 @@ def _hardware(options: Namespace, trace: Trace, plan: Plan, assumptions: list[st
             f"Stock has the host's memory as --kv-offloading-size. Copies run at "
             f"{engine.link_bandwidth / 1e9:g} GB/s."
         )
+    disk_bytes, disk_speed = 0, options.disk_speed or NVME_BANDWIDTH
+    if options.disk is not None:
+        disk = _one_size("--disk", options.disk, geometry, assumptions)
+        disk_bytes = disk.blocks * engine.block_bytes
+    if disk_bytes:
+        if not host_bytes:
+            raise ValueError("a disk tier lies behind a host tier, so --disk needs --host")
+        assumptions.append(
+            f"The disk reads and writes {disk_speed / 1e9:g} GB/s. Stock's disk tier is not "
+            "simulated: it gets the disk's size as more host memory, which is faster."
+        )
     longest = max(request.num_tokens + request.num_output_tokens for request in trace.requests)
     engine = replace(engine, max_model_len=max(engine.max_model_len, longest + 2))
     if options.block_size is None:
@@ -136,12 +148,13 @@ def _hardware(options: Namespace, trace: Trace, plan: Plan, assumptions: list[st
         )
     num_ranks = _num_ranks(options, trace)
     lockstep = bool(engine.costs.experts) if options.lockstep is None else options.lockstep
-    return Hardware(engine, num_ranks, lockstep and num_ranks > 1, host_bytes)
+    lockstep &= num_ranks > 1
+    return Hardware(engine, num_ranks, lockstep, host_bytes, disk_bytes, disk_speed)
 
 
 def _one_size(flag: str, text: str, geometry: Geometry, assumptions: list[str]) -> PoolSize:
     try:
-        size, *others = (parse_hosts if flag == "--host" else parse_pools)(text, geometry)
+        size, *others = (parse_pools if flag == "--pool" else parse_hosts)(text, geometry)
     except ValueError as error:
         raise ValueError(f"{flag}: {error}") from None
     if others:
@@ -189,5 +202,6 @@ def _describe(hardware: Hardware) -> str:
     pool = f"{format_tokens(engine.pool_tokens)} tokens"
     memory = format_size(engine.num_blocks * engine.block_bytes)
     host = f" and {format_size(hardware.host_bytes)} on the host" if hardware.host_bytes else ""
+    disk = f" The disk has {format_size(hardware.disk_bytes)}." if hardware.disk_bytes else ""
     steps = " They step together." if hardware.lockstep else ""
-    return f"{ranks} a pool of {pool} ({memory}){host}.{steps}"
+    return f"{ranks} a pool of {pool} ({memory}){host}.{steps}{disk}"

@@ -10,6 +10,7 @@ from kvtide.simulate._gpus import H100, QWEN3_32B
 
 MAX_MODEL_LEN = 1 << 18
 MAX_NUM_SEQS = 256
+NVME_BANDWIDTH = 6e9
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ class Hardware(NamedTuple):
     lockstep: bool = False
     host_bytes: int = 0
     """For each rank."""
+    disk_bytes: int = 0
+    """For all ranks together."""
+    disk_bandwidth: float = NVME_BANDWIDTH
 
 
 QWEN3_32B_ON_H100 = Engine.dense(H100.costs(QWEN3_32B), 300_000, token_bytes=128 << 10)

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kvtide.simulate._balancers import Balancer, PrefixRouter, VllmBalancer
+from kvtide.simulate._disk import SharedDisk
 from kvtide.simulate._engine import Hardware
+from kvtide.simulate._link import host_link
 from kvtide.simulate._node import Node
 from kvtide.simulate._placed import KvtidePlacement
 
@@ -21,12 +23,15 @@ class Server(NamedTuple):
     balancer: Callable[[Node], Balancer] = VllmBalancer
 
     def start(self) -> Node:
+        engine, num_ranks, lockstep, _, disk_bytes, disk_bandwidth = self.hardware
+        has_disk = disk_bytes and self.backend == "kvtide"
         return Node(
             self.backend,
-            self.hardware.engine,
-            num_ranks=self.hardware.num_ranks,
-            lockstep=self.hardware.lockstep,
+            engine,
+            num_ranks=num_ranks,
+            lockstep=lockstep,
             balancer=self.balancer,
+            link=SharedDisk(engine, disk_bytes, disk_bandwidth) if has_disk else host_link,
             **self.engine_args,
         )
 
@@ -46,7 +51,9 @@ class Setup(NamedTuple):
 
 
 def stock(hardware: Hardware) -> Server:
-    offloading = {"kv_offloading_size": hardware.host_bytes / 2**30} if hardware.host_bytes else {}
+    """Its own disk tier works on real files, so each rank gets its share of the disk as memory."""
+    num_bytes = hardware.host_bytes + hardware.disk_bytes / hardware.num_ranks
+    offloading = {"kv_offloading_size": num_bytes / 2**30} if num_bytes else {}
     return Server(hardware, "default", offloading)
 
 
@@ -63,7 +70,9 @@ def tuned_stock(hardware: Hardware) -> list[Server]:
 
 
 def kvtide(hardware: Hardware, **options: Any) -> Server:
-    tiers = {"host": hardware.host_bytes} if hardware.host_bytes else {}
+    tiers: dict[str, Any] = {"host": hardware.host_bytes} if hardware.host_bytes else {}
+    if hardware.disk_bytes:
+        tiers |= {"disk": hardware.disk_bytes, "disk_path": "modelled"}
     chosen = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": tiers | options}
     is_placed = hardware.num_ranks > 1 and options.get("placement") != "stock"
     balancer = KvtidePlacement if is_placed else VllmBalancer
