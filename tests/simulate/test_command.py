@@ -95,8 +95,9 @@ def test_past_the_pool_clients_time_out_unless_there_is_a_host_tier(simulate):
 
 
 def test_a_disk_gives_back_what_a_small_host_tier_loses(simulate):
-    flags = "trace.jsonl --model llama.json --pool 14k --host 14k --clients 8 --duration 10"
-    flags += " --pause 0 --max-wait 0"
+    flags = "trace.jsonl --model llama.json --gpu L40S --pool 14k --host 30k --clients 10"
+    # A disk is read only where that is faster than the prefill.
+    flags += " --duration 45 --pause 0 --max-wait 0 --disk-speed 30GB"
     without, with_disk = (simulate(f"{flags} --disk {size}") for size in (0, "1M"))
     for setup in ("Stock", "kvtide"):
         assert with_disk[setup]["hit_rate"] > without[setup]["hit_rate"] + 0.1
