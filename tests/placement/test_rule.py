@@ -150,6 +150,14 @@ def test_scopes_and_images_keep_prefixes_apart(other, known):
     assert node.known(tokens, **other) == known
 
 
+@pytest.mark.parametrize("length", [0, 9, 40, 64, 100])
+def test_keys_that_are_extended_equal_those_made_at_once(length):
+    tokens, apart = text(100), ("scope", [(3, "cat"), (35, "dog")])
+    known = Prompt.of_tokens(tokens[:length], *apart).keys
+    extended, whole = Prompt.of_tokens(tokens, *apart, known), Prompt.of_tokens(tokens, *apart)
+    assert extended.keys.tolist() == whole.keys.tolist()
+
+
 def test_the_order_of_blocks_and_tokens_matters():
     tokens = text(64)
     variants = [tokens, np.roll(tokens, 16), joined(tokens[1::-1], tokens[2:])]

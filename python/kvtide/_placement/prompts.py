@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 Keys = NDArray[np.uint64]
 
 _BLOCK_SIZE = 16
+_NO_KEYS = np.empty(0, np.uint64)
 
 
 def mix(words: Keys) -> Keys:
@@ -37,19 +38,25 @@ class Prompt:
 
     @classmethod
     def of_tokens(
-        cls, tokens: NDArray[np.int32], scope: str = "", media: Iterable[tuple[int, str]] = ()
+        cls,
+        tokens: NDArray[np.int32],
+        scope: str = "",
+        media: Iterable[tuple[int, str]] = (),
+        known: Keys = _NO_KEYS,
     ) -> Self:
         """Prompts share no prefix unless their `scope` is the same, such as a salt and an adapter.
 
         `media` has the offset and the name of each image, for which the tokens only keep a place.
+        `known` has the keys of the first blocks, if they have been made before.
         """
-        num_blocks = len(tokens) // _BLOCK_SIZE
-        pairs = tokens[: num_blocks * _BLOCK_SIZE].view(np.uint64).reshape(-1, _BLOCK_SIZE // 2)
-        words = pairs @ _PAIR_FACTORS + np.arange(num_blocks, dtype=np.uint64) * _NUMBER_FACTOR
+        first, end = len(known), len(tokens) // _BLOCK_SIZE
+        pairs = tokens[first * _BLOCK_SIZE : end * _BLOCK_SIZE].view(np.uint64)
+        words = pairs.reshape(-1, _BLOCK_SIZE // 2) @ _PAIR_FACTORS
+        words += np.arange(first, end, dtype=np.uint64) * _NUMBER_FACTOR
         for offset, name in ((0, f"scope {scope}"), *media):
-            block = offset // _BLOCK_SIZE
-            words[block : block + 1] += _word(f"{offset} {name}")
-        return cls(len(tokens), np.cumsum(mix(words)))
+            if (index := offset // _BLOCK_SIZE - first) >= 0:
+                words[index : index + 1] += _word(f"{offset} {name}")
+        return cls(len(tokens), np.concatenate((known, np.cumsum(mix(words)) + known[-1:].sum())))
 
     @classmethod
     def of_hashes(cls, hashes: Sequence[bytes], block_size: int, num_tokens: int) -> Self:
@@ -60,7 +67,7 @@ class Prompt:
     @classmethod
     def of_length(cls, num_tokens: int) -> Self:
         """A prompt that shares a prefix with no other."""
-        return cls(num_tokens, np.empty(0, np.uint64))
+        return cls(num_tokens, _NO_KEYS)
 
 
 def _word(text: str) -> np.uint64:

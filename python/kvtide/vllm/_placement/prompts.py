@@ -26,10 +26,14 @@ class Context:
         self._scope = repr((request.cache_salt or None, adapter, num_changes))
         features = request.mm_features or ()
         self._media = [(feature.mm_position.offset, feature.identifier) for feature in features]
+        self._latest = Prompt.of_length(0)
 
     def as_prompt(self) -> Prompt:
         if self._tokens is None:
             return Prompt.of_length(self._num_tokens + len(self.answer))
+        tokens = self._tokens
         # The last token of an answer is never computed.
-        tokens = np.concatenate((self._tokens, np.array(self.answer[:-1], np.int32)))
-        return Prompt.of_tokens(tokens, self._scope, self._media)
+        if computed := self.answer[:-1]:
+            tokens = np.concatenate((tokens, np.array(computed, np.int32)))
+        self._latest = Prompt.of_tokens(tokens, self._scope, self._media, self._latest.keys)
+        return self._latest
