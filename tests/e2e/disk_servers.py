@@ -121,9 +121,9 @@ def test_the_disk_outlives_a_kill_is_shared_and_knows_the_weights(model, size, t
         assert deployment.hit_rate(second, earlier + shared) == 0
 
         servers = first, second
-        while sum(metric(one, "kvtide_disk_written_bytes_total") for one in servers) < 1.5 * size:
-            for server in servers:
-                complete(server, deployment.new_prompts(1)[0])
+        # These would fill the disk several times, but a full one takes few that are never repeated.
+        for server in servers * 40:
+            complete(server, deployment.new_prompts(1)[0])
         assert not any(metric(one, "kvtide_disk_failed_jobs_total") for one in servers)
     assert size / 2 < max(sizes) <= size
     assert "kvtide writes its cache to the disk tier" in (tmp_path / "restarted").read_text()

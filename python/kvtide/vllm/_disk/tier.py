@@ -72,10 +72,10 @@ class Disk:
         if not self.core.has_work:
             return False
         now = self._host.clock()
-        if self._scheduler.pause_state == PauseState.UNPAUSED:
+        if self.stops_at < math.inf or self._scheduler.pause_state == PauseState.UNPAUSED:
             return now < self.stops_at
         self._paused_until = min(self._paused_until, now + _PAUSED_SECONDS)
-        return now < min(self.stops_at, self._paused_until)
+        return now < self._paused_until
 
     # A request
 

@@ -49,7 +49,7 @@ const FLUSH_BLOCKS: usize = 4096;
 const GRACE: Seconds = 5.0;
 const LEAST_BANDWIDTH: f64 = 100e6;
 
-/// How full the disk is, as an engine has last heard.
+/// How full the disk is, at an engine's latest look.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct DiskFill {
     /// The time on the clock that the disk's engines share.
