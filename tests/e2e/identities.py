@@ -1,4 +1,4 @@
-"""`make disk-check`: real engines, and which of them may hit each other's blocks on disk."""
+"""`make test-long`: real engines, and which of them may hit each other's blocks on disk."""
 
 import multiprocessing
 import os

@@ -71,7 +71,7 @@ class Disk:
     def has_work(self) -> bool:
         if not self.core.has_work:
             return False
-        now = self._host.clock()
+        now: float = self._host.clock()
         if self.stops_at < math.inf or self._scheduler.pause_state == PauseState.UNPAUSED:
             return now < self.stops_at
         self._paused_until = min(self._paused_until, now + _PAUSED_SECONDS)
