@@ -2,14 +2,17 @@
 
 import random
 import threading
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import replace
 
 import pytest
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import FinishReason
 
 from kvtide.cli import main as kvtide
 from kvtide.cli._engines import read_engines
+from kvtide.vllm._elastic.idle import IdleHooks
+from kvtide.vllm._patches import wrap_all
 from support.bare_elastic import min_extents_of
 from support.oracle.elastic import Device
 from support.oracle.traffic import MODELS, StreamedTraffic, Traffic, random_engine
@@ -66,6 +69,16 @@ def test_long_requests_run_in_the_order_of_their_arrival_and_none_is_preempted(w
     sent = [send(world, engine, 1900, 40) for engine in (a, c, a, b, c, b)]
     assert finish(world, *sent) == list(range(6))
     assert preemptions(*sent) == [0] * 6
+
+
+def test_an_engine_that_steps_only_for_its_disk_gives_its_turn_up(world):
+    a, b = start(world, "ab")
+    idling = IdleHooks(a.core, a.scheduler.kv_cache_manager.controller, None)
+    wrap_all(a.core, idling, "post_step")
+    first = send(world, a, 1900)
+    a.scheduler.has_requests = lambda: True
+    a.core.batch_queue = deque([(None, SchedulerOutput.make_empty(), None)])
+    assert finish(world, first, send(world, b, 1900), seconds=10) == [0, 1]
 
 
 def test_answers_that_outgrow_the_device_cost_the_younger_one_preemption(world):

@@ -359,6 +359,8 @@ def _start_elastic_engine(engine: Any, scheduler: Any) -> None:
         idling.listen_for_nudges(member_ids)
         wrap_all(engine.input_queue, idling, "get")
         wrap_all(engine, idling, "execute_dummy_batch")
+        if options.disk is not None:
+            wrap_all(engine, idling, "post_step")
         if auto_sleep is not None:
             wrap_all(engine, auto_sleep, "check_health_generate", "_invoke_utility_method")
             wrap_all(engine, auto_sleep, "sleep", "_handle_shutdown")

@@ -59,6 +59,17 @@ class IdleHooks:
         stock()
         self._poll_if_idle()
 
+    def post_step(self, stock: Callable[[bool], None], model_executed: bool) -> None:
+        """Polls in an engine that steps only for its disk tier, which can be minutes behind."""
+        stock(model_executed)
+        if model_executed or not self._controller.is_poll_due():
+            return
+        # With asynchronous scheduling, one of the empty steps is always in flight.
+        in_flight = (step for _, step, _ in self._engine.batch_queue or ())
+        is_computing = any(step.total_num_scheduled_tokens for step in in_flight)
+        if not (is_computing or self._engine.scheduler.has_unfinished_requests()):
+            self._controller.poll(has_work=False)
+
     def _listen(self, listener: NudgeListener) -> None:
         while self._engine.is_running():
             if listener.wait(_LISTEN_MILLISECONDS):
