@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from vllm.config import KVTransferConfig
 from vllm.lora import worker_manager
 from vllm.lora.request import LoRARequest
 
@@ -135,6 +136,7 @@ def test_a_models_own_code_counts_and_its_path_does_not(tmp_path, monkeypatch):
 def test_the_settings_have_what_changes_bytes_and_not_names_or_sizes(configure):
     config = configure()
     before = settings.of_engine(config)
+    made_up = KVTransferConfig(kv_connector="DecodeBenchConnector", kv_role="kv_both")
     for section, field, value, counts in [
         (config.model_config, "dtype", torch.float16, True),
         (config.model_config.hf_config, "rms_norm_eps", 0.5, True),
@@ -142,6 +144,7 @@ def test_the_settings_have_what_changes_bytes_and_not_names_or_sizes(configure):
         (config.cache_config, "kv_cache_layout", "another", True),
         (config.cache_config, "prefix_caching_hash_algo", "sha256_cbor", True),
         (config.parallel_config, "tensor_parallel_size", 2, True),
+        (config, "kv_transfer_config", made_up, True),
         (config.parallel_config, "data_parallel_index", 1, False),
         (config.model_config, "served_model_name", "another", False),
         (config.cache_config, "num_gpu_blocks", 7, False),

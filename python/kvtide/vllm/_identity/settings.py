@@ -18,6 +18,9 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+import kvtide
+from kvtide.vllm._connectors import users_connectors
+
 _SECTIONS = (
     "model_config cache_config attention_config mamba_config kernel_config lora_config "
     "speculative_config diffusion_config num_hash_lookahead_tokens"
@@ -65,6 +68,8 @@ def of_engine(config: VllmConfig) -> dict[str, object]:
         **{name: plain(getattr(config, name, None)) for name in _SECTIONS.split()},
         **{name: plain(getattr(parallel, name, None)) for name in _PARALLEL.split()},
         "processor": _processor_files(config.model_config),
+        # What a connector loads is cached as if it were computed, even a benchmark's made-up KV.
+        "connectors": sorted(connector.name for connector in users_connectors(config)),
         # With the algorithm, this decides the hash that every chain starts from.
         "hash seed": os.environ.get("PYTHONHASHSEED"),
     }
@@ -75,7 +80,7 @@ def of_worker(worker: Any) -> dict[str, object]:
     layers = worker.vllm_config.compilation_config.static_forward_context
     device, variables = worker.device, envs.compile_factors().items()
     return {
-        "versions": [vllm.__version__, str(torch.__version__), transformers.__version__],
+        "versions": [str(package.__version__) for package in (kvtide, vllm, torch, transformers)],
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "variables": {k: plain(v) for k, v in variables if k in os.environ and not _is_place(k)},
         "groups": plain(cache.kv_cache_groups),
