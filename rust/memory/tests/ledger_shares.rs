@@ -129,6 +129,7 @@ fn random_devices_keep_every_bound_waste_nothing_and_agree() {
                         max: random.u64(10..400),
                         overhead: 0,
                         capacity,
+                        longest: 0,
                     },
                     idle_since: random.u64(..3),
                     ..record(0, random.u64(..100), random.u64(..200), random.bool())
