@@ -93,7 +93,7 @@ impl Layout {
     }
 
     /// The positions at which a rewind to a prompt of `num_tokens` may start. There are none if
-    /// rewinds are too rare to pay for a checkpoint.
+    /// rewinds are too rare to pay for a checkpoint, or if its prefill takes less than a step.
     pub(crate) fn rewind_hits(
         &self,
         num_tokens: usize,
@@ -104,8 +104,9 @@ impl Layout {
             ..Prompt::default()
         };
         let saving = rewind_rate * num_tokens as f32;
-        let pays =
-            self.checkpoint_size > 0 && saving >= MIN_REWIND_WORTH * self.checkpoint_size as f32;
+        let pays = self.checkpoint_size > 0
+            && num_tokens >= TOKENS_PER_STEP
+            && saving >= MIN_REWIND_WORTH * self.checkpoint_size as f32;
         pays.then(|| {
             self.tail_hits(&prompt)
                 .start()
