@@ -1,4 +1,4 @@
-"""KV events: a router that hears nothing else knows exactly what is cached."""
+"""KV events: a router that gets nothing else knows exactly what is cached."""
 
 from collections import Counter
 

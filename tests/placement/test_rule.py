@@ -1,4 +1,4 @@
-"""The rule, with no vLLM. Each test is a few requests and what a front end would hear of them."""
+"""The rule, with no vLLM. Each test is a few requests and what a front end would see of them."""
 
 import itertools
 import random

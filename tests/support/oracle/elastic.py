@@ -116,7 +116,7 @@ class Device:
                 self.engine.settle()
 
     def keep_at_most(self, num_blocks):
-        """An operator's limit, which the engine has just heard of."""
+        """An operator's limit, which the engine has just read."""
         for row in list_engines()[0]:
             set_limit(row["seat"], num_blocks)
         for _ in range(2):
