@@ -24,7 +24,6 @@ spec:
       automountServiceAccountToken: false
       # This covers the hook's sleep and --shutdown-timeout, with time to exit.
       terminationGracePeriodSeconds: 160
-      # There is no fsGroup: it would let a group write to the disk tier, which kvtide refuses.
       securityContext:
         seccompProfile:
           type: RuntimeDefault
