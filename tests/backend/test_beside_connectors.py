@@ -69,11 +69,13 @@ def run_elastic(name, model, seed, **fixed):
 @pytest.mark.parametrize("model", ["dense", "window", "hybrid", "hybrid, hits inside blocks"])
 @pytest.mark.parametrize("name", OFFLOADERS)
 def test_random_traffic_with_merges_and_moves_beside_offloading(name, model, pytestconfig):
-    seen = Counter()
-    for seed in range(pytestconfig.getoption("--oracle-seeds") // 8):
-        print("seed", seed)
-        seen += run_elastic(name, model, seed)
+    seen, num_seeds = Counter(), pytestconfig.getoption("--oracle-seeds") // 8
     wanted = ("unmaps", "merges", "moves", "moves in use", "blocks stored", "blocks loaded")
+    # Loads are rare in this traffic, so a few more seeds run if the first had none.
+    for seed in range(num_seeds + 6):
+        if seed < num_seeds or not all(seen[key] for key in wanted):
+            print("seed", seed)
+            seen += run_elastic(name, model, seed)
     assert min(seen[key] for key in wanted) > 0, seen
 
 

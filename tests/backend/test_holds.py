@@ -1,6 +1,7 @@
 """Requests are held while that keeps returning contexts cached, and only then. Time is virtual."""
 
 import random
+import sys
 import time
 from itertools import chain, count, islice, repeat
 from types import SimpleNamespace
@@ -226,7 +227,7 @@ def test_an_event_while_requests_are_held_leaks_nothing(event):
 @pytest.mark.parametrize("supply", [Supply.REFUSED, Supply.FLOWING])
 def test_an_elastic_engine_asks_for_memory_and_holds_only_once_it_is_refused(supply):
     server, core = holding()
-    controller = SimpleNamespace(supply=supply, before_step=lambda num_running: None)
+    controller = SimpleNamespace(supply=supply, awaits_turn=False, blocks_in_reach=sys.maxsize)
     server.scheduler.kv_cache_manager.controller = controller
     server.step()
     is_refused = supply is Supply.REFUSED
