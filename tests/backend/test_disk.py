@@ -177,6 +177,18 @@ def test_a_read_across_a_change_of_weights_is_void(keeps_cache):
     assert engine.admitted_at["reading"] == [0]
 
 
+@pytest.mark.parametrize("keeps_cache", [False, True])
+def test_a_later_request_does_not_hit_what_a_void_read_has_brought(keeps_cache):
+    engine, copies = start(folder_with(prefix(0)))
+    hang_in_a_read(engine, copies)
+    abort(engine, "reading")
+    Trainer(engine).update_model(keeps_cache)
+    copies.folder.weights += 1
+    copies.store.is_hung = False
+    engine.drain()
+    assert engine.serve(prefix(0)) == 0
+
+
 def test_what_is_read_between_two_changes_goes_with_the_second():
     engine, copies = start(folder_with(prefix(0)))
     changes = Trainer(engine).changes
