@@ -78,7 +78,7 @@ lint: install  ## rustfmt, clippy, ruff and mypy
 	cargo fmt --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
-	cargo check --locked --manifest-path fuzz/Cargo.toml
+	cargo check --locked --manifest-path fuzz/Cargo.toml --target-dir target
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

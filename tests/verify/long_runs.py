@@ -2,12 +2,15 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from kvtide.cli import _verify, main
 from kvtide.verify import _run
+from support import tiny_models
 
 
 @pytest.fixture
@@ -37,6 +40,18 @@ def test_the_tiny_models_pass_every_row_that_applies(capsys):
     assert set(hybrid.values()) == {"passed"}
     assert window == hybrid | {"gdn": "skipped"}
     assert dense == window | {"checkpoint": "skipped"}
+
+
+def test_a_model_passes_and_the_hosts_ledger_is_left_alone(ledger, tmp_path):
+    model = tiny_models.save_sliding_window(tmp_path / "model")
+    command = [sys.executable, "-m", "kvtide.verify", "--json", model]
+    output = subprocess.check_output(command, env=os.environ | {"TMPDIR": str(tmp_path)})
+    (report,) = json.loads(output)["models"]
+    rows = {row["name"]: row for row in report["rows"]}
+    assert rows.pop("gdn")["status"] == "skipped"
+    assert all(row["status"] == "passed" and row["num_tokens"] for row in rows.values())
+    assert not ledger.exists()
+    assert not list(tmp_path.glob("kvtide-verify-*"))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`kvtide verify` as a process, with real engines. `long_runs.py` has the planted faults."""
+"""`kvtide verify` as a process, with real engines. `long_runs.py` has the whole runs."""
 
 import json
 import os
@@ -32,14 +32,6 @@ def verify(*arguments):
     result = subprocess.run([*COMMAND, "--json", *arguments], capture_output=True, text=True)
     (report,) = json.loads(result.stdout)["models"]
     return result.returncode, {row["name"]: row for row in report["rows"]}
-
-
-def test_a_model_passes_and_the_hosts_ledger_is_left_alone(model, ledger, temporary_folder):
-    status, rows = verify(model)
-    assert (status, rows.pop("gdn")["status"]) == (0, "skipped"), rows
-    assert all(row["status"] == "passed" and row["num_tokens"] for row in rows.values())
-    assert not ledger.exists()
-    assert not list(temporary_folder.glob("kvtide-verify-*"))
 
 
 @pytest.mark.parametrize(

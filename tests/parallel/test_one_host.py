@@ -1,4 +1,4 @@
-"""Real servers with several workers on one host. `tests/parallel` has the slower arrangements."""
+"""Real servers with several workers on one host."""
 
 import json
 import os
