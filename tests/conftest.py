@@ -26,6 +26,9 @@ def pytest_addoption(parser):
         help="how many random engines of each model the oracle runs, for 500 steps each",
     )
     parser.addoption(
+        "--all-hybrids", action="store_true", help="run every real engine with states or windows"
+    )
+    parser.addoption(
         "--soak-requests", type=int, default=4000, help="how many requests the soak serves"
     )
 

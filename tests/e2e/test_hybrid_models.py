@@ -50,6 +50,8 @@ CASES = {
     "window": window(28),
     "window-dense-async": window(30, prefix_cache_retention_interval=16, async_scheduling=True),
 }
+# Each feature is in one of these. The others take minutes more, and are for `make test-long`.
+USUAL_CASES = ("gdn", "gdn-mtp-async", "snapshots-ngram", "window-dense-async")
 COMMON_OPTIONS = {
     "skip_tokenizer_init": True,
     "max_model_len": 160,
@@ -102,6 +104,8 @@ class Engine:
 
 @pytest.fixture(scope="module", params=CASES)
 def case(request):
+    if request.param not in USUAL_CASES and not request.config.getoption("--all-hybrids"):
+        pytest.skip("`make test-long` runs this engine")
     return CASES[request.param]
 
 

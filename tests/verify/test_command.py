@@ -107,4 +107,4 @@ def test_an_engine_that_dies_is_named_with_its_row(temporary_folder):
     (cold,) = (line for line in table.splitlines() if line.startswith("  cold"))
     assert "ERROR" in cold
     assert "died of SIGKILL" in cold
-    assert table.endswith("0 passed, 0 failed, 9 could not be checked, 0 skipped.\n")
+    assert table.endswith("0 passed, 0 failed, 10 could not be checked, 0 skipped.\n")
