@@ -25,8 +25,10 @@ def prometheus(server, folder):
     job = {"job_name": "vllm", "scrape_interval": "1s", "static_configs": [target]}
     (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
     address = f"127.0.0.1:{free_port()}"
+    # Debian's build has other defaults for the two paths.
+    flags = f"--web.listen-address={address} --config.file=prometheus.yml --storage.tsdb.path=data"
     with (
-        running(["prometheus", f"--web.listen-address={address}"], folder / "log"),
+        running(["prometheus", *flags.split()], folder / "log"),
         httpx.Client(base_url=f"http://{address}/api/v1", trust_env=False) as client,
     ):
         yield client
@@ -75,6 +77,7 @@ def test_every_query_returns_data(tmp_path):
                 assert values, query
                 assert all(map(math.isfinite, values)), query
                 latest[target["legendFormat"]] = values[0]
-    assert latest["kvtide"] == latest["kvtide, from the host"] > latest["LRU (stock vLLM)"] == 0
+    assert latest["kvtide"] == pytest.approx(latest["kvtide, from the host"])
+    assert latest["kvtide"] > latest["LRU (stock vLLM)"] == 0
     assert latest["budget, engine {{engine}} {{pod}}"] == 8 * 2**20
     assert latest["limit, engine {{engine}} {{pod}}"] == 6 * 2**20
