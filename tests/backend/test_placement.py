@@ -34,9 +34,9 @@ def config_with(placement="adaptive", **engine_args):
     return engine_config("kvtide", additional_config=chosen, data_parallel_size=2, **engine_args)
 
 
-def client_for(config, client_count=1):
+def client_for(config, client_count=1, kind=DPLBAsyncMPClient):
     """As far as its constructor gets before it opens a socket."""
-    client = object.__new__(DPLBAsyncMPClient)
+    client = object.__new__(kind)
     client.client_count = client_count
     client.vllm_config = config
     return client
@@ -260,6 +260,14 @@ def test_where_it_cannot_run_vllm_chooses_and_the_log_says_why(
     assert type(client_for(config_with(**engine_args), client_count)) is DPLBAsyncMPClient
     assert reason in log.text
     assert ("without placement" in log.text) == bool(reason)
+
+
+def test_a_plugins_balancer_keeps_its_class(log):
+    class OwnBalancer(DPLBAsyncMPClient):
+        pass
+
+    assert type(client_for(config_with(), kind=OwnBalancer)) is OwnBalancer
+    assert "OwnBalancer has replaced vLLM's balancer" in log.text
 
 
 def test_the_log_says_that_an_external_balancer_needs_affinity(log):

@@ -21,7 +21,7 @@ from kvtide._placement.prompts import Keys, Prompt
 _FADE_SECONDS = 120.0
 # A chat template can end a prompt with some tokens that the next turn lacks.
 _UNSTABLE_TOKENS = 8
-# A prompt that is longer by less is another question after the same system prompt, or a retry.
+# A turn adds at least this much. Less is a retry, or another question after one system prompt.
 _MIN_TURN_TOKENS = 16
 # A prefix with this many forks is no single conversation's.
 _MANY_FORKS = 3

@@ -36,7 +36,7 @@ _READ_WEIGHTS, _READ_TOKEN, _DECODE_TOKEN = 200, 1 / 1250, 0.5
 
 # A prefill delays its own request, and about one that has yet to come.
 _DELAYED = 2
-# It also stalls each request on its rank. In full, that would herd long prompts onto one rank.
+# A prefill also stalls each request on its rank. A weight of 1 would herd long prompts together.
 _STALLED = 0.25
 # Work that another rank would be spared delays later requests too, the more the busier the node.
 _KNOCK_ON = 5
@@ -48,7 +48,7 @@ _RECOMPUTES = 2
 _CROWDING_PER_TURN, _MAX_TURNS = 0.25, 20
 # The same on an idle node, where no load would spread the newcomers.
 _IDLE_CROWDING = 0.5
-# The least for which a conversation leaves its rank. Smaller differences are gone in a step or two.
+# The least gain for which a turn leaves its rank. Smaller differences are gone in a step or two.
 _CLEAR_GAIN = 4096
 
 

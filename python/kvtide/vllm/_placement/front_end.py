@@ -32,6 +32,9 @@ _failures = itertools.count(1)
 def can_place(client: DPLBAsyncMPClient, config: VllmConfig) -> bool:
     """If not, the log says why."""
     reason = why_no_placement(config)
+    if reason is None and type(client) is not DPLBAsyncMPClient:
+        # To give it our class would take its own methods away.
+        reason = f"{type(client).__qualname__} has replaced vLLM's balancer, and chooses the ranks"
     if reason is None and client.client_count > 1 and not sharing.has_inherited_file():
         reason = "these API servers share no memory. Use `vllm serve`, or --api-server-count 1"
     if reason is not None:
@@ -55,7 +58,7 @@ class PlacingClient(DPLBAsyncMPClient):
             _log_failure()
 
     async def add_request_async(self, request: EngineCoreRequest) -> None:
-        # vLLM would pack the tokens later. Now one array serves both, and the request is a copy.
+        # Placement reads the array that vLLM would pack later. It sets the rank, so it gets a copy.
         await super().add_request_async(copy.copy(_with_packed_prompt(request)))
 
     def get_core_engine_for_request(self, request: EngineCoreRequest) -> EngineIdentity:
@@ -83,7 +86,7 @@ class PlacingClient(DPLBAsyncMPClient):
             _log_failure()
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
-        # A stop string ends an answer this way, and its next turn can come before the rank's word.
+        # A stop string ends an answer by an abort. Its next turn can come before the rank confirms.
         try:
             for request_id in request_ids:
                 self.placer.end(request_id)

@@ -1,7 +1,7 @@
 """What a rank tells the API servers: the size of its tiers, and when it has lost its cache.
 
-A server calls for the report after the one that it has, and the rank answers once there is one.
-So a reset is known at once, an idle rank is never woken, and the statistics can be off.
+A server asks for the next report, and the rank answers once there is one. So a reset is known at
+once, an idle rank is never woken, and it all works under --disable-log-stats.
 """
 
 import secrets
