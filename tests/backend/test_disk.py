@@ -1,5 +1,8 @@
 """The disk tier under vLLM's scheduler, one situation at a time. The oracle checks every read."""
 
+from functools import partial
+from unittest.mock import Mock
+
 import pytest
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
@@ -8,10 +11,12 @@ from vllm.v1.request import RequestStatus
 from kvtide._core.disk import Outcome
 from kvtide.vllm._disk.worker import Answer
 from kvtide.vllm._options import Options
+from kvtide.vllm._patches import patched
 from support.bare_scheduler import attention_group
-from support.oracle import models
+from support.oracle import models, transfers
+from support.oracle.connector import transfer_config
 from support.oracle.disk import DiskTransfers, Folder, with_disk
-from support.oracle.engine import CheckedEngine
+from support.oracle.engine import CheckedEngine, image
 from support.oracle.router import EVENTS, Router
 from support.oracle.weights import Trainer
 
@@ -267,6 +272,42 @@ def test_what_a_client_releases_or_withholds_is_not_written():
     engine.serve(prefix(0), xargs={"kvtide_release": 1})
     engine.serve(prefix(1), xargs={"kv_transfer_params": {"max_offload_tokens": 32}})
     assert len(copies.folder.blobs) == 2
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_after_a_connectors_load_the_disk_is_only_read(is_async):
+    tiers, folder = with_disk(40), folder_with(prefix(0))
+    engine = CheckedEngine("kvtide", 41, **tiers, **SIZES, kv_transfer_config=transfer_config())
+    _, users = engine.scheduler.connector.sub_connectors
+    kinds = [partial(DiskTransfers, folder=folder), transfers.NoTransfers]
+    copies, _ = transfers.Multi(engine, kinds=kinds).children
+    copies.chance_of_ending = copies.index.chance_of_ending = copies.store.chance_of_ending = 1
+    engine.scheduler.connector.loads = users.loads
+    engine.serve(prefix(1))
+    assert len(folder.blobs) == 8
+
+    users.offers["loaded"] = (32, is_async)
+    engine.add("loaded", prefix(2), 1)
+    engine.drain()
+    assert engine.serve(prefix(2, 90)) == 64, "these blocks depend on the loaded ones"
+    assert engine.serve(prefix(0)) == 64
+    copies.disk.core.flush()
+    engine.drain()
+    assert len(folder.blobs) == 8
+
+
+def test_an_image_that_an_encoder_connector_may_load_ends_the_writes():
+    engine, copies = start()
+    engine.add_encoder(cache_size=64)
+    engine.serve(prefix(0), mm_features=[image("computed here", 4, 8)])
+    with patched(engine.scheduler, "ec_connector", Mock()):
+        engine.add("text", prefix(1), 1)
+    engine.drain()
+    assert len(copies.folder.blobs) == 8
+    with patched(engine.scheduler, "ec_connector", Mock()):
+        engine.add("image", prefix(2), 1, mm_features=[image("loaded", 4, 8)])
+    engine.drain()
+    assert len(copies.folder.blobs) == 8
 
 
 def test_a_refused_write_ends_its_prompts_writes():

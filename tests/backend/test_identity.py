@@ -1,6 +1,7 @@
 """The parts of the identity that need no engine: checksums, models' tensors and adapters' files."""
 
 import os
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -13,8 +14,10 @@ from vllm.lora.request import LoRARequest
 from kvtide.vllm._cache.adapters import Adapter, Adapters
 from kvtide.vllm._identity import checksum as checksums
 from kvtide.vllm._identity import settings
+from kvtide.vllm._identity import worker as identity_worker
 from kvtide.vllm._identity.checksum import checksum
 from kvtide.vllm._identity.weights import UnknownWeightsError, digest_of
+from kvtide.vllm._identity.worker import Part, parts_of_all_ranks
 from kvtide.vllm._patches import patched
 from kvtide.vllm._weights.loads import Loads
 
@@ -145,6 +148,8 @@ def test_the_settings_have_what_changes_bytes_and_not_names_or_sizes(configure):
         (config.cache_config, "prefix_caching_hash_algo", "sha256_cbor", True),
         (config.parallel_config, "tensor_parallel_size", 2, True),
         (config, "kv_transfer_config", made_up, True),
+        (config, "additional_config", {"decode_backend": "latency_specialized"}, True),
+        (config, "additional_config", {"kv_cache_backend_config": {"host": "1GiB"}}, False),
         (config.parallel_config, "data_parallel_index", 1, False),
         (config.model_config, "served_model_name", "another", False),
         (config.cache_config, "num_gpu_blocks", 7, False),
@@ -157,6 +162,29 @@ def test_how_images_are_processed_counts(tmp_path):
     model = SimpleNamespace(is_multimodal_model=True, model=str(tmp_path), revision=None)
     (tmp_path / "preprocessor_config.json").write_text('{"max_pixels": 100}')
     assert {"max_pixels": 100} in settings._processor_files(model)
+
+
+# Ranks that share experts
+
+
+@pytest.mark.parametrize("kind", ["tcp", "file"])
+def test_a_rank_with_no_disk_tier_costs_the_others_theirs_and_blocks_none(
+    kind, monkeypatch, tmp_path
+):
+    if kind == "tcp":
+        store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    else:
+        store = torch.distributed.FileStore(str(tmp_path / "store"))
+    group = SimpleNamespace(world_size=2, cpu_group=SimpleNamespace(get_group_store=lambda: store))
+    monkeypatch.setattr(identity_worker, "get_dp_group", lambda: group)
+    monkeypatch.setattr(identity_worker, "_WAIT_FOR_RANKS", timedelta(milliseconds=20))
+
+    group.rank_in_group = 1
+    (alone,) = parts_of_all_ranks(None, [Part("second")])
+    assert alone.digest is None
+    assert "ranks [0]" in alone.why_unknown
+    group.rank_in_group = 0
+    assert parts_of_all_ranks(None, [Part("first")]) == [Part("first"), Part("second")]
 
 
 # Adapters

@@ -57,6 +57,11 @@ class Trainee:
             assert self.engine.scheduler.kv_cache_manager.host.core.stats.num_only_on_host >= 2
         return prompt, answer
 
+    def flush_to_disk(self):
+        self.engine.scheduler.kv_cache_manager.host.disk.core.flush()
+        while self.engine.scheduler.has_requests() or self.engine.batch_queue:
+            self.llm.llm_engine.step()
+
     def assert_starts_cold(self, prompt, old_answer, lora=None):
         hit, answer = self.ask(prompt, lora)
         cold_hit, cold_answer = self.ask(prompt, lora, salt=f"cold {next(_numbers)}")
@@ -177,6 +182,22 @@ def test_the_identity_follows_a_write_that_only_a_reset_or_a_pause_reveals(train
     assert trainee.identity() == before
 
 
+def negate_first_layers_output(model):
+    layer = model.model.layers[0].mlp
+    return layer.register_forward_hook(lambda layer, inputs, output: -output)
+
+
+def test_a_hook_that_changes_no_weight_starts_cold_on_the_disk_too(trainee):
+    cached = trainee.cache_a_prompt()
+    if trainee.has_host:
+        trainee.flush_to_disk()
+    (hook,) = trainee.llm.apply_model(negate_first_layers_output)
+    try:
+        trainee.assert_starts_cold(*cached)
+    finally:
+        trainee.llm.apply_model(lambda model: hook.remove())
+
+
 def test_a_call_that_only_reads_leaves_the_cache(trainee):
     cached = trainee.cache_a_prompt()
     trainee.llm.collective_rpc("get_model_inspection")
@@ -250,11 +271,13 @@ def test_an_adapter_is_unknown_until_its_load_and_after_a_call_that_may_write_to
     trainee, tmp_path
 ):
     lora = save_adapter(tmp_path / "policy")
+    reload(trainee)
+    trainee.cache_a_prompt()
     assert trainee.identity(lora) is None
     trainee.cache_a_prompt(lora)
     known = trainee.identity(lora)
     assert (known is not None) == trainee.has_host
-    trainee.llm.apply_model(id)
+    trainee.llm.collective_rpc("reload_weights")
     trainee.cache_a_prompt(lora)
     assert trainee.identity(lora) is None
     load_in_place(trainee.llm.llm_engine, lora)
@@ -267,9 +290,7 @@ def test_the_disk_knows_an_adapter_by_its_content(trainee, tmp_path):
     lora, engine = save_adapter(tmp_path / "policy"), trainee.llm.llm_engine
     shutil.copytree(tmp_path / "policy", tmp_path / "first")
     cached = trainee.cache_a_prompt(lora)
-    trainee.engine.scheduler.kv_cache_manager.host.disk.core.flush()
-    while trainee.engine.scheduler.has_requests() or trainee.engine.batch_queue:
-        engine.step()
+    trainee.flush_to_disk()
     assert trainee.llm.reset_prefix_cache()
     trainee.assert_hits(*cached, lora)
 

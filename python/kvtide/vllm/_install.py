@@ -283,17 +283,19 @@ def _hook_weights(engine: Any, scheduler: Any) -> Any:
     on_engine = EngineHooks(changes, on_executor)
     wrap_all(engine, on_engine, "collective_rpc", "pause_scheduler", "resume_scheduler", "sleep")
     if scheduler.options.disk is not None:
-        _hook_identity(scheduler, executor, changes)
+        _hook_identity(engine, scheduler, changes)
     return changes
 
 
-def _hook_identity(scheduler: Any, executor: Any, changes: Any) -> None:
+def _hook_identity(engine: Any, scheduler: Any, changes: Any) -> None:
     from kvtide.vllm._identity.computation import Identity
     from kvtide.vllm._weights import loads
 
+    executor = engine.model_executor
     executor.collective_rpc(loads.read_contents)
     identity = scheduler.kv_cache_manager.identity = Identity(scheduler, executor, changes)
     wrap_all(scheduler, identity, "schedule", "reset_prefix_cache", "set_pause_state")
+    wrap_all(engine, identity, "collective_rpc")
 
 
 def hook_changes(scheduler: Any, reset_encoder_cache: Callable[[], None]) -> Any:

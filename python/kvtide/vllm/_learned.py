@@ -1,7 +1,7 @@
 """Keeps what eviction and admission have learned in a record of the disk tier, across restarts.
 
-The record goes by the name that clients ask for, and by the data-parallel rank. That is what the
-traffic goes by, and it outlasts new weights, flags and versions, as what was learned of it does.
+The record is named by the served model's name and the data-parallel rank, and not by the identity.
+It describes the traffic, which stays the same under new weights, flags and versions.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ logger = init_logger("vllm.kvtide")
 
 # An engine that is killed loses this much of its learning at most.
 _SAVE_SECONDS = 60.0
-# It has room for the last 20,000 requests or so, and is exported on the engine's thread.
+# Room for the last 20,000 requests or so. The engine's thread exports them, so it is small.
 _MAX_BYTES = 4 << 20
 # The record takes at most one byte in this many of the disk tier.
 _DISK_PER_BYTE = 64
@@ -30,7 +30,7 @@ class Learned:
         read: Callable[[str], bytes | None],
         write: Callable[[str, bytes], object],
     ) -> None:
-        """Reads the record. No request may have started, and `write` may not wait for the disk."""
+        """Reads the record. Call it before any request starts, with a `write` that never blocks."""
         self._manager, self._write = scheduler.kv_cache_manager, write
         self._core: Manager = self._manager.core
         config = scheduler.vllm_config
@@ -56,7 +56,7 @@ class Learned:
             self.save()
 
     def save(self) -> None:
-        """An engine that has served nothing leaves the record to the one that it is to replace."""
+        """An idle engine saves nothing, so a standby never overwrites a busy engine's record."""
         self._due_time = wall_clock() + _SAVE_SECONDS
         if self._manager.num_admitted > self._num_admitted:
             self._num_admitted = self._manager.num_admitted

@@ -217,6 +217,12 @@ def is_interval_set(additional_config: object) -> bool:
     return INTERVAL_KEY in _as_mapping(additional_config)
 
 
+def others_settings(additional_config: object) -> dict[str, object]:
+    """The entries that are not kvtide's."""
+    own = (*_KEYS, INTERVAL_KEY, RANKS_KEY)
+    return {key: value for key, value in _as_mapping(additional_config).items() if key not in own}
+
+
 def _as_mapping(additional_config: object) -> Mapping[str, Any]:
     # vLLM also accepts an opaque object here, which cannot carry our keys.
     return additional_config if isinstance(additional_config, Mapping) else {}

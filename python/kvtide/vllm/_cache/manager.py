@@ -121,6 +121,8 @@ class CacheManager:
         self.identity: Identity | None = None
         """Whose blocks on disk these are. Only an engine with a disk tier has one."""
         self.num_admitted = self.num_disk_reads = 0
+        self.has_foreign_blocks = False
+        """Whether any block has ever depended on what a user's connector brought."""
         self._heeds_requests = self.core.heeds_requests
         self._queues_by_priority = config.scheduler_config.policy == "priority"
         self._has_had_ttls = False
@@ -272,6 +274,7 @@ class CacheManager:
                 self.refused_request = request
             else:
                 self.num_admitted += 1
+                self.has_foreign_blocks |= num_external_computed_tokens > 0
                 if not delay_cache_blocks:
                     self.cache_blocks(request, end)
         if not new_blocks:

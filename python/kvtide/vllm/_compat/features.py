@@ -552,6 +552,8 @@ DISK = Feature(
         "vllm.config:VllmConfig.shutdown_timeout",
         "vllm.v1.engine.core:EngineCoreProc.is_running",
         "vllm.v1.metrics.cache_hit_source:CacheHitSource.DISK",
+        f"{_REQUEST}.mm_features",
+        f"{_SCHEDULER}.ec_connector",
         # The identity
         *_of(_CONFIG, "compilation_config offload_config"),
         *_of(_PARALLEL, "data_parallel_index data_parallel_size enable_elastic_ep"),
@@ -560,6 +562,7 @@ DISK = Feature(
             "is_multimodal_model original_max_model_len served_model_name",
         ),
         "vllm.config.offload:PrefetchOffloadConfig.offload_group_size",
+        *_of("vllm.distributed.parallel_state:GroupCoordinator", "cpu_group rank_in_group"),
         "vllm.envs:compile_factors",
         "vllm.lora.request:LoRARequest.is_3d_lora_weight",
         f"{_EXECUTOR}.is_sleeping",

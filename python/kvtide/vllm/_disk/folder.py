@@ -15,7 +15,7 @@ logger = init_logger("vllm.kvtide")
 # A part of a block is its row in each region of a worker's host memory, in vLLM's order.
 _PART_VERSION = 1
 WAIT_SECONDS = 1.0
-"""The longest that an engine waits for the disk as it starts or stops. It never does between."""
+"""The longest that an engine waits for the disk as it starts or stops. A step never waits."""
 
 
 def open_store(config: VllmConfig, memory: Sequence[Any] = (), num_blocks: int = 0) -> DiskStore:

@@ -14,7 +14,7 @@ logger = init_logger("vllm.kvtide")
 
 # vLLM kills the engine at its time-out, and the workers need the rest of that to end.
 _SHARE_OF_TIMEOUT = 0.7
-# With no time-out, a server kills its engine at once, and a program that exits after five seconds.
+# With no time-out, a server kills its engine at once. An offline program gives it five seconds.
 _SECONDS_WITH_NO_TIMEOUT = 2.0
 
 

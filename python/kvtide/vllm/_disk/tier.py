@@ -1,4 +1,10 @@
-"""The scheduler's side of the disk tier: the core's jobs, as lookups here and orders to workers."""
+"""The scheduler's side of the disk tier: the core's jobs, as lookups here and orders to workers.
+
+The identity vouches only for what this engine's weights have computed. A connector can bring KV or
+embeddings of other weights: from a stale store, or from a peer in the middle of an update. On disk
+they would outlast every reset and restart, and reach other engines. Any later block can depend on
+them, through a hit or dedup, so from the first such load an engine only reads the disk.
+"""
 
 import math
 import time
@@ -21,10 +27,11 @@ from kvtide.vllm._learned import Learned
 
 logger = init_logger("vllm.kvtide")
 
+# A look reads the folder's figures and faults.
 _SECONDS_BETWEEN_LOOKS = 0.25
 # After a write was refused for its rate, only what is likely to be read is written for this long.
 _THROTTLED_SECONDS = 60.0
-# vLLM ends a pause's call only once the engine has no work, and a slow disk can be far behind.
+# A pause returns only once the engine has no work, so it waits for the disk no longer than this.
 _PAUSED_SECONDS = 2.0
 
 
@@ -80,6 +87,9 @@ class Disk:
     # A request
 
     def on_new_request(self, request: Request, max_tokens: int) -> None:
+        # An encoder connector loads embeddings. A streamed session's later turns may have images.
+        if self._scheduler.ec_connector is not None and (request.mm_features or request.resumable):
+            self._manager.has_foreign_blocks = True
         # A streamed session's hashes can be out of date until its turn.
         if request.resumable or not self._manager.prefix_cache_lookup_enabled(request):
             return
@@ -146,8 +156,15 @@ class Disk:
                 self._end(job, request, so_far)
 
     def _identity_for(self, job: DiskJob) -> bytes | None:
-        """A job whose identity is unknown fails here."""
-        if (identity := self.identity_of(job.adapter)) is None:
+        """A job that has no identity to go by fails here."""
+        identity = self.identity_of(job.adapter)
+        if job.operation in ("keep", "write") and self._manager.has_foreign_blocks:
+            identity = None
+            logger.warning_once(
+                "kvtide only reads its disk tier from now on, since it cannot tell which weights "
+                "computed what a connector loads"
+            )
+        if identity is None:
             self.core.end(job.number, bytes([Presence.FAILED]) * len(job.keys), 0.0)
         return identity
 

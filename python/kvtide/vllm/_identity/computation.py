@@ -6,10 +6,14 @@ update comes in many calls, and a trainer in the engine's process writes after i
 The data-parallel ranks of a mixture of experts each have a share of the experts, and a block
 depends on them all. They exchange their parts as they start. Later they cannot count on meeting,
 so a change leaves their identity unknown.
+
+A user's code in the workers can change what no checksum sees, as a forward hook does. So each call
+of such code puts a new random salt into the identity, which no other engine and no restart has.
 """
 
 import hashlib
 import os
+import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -18,13 +22,14 @@ from vllm.logger import init_logger
 from kvtide.vllm._cache.adapters import Adapters
 from kvtide.vllm._identity import settings
 from kvtide.vllm._identity.worker import Part, digest_of, own_part, parts_of_all_ranks
+from kvtide.vllm._weights.calls import runs_users_code
 from kvtide.vllm._weights.changes import Changes
 
 logger = init_logger("vllm.kvtide")
 
 
 class Identity:
-    """Hooks on a scheduler."""
+    """Hooks on a scheduler, and on its engine's `collective_rpc`."""
 
     def __init__(self, scheduler: Any, executor: Any, changes: Changes) -> None:
         self._scheduler, self._executor, self._changes = scheduler, executor, changes
@@ -33,6 +38,7 @@ class Identity:
         self._settings = settings.of_engine(config)
         self._shares_experts = config.parallel_config.data_parallel_size > 1
         self._digest: bytes | None = None
+        self._salt = ""
         self._is_check_due = False
         self._own: list[Part] | None = self._ask_workers()
         """The workers' latest answers, or None after a change."""
@@ -57,6 +63,23 @@ class Identity:
         # The call may have written to the adapters too, which would then differ from their files.
         if self._adapters.forget_contents():
             logger.info("kvtide keeps each adapter off its disk tier until that is loaded again")
+
+    def collective_rpc(
+        self,
+        stock: Callable[..., object],
+        method: str | Callable[..., object],
+        timeout: float | None = None,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        """vLLM counts a method's parameters before a front end's call of it, so they are named."""
+        if runs_users_code(method):
+            self._salt = secrets.token_hex()
+            logger.info_once(
+                "kvtide shares no more blocks on disk with other engines or a restart, since a "
+                "call has run code in the workers that is not vLLM's"
+            )
+        return stock(method, timeout, args, kwargs)
 
     def reset_prefix_cache(self, stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         """A reset or a pause is all that an engine sees of code that writes to its tensors."""
@@ -89,6 +112,7 @@ class Identity:
             return own
         if self._scheduler.vllm_config.parallel_config.enable_elastic_ep:
             return [Part(None, "elastic expert parallelism moves them between the ranks")]
+        logger.info("kvtide waits for the other data-parallel ranks to name their experts")
         return list(self._executor.collective_rpc(parts_of_all_ranks, args=(own,))[0])
 
     def _adopt(self, parts: list[Part]) -> None:
@@ -98,5 +122,5 @@ class Identity:
                 reasons[0],
             )
             return
-        self._digest = digest_of([self._settings, [part.digest for part in parts]])
+        self._digest = digest_of([self._settings, self._salt, [part.digest for part in parts]])
         logger.info("kvtide's blocks on disk have the identity %s", self._digest.hex()[:16])

@@ -20,12 +20,13 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 import kvtide
 from kvtide.vllm._connectors import users_connectors
+from kvtide.vllm._options import others_settings
 
 _SECTIONS = (
     "model_config cache_config attention_config mamba_config kernel_config lora_config "
     "speculative_config diffusion_config num_hash_lookahead_tokens"
 )
-# These are the few among many addresses and time-outs.
+# Most of `parallel_config` is addresses and time-outs, so this lists what counts.
 _PARALLEL = (
     "tensor_parallel_size pipeline_parallel_size prefill_context_parallel_size data_parallel_size "
     "decode_context_parallel_size cp_kv_cache_interleave_size dcp_kv_cache_interleave_size "
@@ -68,7 +69,9 @@ def of_engine(config: VllmConfig) -> dict[str, object]:
         **{name: plain(getattr(config, name, None)) for name in _SECTIONS.split()},
         **{name: plain(getattr(parallel, name, None)) for name in _PARALLEL.split()},
         "processor": _processor_files(config.model_config),
-        # What a connector loads is cached as if it were computed, even a benchmark's made-up KV.
+        # Models and plugins read their own switches from here.
+        "additional_config": plain(others_settings(config.additional_config)),
+        # A connector is handed the KV memory, and can ask for a layout of its own.
         "connectors": sorted(connector.name for connector in users_connectors(config)),
         # With the algorithm, this decides the hash that every chain starts from.
         "hash seed": os.environ.get("PYTHONHASHSEED"),

@@ -2,12 +2,16 @@
 
 import hashlib
 import json
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed.parallel_state import get_dp_group
 
 from kvtide.vllm._identity import settings, weights
+
+# The ranks have just warmed up together, so they are apart by little more than a checksum.
+_WAIT_FOR_RANKS = timedelta(minutes=2)
 
 
 class Part(NamedTuple):
@@ -30,11 +34,21 @@ def own_part(worker: Any) -> Part:
 
 
 def parts_of_all_ranks(worker: Any, own: list[Part]) -> list[Part]:
-    """The parts of every data-parallel rank's workers. All the ranks must call this together."""
+    """The parts of every data-parallel rank's workers.
+
+    They meet in the group's store, since a rank with no disk tier would never join a collective.
+    """
     group = get_dp_group()
-    ranks: list[list[Part]] = [[] for _ in range(group.world_size)]
-    torch.distributed.all_gather_object(ranks, own, group=group.cpu_group)
-    return [part for rank in ranks for part in rank]
+    store = group.cpu_group.get_group_store()
+    keys = [f"kvtide/identity/{rank}" for rank in range(group.world_size)]
+    store.set(keys[group.rank_in_group], json.dumps(own))
+    try:
+        store.wait(keys, _WAIT_FOR_RANKS)
+    except RuntimeError:
+        absent = [rank for rank, key in enumerate(keys) if not store.check([key])]
+        reason = f'the data-parallel ranks {absent} have not named their experts. Give all "disk"'
+        return [Part(None, reason)]
+    return [Part(*part) for key in keys for part in json.loads(store.get(key))]
 
 
 def digest_of(value: object) -> bytes:

@@ -23,6 +23,11 @@ _READ_ONLY_METHODS = frozenset(
     """.split()  # noqa: SIM905
 )
 _ADAPTER_METHODS = ("add_lora", "remove_lora")
+# These are vLLM's own, and change nothing but tensors.
+_WEIGHT_METHODS = """
+    finish_weight_update reload_weights reset_weights sleep start_draft_weight_update
+    start_weight_update update_config update_weights
+    """.split()  # noqa: SIM905
 
 
 class EngineHooks:
@@ -108,6 +113,11 @@ class ExecutorHooks:
         if self._has_reports:
             for report in self._executor.collective_rpc(loads.take_report):
                 self._changes.apply_report(report)
+
+
+def runs_users_code(method: str | Callable[..., object]) -> bool:
+    """Whether a call may change the model in some other way than by loading weights."""
+    return not (_is_read_only(method) or method in (*_ADAPTER_METHODS, *_WEIGHT_METHODS))
 
 
 def _is_read_only(method: str | Callable[..., object]) -> bool:
