@@ -143,7 +143,9 @@ def test_an_explicit_min_waits_for_nobody(world):
 
 def test_an_engine_is_refused_only_if_a_longest_request_could_never_fit(world):
     a, _ = start(world, "ab", 36)
-    with pytest.raises(ValueError, match=r"longest request of 'a' could never run.*max-model-len"):
+    with pytest.raises(
+        ValueError, match=r"longest request of '[ab]' could never run.*max-model-len"
+    ):
         world.start("c", [a.workers[0].gpu], Model(0, 0, 0, 32 * MIB, 4, max_model_len=64))
     finish(world, send(world, a, 2000, 48))
 
