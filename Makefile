@@ -63,7 +63,8 @@ bench-sharing: model  ## Engines that share a device
 
 ## Test it
 
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# In the folders' order the slow files start early, so that neither process ends long before the other.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test: test-rust model  ## The tests that every change must pass, without the long ones below
 	$(PYTEST)

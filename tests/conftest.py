@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -31,6 +32,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--soak-requests", type=int, default=4000, help="how many requests the soak serves"
     )
+
+
+def pytest_collection_finish():
+    """Python's default collections walk all that vLLM imported, for a third of the tests' time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -3,11 +3,13 @@
 import time
 
 import pytest
+from vllm.config import KVTransferConfig
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.request import RequestStatus
 
 from kvtide.vllm._cache.hints import ClientHint, hint_of
-from support.bare_scheduler import new_request, stock_hasher
+from support.bare_scheduler import BLOCK_BYTES, new_request, stock_hasher
+from support.oracle import transfers
 from support.oracle.elastic import Device, Neighbour
 from support.oracle.engine import CheckedEngine
 from support.oracle.models import hybrid
@@ -62,6 +64,18 @@ def test_a_burst_of_one_off_prompts_spares_what_was_reused(groups, eviction, kep
         engine.serve(text(index, 65))
     flood(engine, 160)
     assert [cached(engine, text(index, 64)) for index in (1, 2, 3, 4)] == [kept] * 4
+
+
+@pytest.mark.parametrize(("num_offloaded", "kept"), [(20, 64), (500, 0)])
+def test_beside_a_larger_offloading_connector_only_a_pin_outlasts_lrus_order(num_offloaded, kept):
+    extra = {"kv_connector_extra_config": {"cpu_bytes_to_use": num_offloaded * BLOCK_BYTES}}
+    connector = KVTransferConfig(kv_connector="OffloadingConnector", kv_role="kv_both", **extra)
+    transfers.Offloading(engine := engine_for(64, kv_transfer_config=connector))
+    for index in [1, 2, 3] * 2:
+        engine.serve(text(index, 65))
+    engine.serve(text(4, 65), xargs=KEEP)
+    flood(engine, 40)
+    assert [cached(engine, text(index, 64)) for index in (1, 2, 3, 4)] == [kept] * 3 + [64]
 
 
 def with_a_request_waiting_for_the_older_prefix(eviction="adaptive", answer=33, groups=None):

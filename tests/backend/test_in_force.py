@@ -41,7 +41,11 @@ def lines_with(log, words):
         ),
         (lambda: offloading(20), set(), None),
         (lambda: offloading(20) | {"max_num_inflight_kv_loads": 2}, set(), None),
-        (lambda: offloading(500), {"reordering", "holds"}, "OffloadingConnector may give"),
+        (
+            lambda: offloading(500),
+            {"adaptive_eviction", "reordering", "holds"},
+            'Use the option "host" in its place',
+        ),
         (
             lambda: {"kv_transfer_config": transfer_config()},
             {"reordering", "holds", "dedup"},

@@ -80,6 +80,8 @@ class Connectors(NamedTuple):
     """The cause and the remedy, if dedup must be off."""
     why_no_moves: str | None
     """The cause and the remedy, if an elastic pool may move no block."""
+    why_lru_order: str | None
+    """The cause and the remedy, if any order of eviction but LRU's would cost hits."""
 
 
 def describe_connectors(config: VllmConfig, kv_cache_config: KVCacheConfig) -> Connectors:
@@ -91,12 +93,21 @@ def describe_connectors(config: VllmConfig, kv_cache_config: KVCacheConfig) -> C
             "a merged block may differ from the one whose checksum a peer is sent. "
             'Drop "enable_kv_checksum" to have it'
         )
+    names = tuple(connector.name for connector in connectors)
+    # Each stores what the device computes, so the largest has all that the others have.
+    size = None if None in sizes else max(filter(None, sizes), default=0)
+    why_lru_order = None
+    if size is not None and size > kv_cache_config.num_blocks:
+        why_lru_order = (
+            f"{' or '.join(names)} holds more than the device, and loses hits unless both evict in "
+            'the same order. Use the option "host" in its place'
+        )
     return Connectors(
-        names=tuple(connector.name for connector in connectors),
-        # Each stores what the device computes, so the largest has all that the others have.
-        num_blocks_given_back=None if None in sizes else max(filter(None, sizes), default=0),
+        names=names,
+        num_blocks_given_back=size,
         why_no_dedup=why_no_dedup,
         why_no_moves=_first(map(_why_blocks_must_stay, connectors)),
+        why_lru_order=why_lru_order,
     )
 
 

@@ -28,6 +28,7 @@ class FeatureState(NamedTuple):
 def features_of(scheduler: Any) -> list[FeatureState]:
     manager, options = scheduler.kv_cache_manager, scheduler.options
     no_caching = None if manager.enable_caching else _NO_CACHING
+    no_scores = no_caching or manager.connectors.why_lru_order
     orders = options.admission == "adaptive"
     may_delay, is_auto = orders and options.max_wait_s != 0, options.max_wait_s == "auto"
     if scheduler.admission is None:
@@ -36,7 +37,7 @@ def features_of(scheduler: Any) -> list[FeatureState]:
         no_admission, no_holds = None, scheduler.admission.holding.why_off
     return [
         _state("prefix_caching", manager.enable_caching),
-        _state("adaptive_eviction", options.eviction == "adaptive", no_caching),
+        _state("adaptive_eviction", options.eviction == "adaptive", no_scores),
         _state("admission", orders, no_admission),
         _state("reordering", may_delay, no_admission or (no_holds if is_auto else None)),
         _state("holds", may_delay, no_holds or no_caching),

@@ -395,6 +395,10 @@ impl Manager {
         self.0.connector().enable().or_raise()
     }
 
+    fn keep_lru_order(&mut self) {
+        self.0.connector().keep_lru_order();
+    }
+
     fn find(&mut self, hash: Hash, group: GroupId) -> PyResult<Option<BlockId>> {
         self.0.connector().find(&hash.0, group).or_raise()
     }

@@ -106,6 +106,8 @@ class CacheManager:
         self._has_connector = self.has_users_connector or config.aux_output_config.enabled
         if self._has_connector:
             self.core.enable_connector()
+        if self.connectors.why_lru_order:
+            self.core.keep_lru_order()
         self.uses_dedup = Options.of(config.additional_config).dedup and self.enable_caching
         self.why_no_dedup: str | None = None
         """The cause and the remedy, if dedup is wanted and cannot be on."""

@@ -3,6 +3,7 @@
 use super::state::Cache;
 use crate::chain::BlockHash;
 use crate::error::{Result, ensure};
+use crate::eviction::Evictor;
 use crate::ids::{BlockId, GroupId, ROOT};
 use crate::worker_ops::SavedState;
 
@@ -53,6 +54,17 @@ impl<'a> Connector<'a> {
         self.0.pool.enable_hash_index()?;
         self.0.offers.enable();
         Ok(())
+    }
+
+    /// Has adaptive eviction keep LRU's order. Hints and extra checkpoints work as before.
+    ///
+    /// It is for a connector that keeps a larger LRU cache, and refreshes only the blocks that it
+    /// loads or stores. A start that lingers on the device grows old there, and once both have
+    /// dropped it, the rest of that context is of no use.
+    pub fn keep_lru_order(self) {
+        if let (Evictor::Adaptive(adaptive), _) = self.0.pool.evictor_mut() {
+            adaptive.keeps_lru_order = true;
+        }
     }
 
     /// The block of `group` that lookups find for the prefix with this hash.

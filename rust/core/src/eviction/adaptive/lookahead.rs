@@ -14,8 +14,10 @@ const NUM_PROTECTED: usize = 128;
 
 impl Adaptive {
     pub fn on_enqueue(&mut self, name: &str, request: WaitingRequest, context: &mut Context<'_>) {
-        self.soft_pins.add_waiter(name, request);
-        self.update_waiters(&[], context);
+        if !self.keeps_lru_order {
+            self.soft_pins.add_waiter(name, request);
+            self.update_waiters(&[], context);
+        }
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use hashbrown::HashMap;
 
 use super::dependants::Dependants;
-use super::recency::Recency;
+use super::recency::{Recency, RecencyWindow};
 use super::runs::Runs;
 use super::soft_pins::SoftPins;
 use super::victim::Ranking;
@@ -28,6 +28,8 @@ pub struct Adaptive {
     pub(super) runs: Runs,
     pub(super) ranking: Ranking,
     recency: Recency,
+    /// Whether the recency window covers every block, and no waiting request's hit is protected.
+    pub keeps_lru_order: bool,
     /// The queue for each block of an extra checkpoint that is still in use.
     extras_in_use: HashMap<BlockId, Queue>,
     dependants: Dependants,
@@ -68,6 +70,7 @@ impl Adaptive {
             runs: Runs::new(layout.total_blocks()),
             ranking: Ranking::default(),
             recency: Recency::default(),
+            keeps_lru_order: false,
             extras_in_use: HashMap::new(),
             dependants: Dependants::new(layout),
             soft_pins: SoftPins::default(),
@@ -156,6 +159,9 @@ impl Adaptive {
             ranking.scores.lru_lifetime = outcome.lru_lifetime;
             let pool_tokens = self.layout.tokens_in(ranking.pool_blocks);
             ranking.window = self.recency.observe(&outcome, pool_tokens);
+        }
+        if self.keeps_lru_order {
+            ranking.window = RecencyWindow::EVERYTHING;
         }
         self.runs.set_time(now);
     }

@@ -53,6 +53,15 @@ pub struct RecencyWindow {
     pub is_burst: bool,
 }
 
+impl RecencyWindow {
+    /// The window under which neither a score nor a reserve counts.
+    pub const EVERYTHING: Self = Self {
+        age: u64::MAX,
+        is_losing: true,
+        is_burst: false,
+    };
+}
+
 #[derive(Default)]
 pub struct Recency {
     latest: Latest,
