@@ -24,7 +24,7 @@ def print_outcomes(outcomes: Sequence[Outcome], level_name: str) -> None:
     for outcome in outcomes:
         for name, results in outcome.by_class.items() if has_classes else [("", outcome.total)]:
             figures = [read(results) for read in FIGURES.values()]
-            cells = ["-" if math.isnan(figure) else f"{figure:,.1f}" for figure in figures]
+            cells = list(map(_cell, figures))
             cells += [f"{results.hit_rate:.0%}", f"{results.num_failed:,}"]
             rows.append([f"{outcome.level:g}", outcome.label, *([name] * has_classes), *cells])
     print_table(rows, "right")
@@ -32,6 +32,12 @@ def print_outcomes(outcomes: Sequence[Outcome], level_name: str) -> None:
         print(f"\n{label}")
         for level, _, tuning, *_ in (outcome for outcome in outcomes if outcome.label == label):
             print(f"- At {level:g}: {tuning or 'the defaults'}")
+
+
+def _cell(figure: float) -> str:
+    if math.isnan(figure):
+        return "-"
+    return f"{figure:.2f}" if figure < 1 else f"{figure:,.1f}"
 
 
 def carried(outcomes: Sequence[Outcome], max_p90_wait: float) -> dict[str, float | None]:

@@ -5,7 +5,7 @@ front end takes them out before any logger sees that map.
 """
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -110,11 +110,25 @@ class Reporter:
         totals = self._totals()
         figures |= {name: total - self._sent[name] for name, total in totals.items()}
         self._sent = Counter(totals)
+        figures |= self._for_the_log()
         if (controller := self._manager.controller) is not None:
             for name, times in (("map", controller.map_seconds), ("wake", controller.wake_seconds)):
                 figures |= {f"{name}_ns:{i}": round(it * 1e9) for i, it in enumerate(times)}
                 times.clear()
         return figures
+
+    def _for_the_log(self) -> dict[str, int]:
+        """These travel as totals, since each of several API servers gets only some reports."""
+        manager = self._manager
+        # vLLM counts the tier's hits as a connector's, but kvtide has not missed them.
+        num_tier_hits = manager.host.num_hit_tokens if manager.host else 0
+        lru_hits = manager.core.lru_hit_tokens.items()
+        return {
+            "log:prompt": manager.num_prompt_tokens,
+            "log:missed": sum(manager.missed_tokens.values()),
+            "log:connector": self._num_external_hits - num_tier_hits,
+            **{f"log:{scale}": num_tokens for scale, num_tokens in lru_hits},
+        }
 
     def _gauges(self) -> dict[str, int]:
         manager, core = self._manager, self._manager.core
@@ -143,8 +157,6 @@ class Reporter:
     def _totals(self) -> dict[str, int]:
         manager, core = self._manager, self._manager.core
         totals = {
-            "prompt_tokens": manager.num_prompt_tokens,
-            "connector_hit_tokens": self._num_external_hits,
             "merged_blocks": manager.num_merged_blocks,
             "evicted_blocks": manager.num_evicted,
         }
@@ -160,8 +172,6 @@ class Reporter:
             totals["missed_tokens:other_rank"] = notes.num_tokens_elsewhere
             totals["missed_tokens:never_seen"] -= notes.num_tokens_elsewhere
         if (tier := manager.host) is not None:
-            # vLLM counts the tier's hits as a connector's, but kvtide has not missed them.
-            totals["connector_hit_tokens"] -= tier.num_hit_tokens
             totals["host_failed_copies"] = tier.num_failed_copies
             totals["host_hit_tokens"] = tier.num_hit_tokens
             totals["host_stored_blocks"] = tier.core.stats.num_stored
@@ -180,10 +190,9 @@ class Exporter:
     def __init__(self, loggers: list[Any]) -> None:
         self._loggers = loggers
         self._metrics: dict[str, Any] = {}
-        # These sums over all engines are for the log.
-        self._num_prompt_tokens = self._num_logged_tokens = self._num_missed_tokens = 0
-        self._num_connector_hits = 0
-        self._lru_hit_tokens = Counter[str]()
+        # Each engine's latest counts of tokens for the log.
+        self._tokens = defaultdict[int, dict[str, int]](dict)
+        self._num_logged_tokens = 0
 
     def record(
         self,
@@ -198,19 +207,26 @@ class Exporter:
             _count_as_deferred(scheduler_stats, carrier.get(_HELD_KEY, 0))
             for key in [key for key in carrier if key.startswith(_KEY_PREFIX)]:
                 name, _, detail = key.removeprefix(_KEY_PREFIX).partition(":")
-                self._take(engine_idx or 0, name, detail, carrier.pop(key))
+                if name == "log":
+                    self._tokens[engine_idx or 0][detail] = carrier.pop(key)
+                else:
+                    self._export(engine_idx or 0, name, detail, carrier.pop(key))
         record_the_rest(scheduler_stats, iteration_stats, mm_cache_stats, engine_idx)
 
     def log(self, log_the_rest: Callable[[], None]) -> None:
         """Adds a line to vLLM's periodic log, if requests have been admitted since the last."""
         log_the_rest()
-        if (total := self._num_prompt_tokens) == self._num_logged_tokens:
+        tokens = Counter[str]()
+        for of_engine in self._tokens.values():
+            tokens.update(of_engine)
+        if (total := tokens.pop("prompt", 0)) == self._num_logged_tokens:
             return
         self._num_logged_tokens = total
-        (_, same), *larger = ((scale, it / total) for scale, it in self._lru_hit_tokens.items())
-        own = 1 - self._num_missed_tokens / total
+        shares = {name: num_tokens / total for name, num_tokens in tokens.items()}
+        own, loaded = 1 - shares.pop("missed"), shares.pop("connector")
+        (_, same), *larger = shares.items()
         hits, lru = f"{own:.1%} of all prompt tokens", "LRU"
-        if loaded := self._num_connector_hits / total:
+        if loaded:
             hits = f"{own + loaded:.1%} of all prompt tokens, {loaded:.1%} through the connector"
             lru = "With no connector, LRU"
         logger.info(
@@ -220,20 +236,6 @@ class Exporter:
             f"{same:.1%}",
             ", ".join(f"{rate:.1%} with {scale}x" for scale, rate in larger),
         )
-
-    def _take(self, engine: int, name: str, detail: str, figure: int) -> None:
-        # vLLM exports these two counts itself.
-        if name == "prompt_tokens":
-            self._num_prompt_tokens += figure
-            return
-        if name == "connector_hit_tokens":
-            self._num_connector_hits += figure
-            return
-        if name == "missed_tokens":
-            self._num_missed_tokens += figure
-        elif name == "lru_hit_tokens":
-            self._lru_hit_tokens[detail] += figure
-        self._export(engine, name, detail, figure)
 
     def _export(self, engine: int, name: str, detail: str, figure: int) -> None:
         if not self._metrics:
