@@ -57,7 +57,7 @@ class TestExpertsInLockstep(Replicates):
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tmp_path_factory):
-        site = Site(tmp_path_factory.mktemp("experts"))
+        site = Site(tmp_path_factory.mktemp("experts"), num_engines=2)
         flags = "--data-parallel-size 2 --api-server-count 1 --distributed-executor-backend uni"
         flags += ' --hf-overrides {"num_local_experts":4}'
         with site.serve(flags) as server:

@@ -35,5 +35,5 @@ class TestDataParallelism(Replicates):
     @classmethod
     def server(cls, tmp_path_factory):
         flags = "--data-parallel-size 2 --api-server-count 1 --distributed-executor-backend uni"
-        with Site(tmp_path_factory.mktemp("data")).serve(flags) as server:
+        with Site(tmp_path_factory.mktemp("data"), num_engines=2).serve(flags) as server:
             yield server

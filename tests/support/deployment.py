@@ -16,15 +16,17 @@ from support.local_server import running, vllm_serve
 from support.reference_model import ReferenceModel
 
 BUDGET = 4 * 2**20
-# The `min` holds a longest request, since the tests' neighbour never gives anything back.
-SHARING = {"budget": BUDGET, "min": "768 KiB"}
+_LONGEST_REQUEST_BYTES = 768 * 2**10
 
 
 class Site:
     """A model, and folders for the ledgers and logs of the hosts that serve it."""
 
-    def __init__(self, folder, is_elastic=True):
-        self.folder, self._is_elastic = folder, is_elastic
+    def __init__(self, folder, is_elastic=True, num_engines=1):
+        # The tests' neighbour never gives anything back, so `min` holds a longest request. The
+        # engines on one host split it.
+        sharing = {"budget": BUDGET, "min": num_engines * _LONGEST_REQUEST_BYTES}
+        self.folder, self._sharing = folder, sharing if is_elastic else {}
         self._model = str(tiny_models.save_dense(folder / "model"))
 
     def ledger(self, host):
@@ -39,7 +41,7 @@ class Site:
         }
 
     def arguments(self, flags):
-        options = {"name": "wide"} | (SHARING if self._is_elastic else {})
+        options = {"name": "wide"} | self._sharing
         flags += " --max-model-len 48 --skip-tokenizer-init --enable-prompt-tokens-details"
         flags += " --worker-extension-cls support.worker_probe.Probe --kv-cache-backend kvtide"
         return [self._model, *flags.split(), "--kv-cache-backend-config", json.dumps(options)]
