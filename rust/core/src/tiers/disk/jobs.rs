@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::fetches::{Place, Reading};
+use super::fetches::Place;
+use super::reads::Reading;
 use super::writes::Offered;
 use crate::admission::Seconds;
 use crate::chain::BlockHash;

@@ -9,7 +9,9 @@
 //!           load            read          a request comes:  find ──▶ read what is there
 //! ```
 //!
-//! [`fetches`] brings a waiting request's prefix to the host, from where it is loaded as usual.
+//! [`fetches`] brings a waiting request's prefix to the host, by [`finds`] and [`reads`]. From there
+//! it is loaded as usual.
+//!
 //! [`writes`] offers the disk each request that ends. The eviction policy says how likely each part
 //! is to be reused, which decides whether it is written and how long the disk keeps it.
 //!
@@ -18,7 +20,9 @@
 //! raises the value of those two, and gets the third.
 
 mod fetches;
+mod finds;
 mod jobs;
+mod reads;
 mod speed;
 mod state;
 mod writes;
