@@ -21,6 +21,16 @@ from support.oracle.router import EVENTS, Router
 from support.oracle.weights import Trainer
 
 SIZES = {"max_model_len": 96, "max_num_batched_tokens": 96, "max_num_seqs": 4}
+EACH_KIND_OF_MODEL = pytest.mark.parametrize(
+    ("groups", "settings", "hit"),
+    [
+        ([attention_group(4)], {}, 68),
+        ([attention_group(4), models.window_group(4, 9)], {}, 68),
+        (models.hybrid(8, 0), {}, 64),
+        (models.hybrid(8, 0), {"prefix_match_unit": 2}, 70),
+    ],
+    ids=["dense", "window", "hybrid", "hits inside blocks"],
+)
 
 
 def start(folder=None, num_host_blocks=40, groups=None, options=None, **settings):
@@ -65,16 +75,7 @@ def abort(engine, name):
 # Reads
 
 
-@pytest.mark.parametrize(
-    ("groups", "settings", "hit"),
-    [
-        ([attention_group(4)], {}, 68),
-        ([attention_group(4), models.window_group(4, 9)], {}, 68),
-        (models.hybrid(8, 0), {}, 64),
-        (models.hybrid(8, 0), {"prefix_match_unit": 2}, 70),
-    ],
-    ids=["dense", "window", "hybrid", "hits inside blocks"],
-)
+@EACH_KIND_OF_MODEL
 def test_another_engine_hits_a_finished_prompt(groups, settings, hit):
     settings = {"groups": groups, "block_size": groups[0].block_size, **settings}
     engine, copies = start(folder_with(prefix(0, 71), **settings), **settings)
@@ -222,6 +223,32 @@ def test_blocks_that_are_kept_across_a_change_never_reach_the_disk():
 # Writes
 
 
+def answer_for_a_while(engine, prompt, **fields):
+    """Ten seconds pass on the tiers' clock, and the answer goes on."""
+    engine.add(name := f"answering {len(engine.admitted_at)}", prompt, 24, **fields)
+    for _ in range(20):
+        engine.step()
+        engine.now += 10
+    assert name in engine.scheduler.requests
+
+
+@EACH_KIND_OF_MODEL
+def test_a_prompt_is_on_the_disk_before_its_answer_ends(groups, settings, hit):
+    settings = {"groups": groups, "block_size": groups[0].block_size, **settings}
+    engine, copies = start(**settings)
+    answer_for_a_while(engine, prefix(0, 71))
+    assert start(copies.folder, **settings)[0].serve(prefix(0, 71) + [1] * 9) == hit
+
+
+@pytest.mark.parametrize(
+    "xargs", [{"kvtide_release": 1}, {"kv_transfer_params": {"max_offload_tokens": 32}}]
+)
+def test_a_prompt_that_its_client_releases_or_withholds_is_offered_only_at_its_end(xargs):
+    engine, copies = start()
+    answer_for_a_while(engine, prefix(0), xargs=xargs)
+    assert copies.store.num_jobs == 0
+
+
 def test_a_full_host_does_not_keep_a_prompt_from_the_disk_nor_lose_its_room():
     engine, copies = start(num_host_blocks=40, max_num_batched_tokens=16)
     for index in range(17):
@@ -246,10 +273,16 @@ def test_a_block_that_is_being_written_is_not_overwritten():
 def test_a_full_disk_gets_only_what_is_likely_to_be_read_until_a_stop():
     engine, copies = start(folder := Folder())
     folder.lowest_value = 0.0
+    answer_for_a_while(engine, prefix(59))
+    assert len(folder.blobs) == 4, "at first, all is presumed to be reused"
+    engine.drain()
     for index in range(300):
         engine.serve([index % 50 + 10, index // 50] + [0] * 15)
     num_written = len(folder.blobs)
-    engine.serve(prefix(60))
+    num_jobs = copies.store.num_jobs
+    answer_for_a_while(engine, prefix(60))
+    assert copies.store.num_jobs == num_jobs
+    engine.drain()
     assert len(folder.blobs) == num_written
     copies.disk.core.flush()
     engine.drain()

@@ -69,7 +69,8 @@ def run(kind, model, seeds, **fixed):
 
 @pytest.fixture
 def seeds(pytestconfig):
-    return range(pytestconfig.getoption("--oracle-seeds") // 8)
+    """One engine alone may never hit its disk."""
+    return range(max(pytestconfig.getoption("--oracle-seeds") // 8, 2))
 
 
 @pytest.mark.parametrize("model", CACHED)

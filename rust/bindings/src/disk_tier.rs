@@ -88,6 +88,10 @@ impl DiskTier {
             .or_raise()
     }
 
+    fn offer_prompt(&self, py: Python<'_>, request_id: &str) -> PyResult<()> {
+        self.0.borrow_mut(py).0.offer_prompt(request_id).or_raise()
+    }
+
     fn flush(&self, py: Python<'_>) {
         self.with(py, |mut disk| disk.flush());
     }

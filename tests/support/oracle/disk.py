@@ -167,6 +167,8 @@ class DiskTraffic(HostTraffic):
             del folder.blobs[rng.choice(list(folder.blobs))]
         if rng.random() < 0.01:
             folder.lowest_value = rng.choice([None, None, 0.0])
+        if rng.random() < 0.3:
+            copies.disk.offer_prompts()
         if not self.scheduler.kv_holding_waiting and rng.random() < 0.02:
             self._lose_memory()
 

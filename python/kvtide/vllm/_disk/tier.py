@@ -21,6 +21,7 @@ from kvtide._core.messages import DiskJob, Transfer
 from kvtide._core.presence import Presence, presences
 from kvtide._native import DiskStore, DiskTier
 from kvtide.vllm._cache.adapters import Adapter
+from kvtide.vllm._cache.hints import hint_of
 from kvtide.vllm._disk.folder import identity_of_part, log_faults
 from kvtide.vllm._disk.worker import Answer, Order
 from kvtide.vllm._learned import Learned
@@ -29,6 +30,8 @@ logger = init_logger("vllm.kvtide")
 
 # A look reads the folder's figures and faults.
 _SECONDS_BETWEEN_LOOKS = 0.25
+# A short answer ends sooner than this, and its prompt is then offered only once.
+_SECONDS_BETWEEN_OFFERS = 2.0
 # After a write was refused for its rate, only what is likely to be read is written for this long.
 _THROTTLED_SECONDS = 60.0
 # A pause returns only once the engine has no work, so it waits for the disk no longer than this.
@@ -69,7 +72,9 @@ class Disk:
         self._finds: dict[int, DiskJob] = {}
         """The finds under way, by the store's numbers."""
         self._sent: dict[int, _Sent] = {}
-        self._next_look = self._throttled_until = -math.inf
+        self._offered: set[Request] = set()
+        """The running requests whose prompts have been offered."""
+        self._next_look = self._next_offers = self._throttled_until = -math.inf
         self._num_recorded_tokens = 0
         self._was_stalled = False
         log_faults(store)
@@ -138,6 +143,10 @@ class Disk:
         lowest_value = self.folder.lowest_value if self.folder.is_full else None
         fill = self.wall_clock(), lowest_value, now < self._throttled_until
         transfers, jobs = self.core.take_transfers(now, *fill)
+        # The core has just been told whether the disk has room.
+        if now >= self._next_offers:
+            self._next_offers = now + _SECONDS_BETWEEN_OFFERS
+            self.offer_prompts()
         orders = []
         for job in jobs:
             if (identity := self._identity_for(job)) is not None:
@@ -146,6 +155,19 @@ class Disk:
                 self._sent[job.number] = _Sent(job, request, [])
                 self._manager.num_disk_reads += job.operation == "read"
         return transfers, orders
+
+    def offer_prompts(self) -> None:
+        """Offers each prompt whose answer has begun, so that it need not wait for the end."""
+        answering = [request for request in self._scheduler.running if request.num_output_tokens]
+        for request in answering:
+            if request not in self._offered and self._wants_all(request):
+                self.core.offer_prompt(request.request_id)
+        self._offered = set(answering)
+
+    def _wants_all(self, request: Request) -> bool:
+        """What a client releases or withholds is known in full only at its request's end."""
+        hint = hint_of(request)
+        return not (hint and hint.releases) and request not in self._host.hints.limits
 
     def on_answers(self, answers: list[Answer]) -> None:
         for answer in answers:

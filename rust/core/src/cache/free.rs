@@ -135,7 +135,12 @@ impl Cache {
         };
         if let Some(disk) = &mut self.disk {
             let chances = self.pool.evictor().chances_of_reuse(&request, tree);
-            disk.offer(&self.layout, &self.pool, &path, &chances);
+            disk.offer(
+                &self.layout,
+                &self.pool,
+                (&path, table.num_reused),
+                &chances,
+            );
         }
         let (evictor, mut context) = self.pool.evictor_mut();
         if let Some(plan) = evictor.on_free(&request, &mut context) {

@@ -82,6 +82,26 @@ impl Cache {
         Ok(())
     }
 
+    /// Offers the disk what a running request has published of its prompt, if the disk is sure to
+    /// take that. At the request's end it could be too late: a kill may come first, and a busy
+    /// engine may evict the blocks before they are written.
+    pub fn offer_prompt(&mut self, request: &str) -> Result<()> {
+        let id = self.tables.require(request)?;
+        let (Some(disk), Some(history)) = (&mut self.disk, &self.history) else {
+            return Ok(());
+        };
+        let (table, pool) = (&self.tables[id], &self.pool);
+        let depth = self.layout.depth_of(table.prompt.num_tokens);
+        let chance = pool.evictor().chance_of_reuse(history.class_at(id, depth));
+        if disk.takes_all_with(chance) {
+            let mut path = pool.tree().path_to(table.last_node);
+            path.truncate(depth);
+            let chances = [(0, Some(chance))];
+            disk.offer(&self.layout, pool, (&path, table.num_reused), &chances);
+        }
+        Ok(())
+    }
+
     /// Whether lookups can find a block.
     pub fn is_published(&self, id: usize) -> Result<bool> {
         let blocks = self.pool.blocks();

@@ -108,6 +108,13 @@ impl Evictor {
         }
     }
 
+    /// Notes that an evictable block could be read back from the disk. LRU makes nothing of that.
+    pub fn set_on_disk(&mut self, block: BlockId) {
+        if let Self::Adaptive(adaptive) = self {
+            adaptive.set_on_disk(block);
+        }
+    }
+
     /// Updates what depended on a node that has lost a block or a reference, and may be gone.
     #[inline]
     pub fn on_node_released(&mut self, node: NodeId, context: &Context<'_>) {
@@ -185,6 +192,14 @@ impl Evictor {
         match self {
             Self::Lru(_) => None,
             Self::Adaptive(adaptive) => Some(adaptive.on_free(request, context)),
+        }
+    }
+
+    /// The chance that tokens of a class will be reused, if their client gives no hint.
+    pub fn chance_of_reuse(&self, class: Class) -> f32 {
+        match self {
+            Self::Lru(_) => 1.0,
+            Self::Adaptive(adaptive) => adaptive.chance_of_reuse(class),
         }
     }
 

@@ -66,9 +66,15 @@ pub enum Queue {
         class: Class,
         level: i8,
         reserve: Option<Reserve>,
+        /// Whether the disk has said that it has them, so that to evict them costs only a read.
+        is_on_disk: bool,
     },
     /// The blocks of extra checkpoints. They score as their class does, halved a number of times.
-    ExtraCheckpoint { class: Class, num_halvings: u8 },
+    ExtraCheckpoint {
+        class: Class,
+        num_halvings: u8,
+        is_on_disk: bool,
+    },
     /// Blocks that were freed with no plan, mostly because a running request has outgrown them.
     /// That request moves them to another queue when it ends.
     FreedMidRequest,
@@ -88,6 +94,19 @@ pub enum Reserve {
 }
 
 impl Queue {
+    pub fn is_on_disk(self) -> bool {
+        matches!(
+            self,
+            Self::Scored {
+                is_on_disk: true,
+                ..
+            } | Self::ExtraCheckpoint {
+                is_on_disk: true,
+                ..
+            }
+        )
+    }
+
     pub fn level(self) -> Option<i8> {
         match self {
             Self::Scored { level, .. } => Some(level),

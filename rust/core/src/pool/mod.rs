@@ -234,6 +234,14 @@ impl Pool {
         }
     }
 
+    /// Tells the policy that the disk has the block with this key, if that is evictable.
+    pub fn set_on_disk(&mut self, key: Key) {
+        let block = self.tree.block(key);
+        if let Some(block) = block.filter(|&block| self.blocks.is_evictable(block)) {
+            self.evictor.set_on_disk(block);
+        }
+    }
+
     /// Demotes one of two copies of a prefix: the one that is evictable, or the older if both are.
     fn demote_spare_copy(&mut self, block: BlockId) {
         if self.blocks.is_evictable(block)

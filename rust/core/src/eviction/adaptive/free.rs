@@ -50,6 +50,17 @@ impl Adaptive {
         FreePlan { adopted, batches }
     }
 
+    /// Until the history has evidence, all is presumed to be reused, as under LRU.
+    pub fn chance_of_reuse(&self, class: Class) -> f32 {
+        if self.ranking.is_young(&self.runs) {
+            1.0
+        } else if self.ranking.is_never_reused(&self.runs) {
+            0.0
+        } else {
+            self.ranking.scores.hit_density.chance_of_reuse(class)
+        }
+    }
+
     /// A client that asks for a TTL is taken at its word. Each level of priority doubles a chance.
     pub fn chances_of_reuse(
         &self,
@@ -58,10 +69,8 @@ impl Adaptive {
     ) -> Vec<(usize, Option<f32>)> {
         let chance_in = |queue| match queue {
             Queue::Scored { .. } if request.hint.ttl_deadline.is_some() => Some(1.0),
-            Queue::Scored { .. } if self.ranking.is_never_reused(&self.runs) => Some(0.0),
             Queue::Scored { class, level, .. } => {
-                let learned = self.ranking.scores.hit_density.chance_of_reuse(class);
-                Some((learned * 2.0_f32.powi(level.into())).min(1.0))
+                Some((self.chance_of_reuse(class) * 2.0_f32.powi(level.into())).min(1.0))
             }
             _ => None,
         };
@@ -120,6 +129,7 @@ impl Adaptive {
                     class: segment.class,
                     level: level_of(request.hint.priority),
                     reserve: Reserve::for_repeats(segment.num_repeats, request.has_pool_overflowed),
+                    is_on_disk: false,
                 };
                 queues.push((start, queue));
             }

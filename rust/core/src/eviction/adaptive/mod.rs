@@ -9,6 +9,8 @@
 //! score = hit_density(class, age) * 8^level,    level = -sign(priority) * bit_length(|priority|)
 //! ```
 //!
+//! It is an eighth of that if a full disk has the block, so that memory keeps what the disk lacks.
+//!
 //! The [victim] is a block that nothing depends on ([`dependants`]), chosen in this order:
 //!
 //! 1. A block in the evict-first queue: a spare copy, a prefix that its client has released, a

@@ -108,6 +108,7 @@ impl Adaptive {
         let queue = Queue::ExtraCheckpoint {
             class,
             num_halvings,
+            is_on_disk: false,
         };
         self.extras_in_use
             .extend(blocks.iter().map(|&block| (block, queue)));
@@ -135,6 +136,10 @@ impl Adaptive {
 
     pub fn demote(&mut self, block: BlockId) {
         self.runs.demote(block);
+    }
+
+    pub fn set_on_disk(&mut self, block: BlockId) {
+        self.runs.set_on_disk(block);
     }
 
     pub fn order(&self) -> Vec<BlockId> {

@@ -121,21 +121,14 @@ impl Runs {
             self.growing.take_if(|growing| *growing == id);
         } else if was_tail && run.is_blocked {
             self.change(id, |it| it.is_blocked = false);
-        } else if let Queue::Scored {
-            class,
-            level,
-            reserve,
-        } = run.queue
+        } else if let Queue::Scored { class, .. } = run.queue
             && !was_tail
             && class.is_own()
         {
             // A hit has taken the run's head, so the rest is a branch that it did not follow.
-            let class = Class::ABANDONED;
-            self.change(id, |it| {
-                it.queue = Queue::Scored {
-                    class,
-                    level,
-                    reserve,
+            self.change(id, |run| {
+                if let Queue::Scored { class, .. } = &mut run.queue {
+                    *class = Class::ABANDONED;
                 }
             });
         }
@@ -154,6 +147,21 @@ impl Runs {
             self.remove(block);
             let run = self.start_run(Queue::EvictFirst);
             self.push(run, block);
+        }
+    }
+
+    /// Notes that the disk has a block. Prefixes are written from the head, so a run's tail speaks
+    /// for the run.
+    pub fn set_on_disk(&mut self, block: BlockId) {
+        let id = self.run_of[block as usize];
+        if self.tail(id) == Some(block) {
+            self.change(id, |run| {
+                if let Queue::Scored { is_on_disk, .. }
+                | Queue::ExtraCheckpoint { is_on_disk, .. } = &mut run.queue
+                {
+                    *is_on_disk = true;
+                }
+            });
         }
     }
 

@@ -65,6 +65,7 @@ impl Scores {
             Queue::ExtraCheckpoint {
                 class,
                 num_halvings,
+                ..
             } => self.hit_density.of(class, age) / f32::from(1_u16 << num_halvings),
             Queue::FreedMidRequest => self.hit_density.best(age),
         }

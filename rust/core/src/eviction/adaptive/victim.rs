@@ -13,6 +13,9 @@ use crate::ids::BlockId;
 const FEW_REUSES: u64 = 8;
 /// The number of ticks after which a lack of reuse counts as evidence too.
 const FEW_TICKS: u64 = 256;
+/// The factor on the score of a run that the disk has. To evict that one costs a read, which is
+/// quicker than a prefill and holds up no other request.
+const LOSS_ON_DISK: f32 = 1.0 / 8.0;
 
 /// What the choice depends on besides the runs. It changes only with a tick.
 #[derive(Default)]
@@ -121,7 +124,12 @@ impl Ranking {
 
     fn rank(&self, runs: &Runs, id: RunId, lowest_level: i8) -> Rank {
         let (queue, since) = runs.queue_and_time(id);
-        let score = self.scores.of(queue, runs.now() - since, lowest_level);
+        let loss = if queue.is_on_disk() {
+            LOSS_ON_DISK
+        } else {
+            1.0
+        };
+        let score = loss * self.scores.of(queue, runs.now() - since, lowest_level);
         Rank {
             score: score.to_bits(),
             since,
@@ -131,12 +139,17 @@ impl Ranking {
 
     /// Whether so little has been reused yet that priority is all there is to go by.
     fn trusts_priority(&self, runs: &Runs) -> bool {
-        self.num_reuses < FEW_REUSES && runs.now() < FEW_TICKS
+        self.num_reuses < FEW_REUSES && self.is_young(runs)
+    }
+
+    /// Whether too few requests have come for a lack of reuse to mean anything.
+    pub fn is_young(&self, runs: &Runs) -> bool {
+        runs.now() < FEW_TICKS
     }
 
     /// Whether the traffic has had no reuse at all, so that the scores are still only the priors.
     pub fn is_never_reused(&self, runs: &Runs) -> bool {
-        self.num_reuses == 0 && runs.now() >= FEW_TICKS
+        self.num_reuses == 0 && !self.is_young(runs)
     }
 
     /// The lowest level of priority outside the reserves, from which the others count.

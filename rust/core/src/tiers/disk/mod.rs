@@ -13,16 +13,19 @@
 //! it is loaded as usual.
 //!
 //! [`writes`] offers the disk each request that ends. The eviction policy says how likely each part
-//! is to be reused, which decides whether it is written and how long the disk keeps it.
+//! is to be reused, which decides whether it is written and how long the disk keeps it. A full
+//! disk gets only a [`selection`], and is then the [`backing`] by which memory can keep the rest.
 //!
 //! For example, a conversation's third turn comes to an engine that has only its system prompt. The
 //! disk has the first two turns, so they are read while the request waits. When it ends, the disk
 //! raises the value of those two, and gets the third.
 
+mod backing;
 mod fetches;
 mod finds;
 mod jobs;
 mod reads;
+mod selection;
 mod speed;
 mod state;
 mod writes;

@@ -83,7 +83,7 @@ impl Disk<'_> {
 
     /// The most host blocks that reads may have, and that one request's hit may. The device's
     /// stores need the rest.
-    fn max_blocks(&self) -> usize {
+    pub(super) fn max_blocks(&self) -> usize {
         self.host_capacity() - self.host_capacity().div_ceil(4)
     }
 

@@ -2,7 +2,8 @@
 //!
 //! A request that ends *offers* the disk all its cached blocks, each with the policy's chance that
 //! it will be reused. Those that the disk has get a higher value. The others are written while it
-//! has room, and after that only if they are likelier to be reused than the mean of recent ones.
+//! has room, and after that only those that the [`Selection`] takes. A prompt that is sure to be
+//! taken is also offered during its answer, which can last minutes.
 //!
 //! All engines must be able to compare values, so a value is a time on the wall clock:
 //!
@@ -21,7 +22,9 @@ use std::collections::{BTreeMap, VecDeque};
 
 use hashbrown::HashSet;
 
+use super::backing::Turnover;
 use super::jobs::{DiskJob, DiskKey, DiskOperation, DiskOutcome, Purpose};
+use super::selection::{LIKELY, Selection};
 use super::state::{Disk, DiskState};
 use crate::admission::Seconds;
 use crate::config::{Layout, Tier};
@@ -29,10 +32,6 @@ use crate::ids::{AdapterId, BlockId, Key, NodeId, ROOT};
 use crate::pool::{Pool, TierCopy};
 use crate::tiers::Transfer;
 
-/// The chance from which a full disk gets a block is the mean chance, within these bounds.
-const LIKELY: (f32, f32) = (0.1, 0.5);
-/// The number of tokens that the mean chance is of.
-const MEAN_TOKENS: f32 = 1e6;
 /// Every block is worth at least this chance, so that it can displace what is about to go anyway.
 const LEAST_CHANCE: f32 = 0.02;
 /// A disk that has kept a block unused for this long counts as having room. So writing everything
@@ -64,10 +63,21 @@ pub struct DiskFill {
 #[derive(Clone, Copy)]
 pub struct Offered {
     offer: u64,
-    key: DiskKey,
-    node: NodeId,
+    /// The number of blocks before it in its offer.
+    pub index: usize,
+    pub key: DiskKey,
+    pub node: NodeId,
+    prospect: Prospect,
+    pub value: f64,
+}
+
+/// What the choice to write a block goes by.
+#[derive(Clone, Copy)]
+struct Prospect {
+    /// The chance that it will be reused.
     chance: f32,
-    value: f64,
+    /// Whether its request has computed it, and not hit it.
+    is_new: bool,
 }
 
 #[derive(Default)]
@@ -78,8 +88,8 @@ pub struct Writes {
     /// The keys of `to_write`, and of the writes under way.
     queued: HashSet<DiskKey>,
     num_offers: u64,
-    /// The sums for the mean chance of the tokens that the disk lacked: of chances, and of tokens.
-    sums: (f32, f32),
+    selection: Selection,
+    pub turnover: Turnover,
     is_flushing: bool,
 }
 
@@ -131,13 +141,19 @@ impl Offered {
 }
 
 impl DiskState {
-    /// Offers the cached blocks along an ended request's `path`. Each of the `chances` holds from
-    /// its position on, and is `None` where the client has released the tokens.
+    /// Whether the disk takes every block that has this chance of reuse.
+    pub fn takes_all_with(&self, chance: f32) -> bool {
+        chance >= LIKELY || !self.writes.is_selective()
+    }
+
+    /// Offers the cached blocks along the `path` of a request that started on a hit of `num_reused`
+    /// tokens. Each of the `chances` holds from its position on, and is `None` where the client has
+    /// released the tokens.
     pub fn offer(
         &mut self,
         layout: &Layout,
         pool: &Pool,
-        path: &[NodeId],
+        (path, num_reused): (&[NodeId], usize),
         chances: &[(usize, Option<f32>)],
     ) {
         if self.is_stalled || pool.is_stalled() {
@@ -153,7 +169,8 @@ impl DiskState {
             chance = chance.max(own);
             let keys = layout.cached_groups().map(|(group, _)| Key { node, group });
             let cached = keys.filter(|&key| pool.tree().block(key).is_some());
-            blocks.extend(cached.map(|key| (key, chance)));
+            let is_new = start >= num_reused;
+            blocks.extend(cached.map(|key| (key, Prospect { chance, is_new })));
         }
         blocks.reverse();
         self.writes.offer(pool, &blocks);
@@ -162,32 +179,32 @@ impl DiskState {
 
 impl Writes {
     /// Queues the keep of some blocks of one adapter.
-    fn offer(&mut self, pool: &Pool, blocks: &[(Key, f32)]) {
+    fn offer(&mut self, pool: &Pool, blocks: &[(Key, Prospect)]) {
         let (tree, origins) = (pool.tree(), pool.tree().origins());
         self.num_offers += 1;
         let current = blocks.iter().filter(|(key, _)| !origins.is_kept(key.node));
-        let offered = current.map(|&(Key { node, group }, chance)| Offered {
-            offer: self.num_offers,
-            key: DiskKey {
-                hash: *tree.hash(node),
-                group,
-            },
-            node,
-            chance,
-            value: 0.0,
-        });
+        let offered = current
+            .zip(0..)
+            .map(|(&(Key { node, group }, prospect), index)| Offered {
+                offer: self.num_offers,
+                index,
+                key: DiskKey {
+                    hash: *tree.hash(node),
+                    group,
+                },
+                node,
+                prospect,
+                value: 0.0,
+            });
         let offered: Vec<_> = offered.collect();
         if let Some(first) = offered.first() {
             (self.to_keep).push_back((origins.adapter(first.node), offered));
         }
     }
 
-    /// The least chance for which a missing block is written.
-    fn least_chance(&self) -> f32 {
-        match self.is_flushing || self.fill.has_room() {
-            true => 0.0,
-            false => (self.sums.0 / self.sums.1.max(1.0)).clamp(LIKELY.0, LIKELY.1),
-        }
+    /// Whether the disk gets only some of the blocks that it lacks.
+    pub fn is_selective(&self) -> bool {
+        !self.is_flushing && !self.fill.has_room()
     }
 }
 
@@ -200,7 +217,7 @@ impl Disk<'_> {
         let (order, mut by_adapter) = (pool.evictor().order(), BTreeMap::<_, Vec<_>>::new());
         for (rank, &block) in order.iter().enumerate().rev() {
             let keys = pool.blocks().keys(block).expect("it is evictable");
-            let chance = LIKELY.1 * (rank + 1) as f32 / order.len() as f32;
+            let chance = LIKELY * (rank + 1) as f32 / order.len() as f32;
             for node in [keys.partial, keys.full]
                 .into_iter()
                 .filter(|&node| node != ROOT)
@@ -208,13 +225,8 @@ impl Disk<'_> {
                 let blocks = by_adapter
                     .entry(pool.tree().origins().adapter(node))
                     .or_default();
-                blocks.push((
-                    Key {
-                        node,
-                        group: keys.group,
-                    },
-                    chance,
-                ));
+                let (group, is_new) = (keys.group, false);
+                blocks.push((Key { node, group }, Prospect { chance, is_new }));
                 if blocks.len() == FLUSH_BLOCKS {
                     writes.offer(pool, blocks);
                     blocks.clear();
@@ -235,8 +247,9 @@ impl Disk<'_> {
             writes.to_keep.clear();
         }
         let keeps = writes.to_keep.drain(..).map(|(adapter, mut blocks)| {
-            for (index, block) in blocks.iter_mut().enumerate() {
-                block.value = writes.fill.value(block.chance) - index as f64 * SECONDS_PER_BLOCK;
+            for block in &mut blocks {
+                let lag = block.index as f64 * SECONDS_PER_BLOCK;
+                block.value = writes.fill.value(block.prospect.chance) - lag;
             }
             let (keys, values) = blocks.iter().map(|block| (block.key, block.value)).unzip();
             let job = jobs.start(Purpose::Keep(blocks), jobs.now + GRACE, keys);
@@ -250,20 +263,32 @@ impl Disk<'_> {
     }
 
     pub(super) fn end_keep(&mut self, blocks: Vec<Offered>, outcomes: &[DiskOutcome]) {
-        let (layout, writes) = (self.tiers.layout, &mut self.state.writes);
-        let (least_chance, max_queued) = (writes.least_chance(), 2 * layout.total_blocks());
+        self.tell_policy(blocks.iter().zip(outcomes));
+        let (num_in_memory, writes) = (self.tiers.layout.total_blocks(), &mut self.state.writes);
+        let is_selective = writes.is_selective();
+        let least_chance = if is_selective {
+            writes.selection.least_chance()
+        } else {
+            0.0
+        };
+        let (mut num_new, num_queued) = (0, writes.to_write.len());
         for (block, &outcome) in blocks.into_iter().zip(outcomes) {
             if outcome != DiskOutcome::Missing {
                 continue;
             }
-            let tokens = layout.group(block.key.group).block_size as f32;
-            let kept = MEAN_TOKENS / (MEAN_TOKENS + tokens);
-            writes.sums.0 = writes.sums.0 * kept + tokens * block.chance;
-            writes.sums.1 = writes.sums.1 * kept + tokens;
-            let is_wanted = block.chance >= least_chance && writes.to_write.len() < max_queued;
+            let Prospect { chance, is_new } = block.prospect;
+            num_new += usize::from(is_new);
+            let is_wanted = chance >= least_chance && writes.to_write.len() < 2 * num_in_memory;
             if is_wanted && writes.queued.insert(block.key) {
                 writes.to_write.push_back(block);
             }
+        }
+        if is_selective {
+            let num_taken = writes.to_write.len() - num_queued;
+            writes.selection.count(num_new, num_taken, num_in_memory);
+            writes
+                .turnover
+                .count(num_new, num_in_memory, writes.fill.wall_time);
         }
     }
 
@@ -339,6 +364,7 @@ impl Disk<'_> {
     }
 
     pub(super) fn end_write(&mut self, blocks: Vec<(Offered, BlockId)>, outcomes: &[DiskOutcome]) {
+        self.tell_policy(blocks.iter().map(|(block, _)| block).zip(outcomes));
         let Writes {
             to_write, queued, ..
         } = &mut self.state.writes;
