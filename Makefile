@@ -51,7 +51,8 @@ bench-eviction: install  ## Eviction beside LRU as traffic changes, and the erro
 	cargo test --locked --release --package kvtide-core --test hit_rates -- --ignored --nocapture
 	$(BIN)/python benches/lru_estimates.py $(ON_TRACE)
 
-bench-disk: install  ## The disk tier beside fio, which it needs, on the disk of TMPDIR
+bench-disk: install  ## The disk tier under simulated load, and beside fio, which it needs, in TMPDIR
+	$(BIN)/python benches/disk_load.py $(ON_TRACE)
 	$(BIN)/python benches/disk_speed.py
 	$(BIN)/python benches/disk_start.py
 
