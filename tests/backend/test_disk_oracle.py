@@ -7,7 +7,8 @@ import pytest
 
 from support.oracle.disk import DiskTraffic, with_disk
 from support.oracle.elastic import CrowdedTraffic
-from support.oracle.router import EVENTS, Router, cached_prefixes
+from support.oracle.host import random_policies
+from support.oracle.router import EVENTS, RoutedTraffic
 from support.oracle.traffic import MODELS, StreamedTraffic, random_engine
 from support.oracle.weights import TrainedTraffic
 
@@ -22,17 +23,8 @@ class Streamed(DiskTraffic, StreamedTraffic):
     pass
 
 
-class Routed(DiskTraffic):
-    def __init__(self, engine):
-        super().__init__(engine)
-        self.router = Router.behind(engine)
-        self.router.follows_host = True
-
-    def _step(self):
-        step = super()._step()
-        self.scheduler.publish_events()
-        assert self.router.index == cached_prefixes(self.engine.manager)
-        return step
+class Routed(DiskTraffic, RoutedTraffic):
+    pass
 
 
 class Trained(TrainedTraffic, DiskTraffic):
@@ -59,8 +51,7 @@ def run(kind, model, seeds, **fixed):
     for seed in seeds:
         print("seed", seed)
         rng = random.Random(seed)
-        options = {"eviction": rng.choice(["adaptive", "adaptive", "lru"])}
-        options["admission"] = rng.choice(["adaptive", "stock"])
+        options = random_policies(rng)
         tiers = with_disk(rng.choice([6, 24, 40, 80]), **options)
         seen += kind(random_engine(model, seed, kv_transfer_config=None, **tiers, **fixed)).run(500)
     print(dict(seen))

@@ -9,20 +9,8 @@ from support.bare_scheduler import attention_group, stock_hasher
 from support.oracle.elastic import Device, Neighbour
 from support.oracle.engine import CheckedEngine, image
 from support.oracle.models import hybrid, window_group
-from support.oracle.router import EVENTS, Router, cached_prefixes
-from support.oracle.traffic import MODELS, Traffic, random_engine
-
-
-class RoutedTraffic(Traffic):
-    def __init__(self, engine):
-        super().__init__(engine)
-        self.router = Router.behind(engine)
-
-    def _step(self):
-        super()._step()
-        self.scheduler.publish_events()
-        assert self.router.index == cached_prefixes(self.engine.manager)
-        self.router.check_trees()
+from support.oracle.router import EVENTS, RoutedTraffic, Router, cached_prefixes
+from support.oracle.traffic import MODELS, random_engine
 
 
 def routed(groups, num_blocks=64, backend="kvtide", **settings):

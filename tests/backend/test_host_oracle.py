@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from support.oracle.elastic import CrowdedTraffic
-from support.oracle.host import HostTraffic, with_host
-from support.oracle.router import EVENTS, Router, cached_prefixes
+from support.oracle.host import HostTraffic, random_policies, with_host
+from support.oracle.router import EVENTS, RoutedTraffic
 from support.oracle.traffic import MODELS, StreamedTraffic, random_engine
 
 CACHED = [it for it in MODELS if "uncached" not in it]
@@ -15,24 +15,15 @@ CACHED = [it for it in MODELS if "uncached" not in it]
 
 def engine_with_host(model, seed, **fixed):
     rng = random.Random(seed)
-    options = {"eviction": rng.choice(["adaptive", "adaptive", "lru"])}
-    options["admission"] = rng.choice(["adaptive", "stock"])
+    options = random_policies(rng)
     # Some engines have two pipeline stages, which halves this.
     host = with_host(rng.choice([6, 40, 120, 400]), **options)
     return random_engine(model, seed, kv_transfer_config=None, **host, **fixed)
 
 
-class Routed(HostTraffic):
-    def __init__(self, engine):
-        super().__init__(engine)
-        self.router = Router.behind(engine)
-        self.router.follows_host = True
-
+class Routed(HostTraffic, RoutedTraffic):
     def _step(self):
         super()._step()
-        self.scheduler.publish_events()
-        assert self.router.index == cached_prefixes(self.engine.manager)
-        self.router.check_trees()
         stats = self.engine.manager.host.core.stats
         assert stats.num_only_on_host <= len(self.router.on_host) <= sum(stats[:2])
 

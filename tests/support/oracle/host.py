@@ -17,6 +17,11 @@ def with_host(num_blocks, num_workers=1, **options):
     return {"additional_config": {"kv_cache_backend": "kvtide", "kv_cache_backend_config": options}}
 
 
+def random_policies(rng):
+    eviction = rng.choice(["adaptive", "adaptive", "lru"])
+    return {"eviction": eviction, "admission": rng.choice(["adaptive", "stock"])}
+
+
 class HostTransfers(Transfers):
     """A copy reads and writes each block at some moment between its start and its end."""
 

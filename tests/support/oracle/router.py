@@ -10,6 +10,8 @@ from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.kv_cache_utils import get_block_hash, get_group_id, maybe_convert_block_hash
 
+from support.oracle.traffic import Traffic
+
 EVENTS = {"kv_events_config": KVEventsConfig(enable_kv_cache_events=True, publisher="null")}
 
 
@@ -126,3 +128,19 @@ def cached_prefixes(manager):
     return {
         (get_group_id(it), maybe_convert_block_hash(get_block_hash(it))) for it in keys - {None}
     }
+
+
+class RoutedTraffic(Traffic):
+    """After each step, a router must know exactly what the device has."""
+
+    def __init__(self, engine):
+        super().__init__(engine)
+        self.router = Router.behind(engine)
+        self.router.follows_host = engine.manager.host is not None
+
+    def _step(self):
+        step = super()._step()
+        self.scheduler.publish_events()
+        assert self.router.index == cached_prefixes(self.engine.manager)
+        self.router.check_trees()
+        return step

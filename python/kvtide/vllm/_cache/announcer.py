@@ -15,7 +15,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
-from vllm.distributed.kv_events import MEDIUM_GPU, BlockRemoved, BlockStored, KVCacheEvent
+from vllm.distributed.kv_events import (
+    MEDIUM_CPU,
+    MEDIUM_GPU,
+    MEDIUM_STORAGE,
+    BlockRemoved,
+    BlockStored,
+    KVCacheEvent,
+)
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.kv_cache_utils import (
     BlockHash,
@@ -30,6 +37,13 @@ from vllm.v1.request import Request
 
 from kvtide._core.layout import FullAttention, Layout, Rswa
 from kvtide.vllm._compat import releases
+
+# The media that a router may keep in one tree, from the most.
+_TREES = (
+    frozenset((MEDIUM_GPU, MEDIUM_CPU, MEDIUM_STORAGE)),
+    frozenset((MEDIUM_GPU, MEDIUM_CPU)),
+    frozenset((MEDIUM_GPU,)),
+)
 
 
 class _Block(msgspec.Struct, gc=False):
@@ -144,23 +158,17 @@ class Announcer:
         self._send_stored([(block, medium) for block in blocks] + forgotten, request)
 
     def _forgotten_below(self, blocks: list[_Block], medium: str) -> list[_Copy]:
-        """The descendants that a router may have forgotten while `medium` lacked these blocks.
-
-        Below a block that no medium had, that is all of them. Otherwise it is those on the device:
-        routers keep a tree for the device, but take a tier's blocks in any order.
-        """
+        """The descendants that a router may have forgotten while `medium` lacked these blocks."""
         forgotten: dict[tuple[BlockHash, str], _Copy] = {}
-        parents = [
-            (block, not block.media) for block in blocks if medium == MEDIUM_GPU or not block.media
-        ]
+        parents = [(block, _tree_without(block.media)) for block in blocks]
+        parents = [(block, tree) for block, tree in parents if medium in tree]
         while parents:
-            parent, was_nowhere = parents.pop()
+            parent, tree = parents.pop()
             for digest in self._children.get(parent.digest, ()):
                 child = self._blocks[digest]
-                media = [other for other in child.media if was_nowhere or other == MEDIUM_GPU]
-                if media:
+                if media := [other for other in child.media if other in tree]:
                     forgotten.update(((digest, other), (child, other)) for other in media)
-                    parents.append((child, len(media) == len(child.media)))
+                    parents.append((child, _tree_without(set(child.media) - tree)))
         return sorted(forgotten.values(), key=_end_of)
 
     def _send_removed(self, digests: list[BlockHash], medium: str) -> None:
@@ -187,6 +195,11 @@ class Announcer:
             if size and self._lookahead:
                 event.lookahead_token_ids = [list(block.token_ids[size:]) for block in blocks]
             self._send(event)
+
+
+def _tree_without(media: Iterable[str]) -> frozenset[str]:
+    """The widest of the routers' trees that lacks a block which is only in these media."""
+    return next((tree for tree in _TREES if tree.isdisjoint(media)), frozenset())
 
 
 def _end_of(copy: _Copy) -> int:
