@@ -1,5 +1,6 @@
 """The core's events as vLLM's KV events. Only an engine that publishes them runs this code."""
 
+from collections import Counter
 from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -46,6 +47,7 @@ class EventManager(CacheManager):
         ]
         digest_size = self.block_pool.digest_size
         self._disk_events = DiskEvents(self.announcers, digest_size, self.num_disk_blocks)
+        self._num_on_host = Counter[tuple[int, bytes]]()
         self._reported = WeakSet[Request]()
 
     def get_computed_blocks(
@@ -92,12 +94,21 @@ class EventManager(CacheManager):
             for event in run:
                 if isinstance(event, Cleared):
                     self._clear()
-                else:
+                elif not isinstance(event, OnHost) or self._is_first_or_last(event):
                     by_group.setdefault(event.group, []).append(event)
             for group, events in by_group.items():
                 self._announce(self.announcers[group], change, events, request)
 
+    def _is_first_or_last(self, event: OnHost) -> bool:
+        """Counts the host's copies of a prefix. Two device blocks can each have one."""
+        key = event.group, event.hash
+        self._num_on_host[key] += 1 if event.is_stored else -1
+        if not self._num_on_host[key]:
+            del self._num_on_host[key]
+        return self._num_on_host[key] == int(event.is_stored)
+
     def _clear(self) -> None:
+        self._num_on_host.clear()
         self._events.append(AllBlocksCleared())
         self._disk_events.clear()
         for announcer in self.announcers:
