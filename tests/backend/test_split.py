@@ -5,9 +5,10 @@ from collections import Counter
 
 import pytest
 
-from support.bare_scheduler import build_scheduler, new_request
+from support.bare_scheduler import attention_group, build_scheduler, new_request, state_group
 from support.oracle.engine import checked_config
 from support.oracle.models import hybrid
+from support.vllm_releases import IS_0_35
 
 FINE = {"prefix_match_unit": 4}
 SETTINGS = {
@@ -62,3 +63,14 @@ def test_the_splits_agree_but_for_the_differences_that_we_mean(name):
             assert chunk == theirs
     assert min(seen["shortened"], seen["whole"]) > 500
     assert (seen["stock waits"] > 0) == (name != "short chunks")
+
+
+@pytest.mark.skipif(IS_0_35, reason="vLLM 0.35 does not align chunks")
+def test_no_chunk_ends_on_a_boundary_from_which_vllm_would_move_it():
+    """An aligned prefill never ends with one token, so an end at 88 would become 84."""
+    groups = [attention_group(8), state_group(8, 0, 4, prefill_chunk_alignment=4)]
+    scheduler = build_scheduler(checked_config("kvtide", block_size=8), 999, groups)
+    request = new_request("request", [0] * 89, 99, None)
+    assert scheduler._mamba_block_aligned_split(request, 24, 64) == 16
+    # With no earlier boundary, the request must still get on.
+    assert scheduler._mamba_block_aligned_split(request, 8, 80) == 8

@@ -41,7 +41,11 @@ impl Layout {
             ..*offer
         };
         let is_last = offer.end >= prefill_end;
-        let aligned_end = offer.end - offer.end % block_size;
+        // The engine would move an end that leaves too little, and so off its boundary.
+        let latest_end = (offer.end).min(length.saturating_sub(self.settings.min_last_chunk));
+        let aligned_end = Some(latest_end - latest_end % block_size)
+            .filter(|&end| end > start)
+            .unwrap_or(offer.end - offer.end % block_size);
         let reaches_boundary = aligned_end > start;
         let mut end = match is_last || !reaches_boundary {
             true => offer.end,
