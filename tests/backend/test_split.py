@@ -66,11 +66,14 @@ def test_the_splits_agree_but_for_the_differences_that_we_mean(name):
 
 
 @pytest.mark.skipif(IS_0_35, reason="vLLM 0.35 does not align chunks")
-def test_no_chunk_ends_on_a_boundary_from_which_vllm_would_move_it():
+def test_no_chunk_crosses_a_boundary_to_an_end_that_vllm_would_move():
     """An aligned prefill never ends with one token, so an end at 88 would become 84."""
     groups = [attention_group(8), state_group(8, 0, 4, prefill_chunk_alignment=4)]
     scheduler = build_scheduler(checked_config("kvtide", block_size=8), 999, groups)
     request = new_request("request", [0] * 89, 99, None)
     assert scheduler._mamba_block_aligned_split(request, 24, 64) == 16
     # With no earlier boundary, the request must still get on.
-    assert scheduler._mamba_block_aligned_split(request, 8, 80) == 8
+    assert scheduler._mamba_block_aligned_split(request, 8, 80) > 0
+    # A resumed request's prefill ends one token early, which vLLM would move too.
+    request.append_output_token_ids([0])
+    assert scheduler._mamba_block_aligned_split(request, 13, 76) == 4

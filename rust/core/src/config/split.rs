@@ -36,22 +36,22 @@ impl Layout {
         let before_tail = self
             .stop_before_tail(offer, prompt)
             .filter(|_| !is_near_capacity);
+        // The engine would move an end that leaves too little, and the states would not follow.
+        let latest_end = Some(length.saturating_sub(self.settings.min_last_chunk))
+            .filter(|&end| start < end && end < offer.end && offer.end < length);
+        let limits = [before_tail, latest_end].into_iter().flatten();
         let offer = &Step {
-            end: offer.end.min(before_tail.unwrap_or(usize::MAX)),
+            end: limits.fold(offer.end, usize::min),
             ..*offer
         };
         let is_last = offer.end >= prefill_end;
-        // The engine would move an end that leaves too little, and so off its boundary.
-        let latest_end = (offer.end).min(length.saturating_sub(self.settings.min_last_chunk));
-        let aligned_end = Some(latest_end - latest_end % block_size)
-            .filter(|&end| end > start)
-            .unwrap_or(offer.end - offer.end % block_size);
+        let aligned_end = offer.end - offer.end % block_size;
         let reaches_boundary = aligned_end > start;
         let mut end = match is_last || !reaches_boundary {
             true => offer.end,
             false => aligned_end,
         };
-        let mut is_useful = is_last || reaches_boundary;
+        let mut is_useful = is_last || reaches_boundary || latest_end.is_some();
         for stop in self.stops(offer, prompt, block_size) {
             let leaves_enough = stop + self.settings.min_last_chunk <= length;
             if start < stop && stop <= end && leaves_enough {
