@@ -167,11 +167,23 @@ class Scheduler(scheduler.Scheduler):
             self._step_clock.advance(output.total_num_scheduled_tokens)
         if manager.refused_request is not None:
             self.sessions.choose_one_to_preempt()
+            self._requeue_if_it_blocks_loads(manager.refused_request)
         if (step_id := manager.core.step_to_ack) is not None:
             manager.send_remaps_with(output, step_id)
         if self.recorder is not None:
             self.recorder.on_step(output, self.requests)
         return output
+
+    def _requeue_if_it_blocks_loads(self, refused: Request) -> None:
+        """A request whose load has failed has no blocks, but stays ahead of those that have some.
+
+        If it needs their room, vLLM would stop at it in every step, and so never start them.
+        """
+        holding = self.kv_holding_waiting
+        if not (self.running or self._holds_kv_blocks(refused)) and refused in holding:
+            holding.remove_request(refused)
+            self._enqueue_waiting_request(refused)
+            self._idle_step = None
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: Any
