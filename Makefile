@@ -9,6 +9,8 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Ca
 # maturin and cargo find their Python, and uv, through these.
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Under `make --jobs`, cargo would otherwise look for a job server that it is not given.
+unexport MAKEFLAGS
 
 # `make help` prints each text that follows two hashes.
 .PHONY: $(shell sed -n 's/^\([a-z-]*\):.*  \#\# .*/\1/p' Makefile) test-rust model
@@ -146,11 +148,12 @@ $(NATIVE): $(VENV)/installed pyproject.toml $(RUST_SOURCES)
 	touch $@
 
 # Without bytecode, every import of vLLM takes minutes where Python may not write its own.
+COMPILE_BYTECODE := --compile-bytecode
 $(VENV)/installed: requirements.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo 'kvtide needs Python 3.11 or later: run make with PYTHON=python3.11' >&2; exit 1; }
 	@cargo --version || { echo 'kvtide needs Rust: see https://rustup.rs' >&2; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint $< uv
-	$(BIN)/uv pip install --compile-bytecode --requirements $<
+	$(BIN)/uv pip install $(COMPILE_BYTECODE) --requirements $<
 	touch $@

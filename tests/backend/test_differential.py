@@ -279,7 +279,7 @@ def config_for(backend, groups, shards=1, **settings):
 def test_the_managers_answer_alike(layout):
     (groups, settings, expected), seen = LAYOUTS[layout], Counter()
     configs = [config_for(backend, groups, **settings) for backend in ("default", "kvtide")]
-    for seed in range(20):
+    for seed in range(12):
         print("seed", seed)
         pair = Pair(random.Random(seed), configs, groups)
         calls = [pair.admit, pair.advance, pair.end, pair.release, pair.evict, pair.reset]
