@@ -10,7 +10,7 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Ca
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Under `make --jobs`, cargo would otherwise look for a job server that it is not given.
-unexport MAKEFLAGS
+unexport MAKEFLAGS MFLAGS
 
 # `make help` prints each text that follows two hashes.
 .PHONY: $(shell sed -n 's/^\([a-z-]*\):.*  \#\# .*/\1/p' Makefile) test-rust model
