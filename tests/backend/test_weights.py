@@ -23,7 +23,7 @@ from support.oracle.elastic import CrowdedTraffic
 from support.oracle.engine import CheckedEngine, image
 from support.oracle.host import HostTraffic, HostTransfers, with_host
 from support.oracle.memory import WrongReadError, continuation
-from support.oracle.router import EVENTS, Router, cached_prefixes
+from support.oracle.router import EVENTS, RoutedTraffic, Router, cached_prefixes
 from support.oracle.traffic import MODELS, StreamedTraffic, random_engine
 from support.oracle.weights import TrainedTraffic, Trainer
 
@@ -54,16 +54,9 @@ def push_out_of_device(engine):
 # Random traffic
 
 
-class Routed(TrainedTraffic):
-    def __init__(self, engine):
-        super().__init__(engine)
-        self.router = Router.behind(engine)
-        self.router.follows_host = engine.manager.host is not None
-
+class Routed(RoutedTraffic, TrainedTraffic):
     def _step(self):
         step = super()._step()
-        self.scheduler.publish_events()
-        assert self.router.index == cached_prefixes(self.engine.manager)
         if host := self.engine.manager.host:
             stats = host.core.stats
             assert stats.num_only_on_host <= len(self.router.on_host) <= sum(stats[:2])
