@@ -30,8 +30,9 @@ def joined(*parts):
 
 
 class Node:
-    def __init__(self, capacity=POOL):
-        self.placement, self.now, self._names = Placement(RANKS), 0.0, itertools.count()
+    def __init__(self, capacity=POOL, in_lockstep=False):
+        self.placement = Placement(RANKS, in_lockstep=in_lockstep)
+        self.now, self._names = 0.0, itertools.count()
         for rank in range(RANKS):
             self.placement.describe(rank, capacity, version=1)
 
@@ -81,6 +82,20 @@ def test_a_system_prompt_spreads_even_when_its_conversations_come_one_at_a_time(
     node, system = Node(), text(2_000)
     ranks = [node.serve(joined(system, text(100)), hit=2_000).rank for _ in range(40)]
     assert set(ranks) == set(range(RANKS))
+
+
+@pytest.mark.parametrize("system_tokens", [2_000, 8_000, 50_000])
+def test_ranks_in_lockstep_compute_a_new_system_prompt_together(system_tokens):
+    node, system = Node(in_lockstep=True), text(system_tokens)
+    assert len({node.send(joined(system, text(100))).rank for _ in range(RANKS)}) == RANKS
+
+
+def test_in_lockstep_a_turn_stays_although_another_rank_has_a_long_prefill():
+    node, history = Node(in_lockstep=True), text(20_000)
+    node.serve(history, rank=0)
+    node.send(text(100_000), rank=1)
+    node.send(text(6_000), rank=0)
+    assert node.send(joined(history, text(100))).rank == 0
 
 
 def test_a_few_questions_about_a_long_document_compute_it_once():

@@ -23,6 +23,13 @@ def one_request(name, num_tokens, num_output_tokens):
     return islice(unrelated_prompts(name, num_tokens, num_output_tokens), 1)
 
 
+def test_a_request_that_no_rank_could_serve_is_refused():
+    node = Node("default")
+    node.connect(one_request("long", 400_000, 1))
+    with pytest.raises(ValueError, match="tokens exceeds the engine"):
+        node.run(seconds=1)
+
+
 def test_a_request_alone_takes_the_sum_of_its_steps():
     node, costs = Node("default"), QWEN3_32B_ON_H100.costs
     node.connect(one_request("alone", 10_000, 700), after=3)

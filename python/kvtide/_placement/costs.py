@@ -15,6 +15,10 @@ For example, an agent's 60,000 tokens cost 115,000 to compute again, so it stays
 far more than that is queued there, or the rank's contexts no longer fit. A system prompt of 2,000
 tokens is computed on a second rank once enough conversations have begun with it, since they
 split that cost.
+
+Ranks in lockstep all wait for the longest prefill. One that fits beside it delays nobody, so they
+compute a new system prompt together, and are not stalled by it once for each rank. This does not
+count for a conversation's next turn, which would leave its history behind on every rank.
 """
 
 from typing import NamedTuple, TypeVar
@@ -104,7 +108,12 @@ def prefill_cost(start: Tokens, end: Tokens) -> Tokens:
 
 
 def estimate(
-    num_tokens: int, match: Match, lineage: Lineage, ranks: Ranks, traffic: Traffic
+    num_tokens: int,
+    match: Match,
+    lineage: Lineage,
+    ranks: Ranks,
+    traffic: Traffic,
+    in_lockstep: bool,
 ) -> Estimate:
     lengths, chances, answer = match.lengths, match.chances, traffic.answer_tokens
     computing, shared = prefill_cost(match.starts, match.ends), match.shared_chances
@@ -115,6 +124,8 @@ def estimate(
     prefill = spans.sum(axis=0) + unseen
     # A copy of a shared prefix also serves those who come later, so they pay their part.
     own = prefill if lineage.home is not None else (1 / lineage.num_users) @ spans + unseen
+    if in_lockstep and lineage.home is None:
+        own = np.maximum(own - (ranks.queued.max() - ranks.queued), 0)
 
     shares = np.minimum(np.maximum(chances.sum(axis=1), 1) / lineage.num_users, 1)
     memory = num_tokens + answer - (lengths * (1 - shares)) @ chances

@@ -49,9 +49,14 @@ class Placement:
     """
 
     def __init__(
-        self, max_ranks: int, buffer: Any = None, num_servers: int = 1, server: int = 0
+        self,
+        max_ranks: int,
+        buffer: Any = None,
+        num_servers: int = 1,
+        server: int = 0,
+        in_lockstep: bool = False,
     ) -> None:
-        self.num_ranks, self._server = max_ranks, server
+        self.num_ranks, self._server, self._in_lockstep = max_ranks, server, in_lockstep
         shared = memory.view(buffer, max_ranks, num_servers)
         self._holdings, self._contexts = Holdings(shared), Contexts(shared)
         self._capacities: Floats = shared["capacities"]
@@ -97,7 +102,7 @@ class Placement:
         match = self._holdings.match(prompt, own_tokens, ranks.shared_tokens.min())
         lineage = self._contexts.on_arrival(prompt, match, now)
         traffic = Traffic(*self._traffic.values.tolist())
-        estimate = costs.estimate(length, match, lineage, ranks, traffic)
+        estimate = costs.estimate(length, match, lineage, ranks, traffic, self._in_lockstep)
         if rank is None:
             rank = self._cheapest(estimate.cost)
 

@@ -59,7 +59,7 @@ class Node:
         self.engine, self.now = engine, 0.0
         self._new_scheduler = partial(scheduler_for, engine, backend, **engine_args)
         self._new_balancer, self._new_link = balancer, link
-        self._is_lockstep, self._skips_repeats = lockstep, skips_repeats
+        self.in_lockstep, self._skips_repeats = lockstep, skips_repeats
         self._numbers = count()
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._connections: dict[_Connection, None] = {}
@@ -72,7 +72,7 @@ class Node:
             Rank(scheduler, self.engine, self._new_link(scheduler, self.engine), lambda: self.now)
             for scheduler in (self._new_scheduler() for _ in range(num_ranks))
         ]
-        groups = [self.ranks] if self._is_lockstep else [[rank] for rank in self.ranks]
+        groups = [self.ranks] if self.in_lockstep else [[rank] for rank in self.ranks]
         self._locksteps = [Lockstep(ranks, self._skips_repeats) for ranks in groups]
         self.published_counts = [rank.counts for rank in self.ranks]
         """The counts as the API servers last got them. A new list comes only with a change."""
@@ -159,7 +159,7 @@ class Node:
             self._later(connection.patience.timeout, self._time_out, name)
 
     def _wake(self, rank: int) -> None:
-        self._locksteps[0 if self._is_lockstep else rank].wake(self.now)
+        self._locksteps[0 if self.in_lockstep else rank].wake(self.now)
 
     def _time_out(self, name: str) -> None:
         if name not in self._attempts or self._attempts[name].connection.waiting_since is None:

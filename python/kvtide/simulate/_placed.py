@@ -17,7 +17,7 @@ class KvtidePlacement(Balancer):
     def __init__(self, node: "Node") -> None:
         super().__init__(node)
         self._block_size = node.engine.geometry.hash_size
-        self.placement = Placement(len(node.ranks))
+        self.placement = Placement(len(node.ranks), in_lockstep=node.in_lockstep)
         for index, rank in enumerate(node.ranks):
             self.placement.describe(index, capacity_of(rank.scheduler))
 

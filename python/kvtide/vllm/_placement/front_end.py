@@ -126,7 +126,8 @@ class Placer:
         max_ranks = parallel.elastic_ep_max_dp_size if parallel.enable_elastic_ep else num_ranks
         size = size_of(max_ranks, num_servers)
         buffer = sharing.map_inherited_file(size) if num_servers > 1 else None
-        self.placement = Placement(max_ranks, buffer, num_servers, client.client_index)
+        in_lockstep = client.vllm_config.model_config.is_moe
+        self.placement = Placement(max_ranks, buffer, num_servers, client.client_index, in_lockstep)
         self._contexts: dict[str, Context] = {}
         self._adapter_changes = Counter[tuple[str, str]]()
         self._heartbeat: asyncio.Task[None] | None = None
