@@ -92,28 +92,30 @@ class LoadsThatCopyNothing:
     """The worker reports each load from the host, but has not made it."""
 
     def init_worker_extension(self):
-        from kvtide.vllm._cpu.offloading import TorchCopyBackend
+        from kvtide.vllm._host.worker import HostWorker
 
-        @patch(TorchCopyBackend, "launch_copy")
-        def _(launch_copy, backend, sources, destinations, is_store, **event):
-            # Block 0 is the null block, which nothing reads.
-            written = destinations if is_store else [0] * len(destinations)
-            launch_copy(backend, sources, written, is_store, **event)
+        @patch(HostWorker, "start_load_kv")
+        def _(start_load_kv, worker):
+            worker._loads.link.copy = lambda sources, destinations: None
+            start_load_kv(worker)
 
 
-class ReadsIntoWrongRows:
-    """The worker reads a job's blocks from the disk in the reverse order."""
+class ReadsTheWrongBlock:
+    """The worker reads a job's first block from the disk in place of each of the others.
+
+    To reorder the blocks would be no fault that shows, since attention sums over them all.
+    """
 
     def init_worker_extension(self):
         from kvtide.vllm._disk.worker import DiskWorker
 
         @patch(DiskWorker, "start")
         def _(start, worker, orders):
-            def reverse(job):
+            def spoil(job):
                 is_read = job.operation == "read"
-                return job._replace(keys=job.keys[::-1]) if is_read else job
+                return job._replace(keys=job.keys[:1] * len(job.keys)) if is_read else job
 
-            start(worker, [(identity, reverse(job)) for identity, job in orders])
+            start(worker, [(identity, spoil(job)) for identity, job in orders])
 
 
 class CacheKeptThroughSleep:
@@ -149,6 +151,8 @@ class Bfloat16:
         from kvtide.vllm._cpu.attention import TorchAttentionBackend
 
         TorchAttentionBackend.supported_dtypes = [torch.bfloat16]
+        # With AMX, vLLM would multiply bfloat16 in a kernel that its CUDA wheel lacks.
+        torch.cpu._is_amx_tile_supported = lambda: False
 
 
 class FreeBeforeRemapInBfloat16:

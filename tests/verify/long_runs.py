@@ -61,7 +61,7 @@ def test_a_model_passes_and_the_hosts_ledger_is_left_alone(ledger, tmp_path):
         ("StateUnderWrongPosition", "hybrid", "hit"),
         ("FirstStateUnderWrongPosition", "hybrid", "checkpoint"),
         ("LoadsThatCopyNothing", "hybrid", "host"),
-        ("ReadsIntoWrongRows", "dense", "disk"),
+        ("ReadsTheWrongBlock", "dense", "disk"),
         ("CacheKeptThroughSleep", "dense", "sleep"),
         ("GatesSkipTheIndex", "hybrid", "gdn"),
     ],

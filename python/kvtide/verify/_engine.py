@@ -223,9 +223,17 @@ class Engine:
             self.scheduler.max_num_scheduled_tokens = budget
 
     @contextmanager
-    def full_pool(self) -> Iterator[None]:
-        """Gives every free block to requests that never run, so that a pool of any size is full."""
-        manager, holders = self.scheduler.kv_cache_manager, []
+    def holding_blocks(self) -> Iterator[Callable[[], None]]:
+        """Yields a function that fills a pool of any size, with requests that never run."""
+        holders: list[Request] = []
+        try:
+            yield lambda: holders.extend(self._take_free_blocks())
+        finally:
+            for holder in holders:
+                self.scheduler.kv_cache_manager.free(holder)
+
+    def _take_free_blocks(self) -> Iterator[Request]:
+        manager = self.scheduler.kv_cache_manager
         groups = tuple(range(len(manager.layout.groups)))
         length = min(self.max_model_len - 1, self.scheduler.max_num_scheduled_tokens)
         while length:
@@ -243,9 +251,4 @@ class Engine:
             else:
                 # A checkpoint's block would be free again after the next step.
                 manager.withdraw_unwritten(holder)
-                holders.append(holder)
-        try:
-            yield
-        finally:
-            for holder in holders:
-                manager.free(holder)
+                yield holder

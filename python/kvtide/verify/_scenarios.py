@@ -102,8 +102,11 @@ def preemption(engine: Engine) -> str:
         while not all(it.tokens for it in answers[:2]):
             engine.step()
         with engine.watching(lambda step: preempted.update(step.preempted_req_ids or ())):
-            with engine.full_pool():
+            with engine.holding_blocks() as fill_pool:
                 while engine.scheduler.running and not any(it.is_finished for it in answers):
+                    # With a host tier, a cached block can be taken only once it has been stored.
+                    if not preempted:
+                        fill_pool()
                     engine.step()
             engine.finish()
         if preempted:
