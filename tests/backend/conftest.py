@@ -1,8 +1,10 @@
 import logging
 
 import pytest
+from vllm.config import LoggingConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import make_arg_parser
+from vllm.logger import configure_logging_if_needed
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from support.bare_scheduler import model_path
@@ -22,5 +24,7 @@ def configure():
 
 @pytest.fixture
 def vllm_log(caplog, monkeypatch):
+    # The first engine of a process would otherwise do this, and so stop the propagation.
+    configure_logging_if_needed(LoggingConfig())
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     return caplog

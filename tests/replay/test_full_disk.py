@@ -4,7 +4,9 @@ import random
 from functools import cache
 from itertools import count
 
+from kvtide import _disk_model
 from kvtide._disk_model import ModelledDisk
+from kvtide._native import DiskTier
 from kvtide.replay._engine import Engine
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._prompts import TracePrompt
@@ -61,3 +63,12 @@ def test_a_disk_that_forgets_sooner_than_memory_costs_no_hits():
 
 def test_memory_does_not_count_on_prompts_that_the_host_has_no_room_to_read():
     assert hits(full(8000), num_host_blocks=2) > 1.6 * hits(None, num_host_blocks=2)
+
+
+def test_memory_does_not_count_on_a_disk_that_is_too_slow_to_read(monkeypatch):
+    def with_huge_blocks(core, capacity, _block_bytes):
+        return DiskTier(core, capacity, 1 << 30)
+
+    monkeypatch.setattr(_disk_model, "DiskTier", with_huge_blocks)
+    assert hits(disk := full(8000)) > 0.97 * hits(None)
+    assert disk.num_written > disk.num_read == 0

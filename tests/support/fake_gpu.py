@@ -215,6 +215,8 @@ def _back_vllms_own_buffer_with_host_pages(patch):
 
     pages = HostPages()
     patch.setattr(extensible_tensor, "get_vmm_driver", lambda: pages)
+    # vLLM 0.35 does not ask its driver for the tensor.
+    patch.setattr(extensible_tensor, "uint8_tensor_from_ptr", pages.uint8_tensor)
     patch.setattr(extensible_kv_cache, "ExtensibleTensor", on_the_gpu)
 
 

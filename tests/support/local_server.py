@@ -33,11 +33,10 @@ def vllm_serve(
     variables: Mapping[str, str] = {},
 ) -> Iterator[httpx.Client]:
     """Run the `vllm` of a Python `environment`, and yield a client once it answers."""
-    port = free_port()
-    address = ["--host", "127.0.0.1", "--port", str(port)]
-    command = [str(environment / "bin" / "vllm"), "serve", *arguments, *address]
+    command = [str(environment / "bin" / "vllm"), "serve", *arguments, "--host", "127.0.0.1"]
     with (
-        running(command, log, variables) as server,
+        _reserved_port() as port,
+        running([*command, "--port", str(port)], log, variables) as server,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as client,
     ):
         wait_until_healthy(server, client, log)
@@ -68,6 +67,18 @@ def running(
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+@contextmanager
+def _reserved_port() -> Iterator[int]:
+    """A port that vLLM can bind, and that no other test is given while the server is starting.
+
+    Two servers on one port would both start, and one would get the other's requests.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def free_port() -> int:
