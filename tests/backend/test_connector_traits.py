@@ -55,4 +55,4 @@ def test_each_feature_follows_from_what_the_connector_does(
 
 
 def test_the_host_tier_is_no_connector_of_the_users():
-    assert described(None, **with_host(10)) == described(None) == ((), 0, None, None, None)
+    assert described(None, **with_host(10)) == described(None) == ((), 0, None, None, None, None)

@@ -82,6 +82,9 @@ class Connectors(NamedTuple):
     """The cause and the remedy, if an elastic pool may move no block."""
     why_lru_order: str | None
     """The cause and the remedy, if any order of eviction but LRU's would cost hits."""
+    why_misses_may_load: str | None
+    """The cause and the remedy, if they may load for little what the device has lost. kvtide cannot
+    see what they have, so it would hold or pass a request for a prefill that never comes."""
 
 
 def describe_connectors(config: VllmConfig, kv_cache_config: KVCacheConfig) -> Connectors:
@@ -96,18 +99,23 @@ def describe_connectors(config: VllmConfig, kv_cache_config: KVCacheConfig) -> C
     names = tuple(connector.name for connector in connectors)
     # Each stores what the device computes, so the largest has all that the others have.
     size = None if None in sizes else max(filter(None, sizes), default=0)
-    why_lru_order = None
-    if size is not None and size > kv_cache_config.num_blocks:
-        why_lru_order = (
-            f"{' or '.join(names)} holds more than the device, and loses hits unless both evict in "
-            'the same order. Use the option "host" in its place'
-        )
+    why_lru_order = why_misses_may_load = None
+    # One that is no larger than the device has only copies of what that has.
+    if size is None or size > kv_cache_config.num_blocks:
+        who, remedy = " or ".join(names), 'Use the option "host" in its place'
+        why_misses_may_load = f"{who} may give evicted contexts back. {remedy}"
+        if size is not None:
+            why_lru_order = (
+                f"{who} holds more than the device, and loses hits unless both evict in the same "
+                f"order. {remedy}"
+            )
     return Connectors(
         names=names,
         num_blocks_given_back=size,
         why_no_dedup=why_no_dedup,
         why_no_moves=_first(map(_why_blocks_must_stay, connectors)),
         why_lru_order=why_lru_order,
+        why_misses_may_load=why_misses_may_load,
     )
 
 

@@ -8,7 +8,6 @@ from vllm.logger import init_logger
 
 from kvtide._elastic.controller import Supply
 from kvtide._native import Admission
-from kvtide.vllm._admission.settings import why_misses_may_load
 from kvtide.vllm._cache.manager import CacheManager
 
 logger = init_logger("vllm.kvtide")
@@ -24,7 +23,7 @@ class Holding:
         self._scheduler, self._core = scheduler, core
         self._manager: CacheManager = scheduler.kv_cache_manager
         parallel = scheduler.vllm_config.parallel_config
-        self.why_off = why_misses_may_load(self._manager)
+        self.why_off = self._manager.connectors.why_misses_may_load
         # vLLM leaves a data-parallel size above 1 only to ranks that step together.
         has_own_launcher = parallel.distributed_executor_backend == "external_launcher"
         self._is_waited_for = parallel.data_parallel_size > 1 or has_own_launcher

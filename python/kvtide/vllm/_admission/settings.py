@@ -20,23 +20,9 @@ def why_no_admission(config: VllmConfig) -> str | None:
     return None
 
 
-def why_misses_may_load(manager: CacheManager) -> str | None:
-    """The cause and the remedy, if a connector may load for little what the device has lost.
-
-    kvtide cannot see what a connector has, so it would hold or pass a request for a prefill that
-    never comes. But a connector also keeps copies of what the device has, so one that is no larger
-    adds nothing.
-    """
-    size = manager.connectors.num_blocks_given_back
-    if size is not None and size <= manager.layout.num_blocks:
-        return None
-    names = " or ".join(manager.connectors.names)
-    return f'{names} may give evicted contexts back. Use the option "host" in its place'
-
-
 def max_wait_s(manager: CacheManager, options: Options) -> float | None:
     """The fixed wait after which a request is due, or None if each request's is worked out."""
-    keeps_order = options.max_wait_s == "auto" and why_misses_may_load(manager)
+    keeps_order = options.max_wait_s == "auto" and manager.connectors.why_misses_may_load
     return 0 if keeps_order else options.fixed_max_wait_s
 
 
