@@ -65,6 +65,12 @@ groups:
         annotations:
           summary: Over a fifth of the prompt tokens missed because another rank had them.
 
+      - alert: KvtidePlacementFails
+        expr: increase(vllm:kvtide_placed_requests_total{outcome="failed"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Placement fails, so vLLM chooses ranks and turns miss their history. The log has the error.
+
       - alert: KvtideHitsLessThanLru
         expr: >
           (

@@ -7,6 +7,7 @@ tests:
       - {series: 'vllm:kvtide_feature_info{pod="ill",engine="0",feature="dedup",state="off",cause="a connector"}', values: 1x120}
       - {series: 'vllm:kvtide_feature_info{pod="ill",engine="1",feature="dedup",state="off",cause="a connector"}', values: 1x120}
       - {series: 'vllm:kvtide_feature_info{pod="well",engine="0",feature="dedup",state="on"}', values: 1x120}
+      - {series: 'vllm:kvtide_feature_info{pod="well",engine="0",feature="disk_tier",state="off",cause="ended"}', values: 0x120}
       - {series: 'vllm:kvtide_feature_info{pod="well",engine="0",feature="host_tier",state="off"}', values: 1x120}
 
       - {series: 'vllm:time_to_first_token_seconds_bucket{pod="ill",engine="0",le="40.0"}', values: 0+80x120}
@@ -24,6 +25,8 @@ tests:
       - {series: 'vllm:kvtide_host_failed_copies_total{pod="well",engine="0"}', values: 0x10 1x109}
       - {series: 'vllm:kvtide_disk_failed_jobs_total{pod="ill",engine="0"}', values: 0+1x120}
       - {series: 'vllm:kvtide_disk_failed_jobs_total{pod="well",engine="0"}', values: 0x110 1x9}
+      - {series: 'vllm:kvtide_placed_requests_total{pod="ill",engine="0",outcome="failed"}', values: 0+1x120}
+      - {series: 'vllm:kvtide_placed_requests_total{pod="well",engine="0",outcome="stayed"}', values: 0+1x120}
 
       - {series: 'vllm:prefix_cache_queries_total{pod="ill",engine="0"}', values: 0+100x120}
       - {series: 'vllm:kvtide_missed_tokens_total{pod="ill",engine="0",cause="evicted"}', values: 0+25x120}
@@ -47,6 +50,7 @@ tests:
           - {labels: '{alertname="KvtideDiskFails",pod="ill"}', value: 1}
           - {labels: '{alertname="KvtideCacheTooSmall",pod="ill"}', value: 1}
           - {labels: '{alertname="KvtideTurnsChangeRank",pod="ill"}', value: 1}
+          - {labels: '{alertname="KvtidePlacementFails",pod="ill"}', value: 1}
           - {labels: '{alertname="KvtideHitsLessThanLru",pod="ill"}', value: 1}
     alert_rule_test:
       - alertname: KvtideFeatureOff
