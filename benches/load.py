@@ -11,6 +11,7 @@ if __name__ == "__main__":  # The tests import this file, and some of them read 
 
 import argparse
 import math
+import random
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -49,19 +50,22 @@ class Mix(NamedTuple):
     document_rate: float
     num_batch_connections: int
     patience: Patience
+    seed: int
 
     def connect(self, num_agents: int, node: Node) -> None:
         if self.conversations:
-            common = common_blocks(self.conversations)
-            agents = conversing(self.conversations, common, num_agents, self.pause)
+            order = list(self.conversations)
+            if self.seed:
+                random.Random(self.seed).shuffle(order)
+            agents = conversing(order, common_blocks(order), num_agents, self.pause)
         else:
-            agents = [generated_agent(seed, self.pause) for seed in range(num_agents)]
+            agents = [generated_agent(1000 * self.seed + n, self.pause) for n in range(num_agents)]
         connect_looping(node, agents, self.seconds, self.patience, "agent")
         arriving = (
             ("chat", self.chat_turns, self.chat_rate),
             ("document", unrelated_prompts("document", _DOCUMENT_TOKENS), self.document_rate),
         )
-        for seed, (name, turns, rate) in enumerate(arriving):
+        for seed, (name, turns, rate) in enumerate(arriving, start=len(arriving) * self.seed):
             connect_arriving(node, turns, rate, self.seconds, self.patience, name, seed)
         for number in range(self.num_batch_connections):
             prompts = unrelated_prompts(f"batch {number}", _BATCH_TOKENS)
@@ -98,6 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--chat-trace", type=Path, help="the chat's requests; by default, synthetic")
     add("--documents", type=non_negative, default=0, help="long new prompts a second")
     add("--batch", type=int, default=0, help="the connections of a batch job with no time-out")
+    add("--seed", type=int, default=0, help="other clients; 0 keeps a trace's own order")
     add("--no-host", action="store_true", help="leave out the setups that use host memory")
     add("--plot", type=Path, default=Path("target/load.svg"))
     options = parser.parse_args(arguments)
@@ -119,6 +124,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             options.documents,
             options.batch,
             Patience(options.timeout),
+            options.seed,
         )
         hardware = Hardware(QWEN3_32B_ON_H100, options.ranks, options.lockstep)
         loads = [Load(count, mix.seconds, partial(mix.connect, count)) for count in counts]
