@@ -10,6 +10,7 @@ from vllm.v1.request import RequestStatus
 
 from kvtide._core.disk import Outcome
 from kvtide.vllm._disk.worker import Answer
+from kvtide.vllm._metrics import Reporter
 from kvtide.vllm._options import Options
 from kvtide.vllm._patches import patched
 from support.bare_scheduler import attention_group
@@ -160,13 +161,24 @@ def test_a_hung_disk_delays_one_request_briefly_and_is_used_again(hung):
     engine, copies = start(folder_with(*map(prefix, range(3))))
     getattr(copies, hung).is_hung = True
     assert engine.serve(prefix(0)) == 0
-    assert copies.disk.core.is_stalled
+    assert copies.disk.is_stalled
+    assert engine.manager.host.is_any_stalled
     assert not engine.manager.host.disk.has_work
     engine.add("next", prefix(1), 1)
     assert engine.step().num_scheduled_tokens == {"next": 65}
     getattr(copies, hung).is_hung = False
     run_until(engine, lambda: not copies.disk.core.is_stalled)
     assert engine.serve(prefix(2)) == 64
+
+
+def test_a_stalled_host_is_not_reported_as_a_stalled_disk():
+    engine, copies = start()
+    copies.is_stalled = True
+    engine.add("stored", prefix(0), 1)
+    run_until(engine, lambda: engine.manager.host.is_stalled)
+    stats = Reporter(engine.scheduler).make_stats(engine.scheduler.make_stats)
+    figures = stats.num_kv_fetch_reqs_by_stage
+    assert (figures["kvtide:host_stalled"], figures["kvtide:disk_stalled"]) == (1, 0)
 
 
 # Changes of weights

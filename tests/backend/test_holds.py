@@ -266,7 +266,7 @@ def test_routers_can_tell_held_requests_from_a_queue_at_every_step():
         True,
         PrefixCacheStats(),
     )
-    reporter = Reporter(scheduler.kv_cache_manager, [])
+    reporter = Reporter(scheduler)
     labels = {"model_name": engine_config("kvtide").model_config.served_model_name, "engine": "0"}
 
     def num_waiting(reason):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import queue
 import random
 
 import numpy as np
@@ -12,6 +13,7 @@ from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
+from kvtide.vllm._host import loop
 from kvtide.vllm._host.config import users_connectors
 from kvtide.vllm._host.connector import HostTierConnector
 from support.bare_scheduler import engine_config
@@ -192,6 +194,24 @@ def test_a_stalled_copy_costs_hits_and_stops_no_request():
     hits = serve_each(engine, range(20, 26))
     assert 0 < engine.manager.missed_tokens["not_stored"] == 6 * 64 - sum(hits)
     assert_nothing_is_in_use(engine)
+
+
+def test_an_idle_engine_learns_that_a_stalled_copy_has_ended(monkeypatch):
+    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_POLLS", 0)
+    engine, copies = tiered(12, 40)
+    start_a_load(engine, copies)
+    run_until(engine, lambda: not engine.scheduler.has_requests())
+    copies.chance_of_ending = 1
+    polls = loop.StallPolls(tier := engine.manager.host, inputs := queue.SimpleQueue())
+    for is_stalled in (True, True, False):
+        copies.is_stalled = is_stalled
+        assert tier.is_stalled
+        assert not engine.scheduler.has_requests()
+        polls.post_step(lambda _: None, model_executed=False)
+        inputs.get(timeout=60)
+        assert engine.scheduler.has_requests()
+        engine.step()
+    assert not tier.is_stalled
 
 
 def test_a_failed_load_is_a_shorter_hit():

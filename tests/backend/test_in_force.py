@@ -1,16 +1,20 @@
 """What the log and the metrics say is in force."""
 
+from pathlib import Path
+from unittest.mock import ANY
+
 import pytest
 from prometheus_client import REGISTRY
 from vllm.config import KVTransferConfig
 from vllm.v1.metrics.loggers import StatLoggerManager
 
-from kvtide.vllm._in_force import log_features
+from kvtide.vllm._in_force import features_of, log_features
 from kvtide.vllm._metrics import Reporter
 from kvtide.vllm._patches import wrap_all
 from support.bare_scheduler import BLOCK_BYTES
 from support.oracle import transfers
 from support.oracle.connector import transfer_config
+from support.oracle.disk import with_disk
 from support.oracle.engine import CheckedEngine
 
 ALL = {"prefix_caching", "adaptive_eviction", "admission", "reordering", "holds", "dedup"}
@@ -57,7 +61,8 @@ def lines_with(log, words):
 def test_the_log_says_what_is_on_and_why_the_rest_is_not(settings, off, cause, vllm_log):
     engine_for(**settings())
     (line,) = lines_with(vllm_log, "is the KV cache backend")
-    assert set(line.split("In force: ")[1].split(", ")) == ALL - off
+    of_connector = {"connector_hits"} if "kv_transfer_config" in settings() else set()
+    assert set(line.split("In force: ")[1].split(", ")) == (ALL | of_connector) - off
     assert ('"dedup": true' in line) == ("dedup" not in off)
     assert ('"admission": "adaptive"' in line) == ("admission" not in off)
     warnings = lines_with(vllm_log, "kvtide runs without")
@@ -88,7 +93,7 @@ def test_the_metric_has_each_feature_and_the_log_counts_a_connectors_hits(vllm_l
     engine = engine_for(**offloading(500))
     scheduler, loggers = engine.scheduler, StatLoggerManager(engine.config)
     transfers.Offloading(engine)
-    wrap_all(scheduler, Reporter(engine.manager, scheduler.features), "make_stats")
+    wrap_all(scheduler, Reporter(scheduler), "make_stats")
 
     def record(stock, *args, **kwargs):
         loggers.record(stats := stock(*args, **kwargs), None)
@@ -107,3 +112,42 @@ def test_the_metric_has_each_feature_and_the_log_counts_a_connectors_hits(vllm_l
     states = {sample.labels["feature"]: sample.labels for sample in metric.samples}
     assert (states["dedup"]["state"], states["holds"]["state"]) == ("on", "off")
     assert "OffloadingConnector" in states["holds"]["cause"]
+
+
+def test_the_metric_follows_a_feature_that_goes_off_while_the_engine_serves():
+    engine = engine_for(**with_disk(40))
+    reporter, loggers = Reporter(engine.scheduler), StatLoggerManager(engine.config)
+
+    def off():
+        loggers.record(reporter.make_stats(engine.scheduler.make_stats), None)
+        (metric,) = (it for it in REGISTRY.collect() if it.name == "vllm:kvtide_feature_info")
+        rows = [it.labels for it in metric.samples if it.value and "disk" in it.labels["feature"]]
+        assert len(rows) == 3
+        return {row["feature"]: row["cause"] for row in rows if row["state"] == "off"}
+
+    assert off() == {}
+    engine.manager.has_foreign_blocks = True
+    assert off() == {"disk_writes": ANY}
+    assert "a connector has loaded" in off()["disk_writes"]
+
+
+def causes(scheduler):
+    return {feature.name: feature.cause for feature in features_of(scheduler) if feature.cause}
+
+
+def test_a_recording_that_has_ended_is_off(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvtide.vllm._record.MAX_REQUESTS", 1)
+    options = {"record": str(tmp_path / "trace")}
+    chosen = {"kv_cache_backend": "kvtide", "kv_cache_backend_config": options}
+    engine = engine_for(additional_config=chosen)
+    for off in (set(), {"recording"}):
+        engine.serve([1] * 40)
+        assert causes(engine.scheduler).keys() == off
+
+
+def test_the_manual_explains_every_feature():
+    manual = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
+    listed = manual.split("### Features")[1]
+    assert not [
+        it.name for it in features_of(engine_for().scheduler) if f"`{it.name}`" not in listed
+    ]

@@ -21,7 +21,7 @@ def test_two_engines_in_one_process_report_and_vllms_loggers_see_nothing_of_it()
 
 def test_an_api_server_that_gets_only_some_reports_logs_the_whole_hit_rate(vllm_log):
     engine = CheckedEngine("kvtide", 65, max_model_len=512)
-    reporter, loggers = Reporter(engine.manager, []), StatLoggerManager(engine.config)
+    reporter, loggers = Reporter(engine.scheduler), StatLoggerManager(engine.config)
     assert engine.serve([1] * 100) == 0
     reporter.make_stats(engine.scheduler.make_stats)  # This one goes to another server.
     assert engine.serve([1] * 100) == 96

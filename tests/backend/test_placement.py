@@ -9,13 +9,15 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 import torch
+from prometheus_client import REGISTRY
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.pooling_params import LateInteractionParams, PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core_client import DPLBAsyncMPClient
-from vllm.v1.metrics.stats import PrefillStats
+from vllm.v1.metrics.loggers import StatLoggerManager
+from vllm.v1.metrics.stats import PrefillStats, SchedulerStats
 
 from kvtide._placement import Placement
 from kvtide.vllm import _install
@@ -141,6 +143,7 @@ def front():
 @pytest.fixture
 def log(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    monkeypatch.setattr(settings, "why_off_here", None)
     monkeypatch.setattr(settings.logger, "warning_once", settings.logger.warning)
     return caplog
 
@@ -268,6 +271,14 @@ def test_a_plugins_balancer_keeps_its_class(log):
 
     assert type(client_for(config_with(), kind=OwnBalancer)) is OwnBalancer
     assert "OwnBalancer has replaced vLLM's balancer" in log.text
+    # Its ranks do not know of that.
+    from_rank = {"kvtide:feature_info:placement:on:": 1}
+    loggers = StatLoggerManager(engine_config("kvtide"))
+    loggers.record(SchedulerStats(num_kv_fetch_reqs_by_stage=from_rank), None)
+    (metric,) = (it for it in REGISTRY.collect() if it.name == "vllm:kvtide_feature_info")
+    (labels,) = (sample.labels for sample in metric.samples)
+    assert labels["state"] == "off"
+    assert "OwnBalancer" in labels["cause"]
 
 
 def test_the_log_says_that_an_external_balancer_needs_affinity(log):

@@ -13,6 +13,7 @@ from vllm.lora.request import LoRARequest
 
 from kvtide.replay._trace import load_trace
 from kvtide.vllm._cache.adapters import Adapter
+from kvtide.vllm._in_force import changing_features
 from kvtide.vllm._weights import loads
 from kvtide.vllm._weights.calls import EngineHooks, ExecutorHooks
 from kvtide.vllm._weights.connectors import ConnectorReset
@@ -269,6 +270,7 @@ def test_a_connector_with_no_reset_gives_no_more_hits_for_the_weights_that_chang
         32,
     )
     assert "CheckedConnector offers no reset" in vllm_log.text
+    assert [it.name for it in changing_features(engine.scheduler) if it.cause] == ["connector_hits"]
 
 
 def test_an_image_that_is_encoded_between_two_changes_is_dropped_by_the_second():

@@ -1,14 +1,16 @@
 """`make test-long`: real servers with a host tier, or with vLLM's offloading when elastic."""
 
 import json
+import os
 import random
 import re
+from pathlib import Path
 
 import pytest
 
 from support import tiny_models
 from support.chat import MODEL
-from support.elastic_server import metric
+from support.elastic_server import eventually, metric
 from support.local_server import ServerError, vllm_serve
 from support.reference_model import ReferenceModel
 
@@ -65,6 +67,18 @@ def test_each_worker_copies_its_own_part(parallelism, tiny, tmp_path):
     with serve(model, flags, {"host": "16MiB"}, tmp_path) as server:
         assert not any(cached_tokens(server, reference, it) for it in prompts)
         assert [cached_tokens(server, reference, it) for it in prompts] == [96] * len(prompts)
+
+
+def test_an_idle_server_learns_that_a_stalled_copy_has_ended(tiny, tmp_path, monkeypatch):
+    model, reference, prompts = tiny
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    monkeypatch.setenv("RELEASE", str(release := tmp_path / "release"))
+    flags = "--max-model-len 128 --worker-extension-cls support.worker_probe.HeldStores"
+    with serve(model, flags, {"host": "16MiB"}, tmp_path) as server:
+        cached_tokens(server, reference, prompts[0])
+        eventually(lambda: metric(server, "kvtide_host_stalled") == 1)
+        release.touch()
+        eventually(lambda: metric(server, "kvtide_host_stalled") == 0)
 
 
 @pytest.mark.usefixtures("ledger")

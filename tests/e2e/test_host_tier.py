@@ -1,10 +1,14 @@
 """Tiny models whose prefixes come back from the host tier, against transformers."""
 
 import random
+import threading
+import time
+from unittest import mock
 
 import pytest
 from vllm import LLM
 
+from kvtide.vllm._host.connector import host_worker
 from support import tiny_models
 from support.reference_model import ReferenceModel, greedy_params
 
@@ -17,6 +21,26 @@ CASES = {
         {"num_gpu_blocks_override": 26, "speculative_config": MTP, "prefix_match_unit": 8},
     ),
 }
+
+
+def assert_leaves_the_gil_to_a_copy(llm, fill_a_block):
+    """Whether a spinning loop starves a thread depends on the machine, so this counts sleeps."""
+    engine = llm.llm_engine.engine_core.engine_core
+    may_copy = threading.Event()
+    with (
+        mock.patch.object(host_worker()._stores.link, "wait", may_copy.wait),
+        mock.patch("kvtide.vllm._host.loop.time", wraps=time) as clock,
+    ):
+        try:
+            fill_a_block()
+            while not engine.scheduler.kv_cache_manager.host.is_copying:
+                llm.llm_engine.step()
+            clock.sleep.reset_mock()
+            for _ in range(3):
+                llm.llm_engine.step()
+            assert clock.sleep.call_count == 3
+        finally:
+            may_copy.set()
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -64,6 +88,8 @@ def test_prompts_and_answers_come_back_from_the_host(case, tmp_path, monkeypatch
         assert not engine.scheduler.kv_cache_manager.host.is_copying
         engine.resume_scheduler()
         assert generate(last, 4).num_cached_tokens >= 64
+
+        assert_leaves_the_gil_to_a_copy(llm, lambda: generate(reference.prompt(1100, 70), 1))
 
         assert llm.reset_prefix_cache()
         assert generate(reference.prompt(200, 150), 1).num_cached_tokens == 0

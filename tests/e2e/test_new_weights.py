@@ -13,6 +13,7 @@ from vllm.lora.request import LoRARequest
 
 from kvtide.verify import _tiny
 from kvtide.vllm._cache.adapters import Adapter
+from kvtide.vllm._in_force import features_of
 from support.reference_model import greedy_params
 from support.vllm_releases import IS_0_35, needs_0_36
 
@@ -40,6 +41,9 @@ class Trainee:
         manager = self.engine.scheduler.kv_cache_manager
         number = lora and manager.adapters.number(Adapter.of(lora))
         return manager.identity.of(number) if self.has_host else None
+
+    def features_off(self):
+        return {feature.name for feature in features_of(self.engine.scheduler) if feature.cause}
 
     def ask(self, prompt, lora=None, salt=None):
         """The hit, and the answer's logprobs."""
@@ -162,6 +166,7 @@ def test_new_weights_start_cold(trainee, change):
     cached, before = trainee.cache_a_prompt(), trainee.identity()
     change(trainee)
     assert trainee.identity() is None
+    assert "disk_tier" not in trainee.features_off()
     trainee.assert_starts_cold(*cached)
     assert not trainee.has_host or trainee.identity() not in (before, None)
 
@@ -194,6 +199,7 @@ def test_a_hook_that_changes_no_weight_starts_cold_on_the_disk_too(trainee):
     (hook,) = trainee.llm.apply_model(negate_first_layers_output)
     try:
         trainee.assert_starts_cold(*cached)
+        assert ("disk_sharing" in trainee.features_off()) == trainee.has_host
     finally:
         trainee.llm.apply_model(lambda model: hook.remove())
 

@@ -32,6 +32,7 @@ OF_EACH_RANK = {
     'kvtide_feature_info feature="holds",state="on",cause=""': 1,
     'kvtide_feature_info feature="moves",state="off",cause=""': 1,
     'kvtide_feature_info feature="dedup",state="off",cause="a connector reads"': 1,
+    'kvtide_feature_info feature="dedup",state="on",cause=""': 0,
     "num_requests_running": 7,
     "num_requests_waiting": 3,
     "kvtide_held_requests": 2,

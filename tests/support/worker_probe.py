@@ -1,6 +1,8 @@
 """A `--worker-extension-cls` that watches a real worker from inside."""
 
+import os
 import time
+from pathlib import Path
 
 from vllm.distributed.device_communicators import shm_broadcast
 
@@ -30,3 +32,16 @@ class Probe:
 
     def probe(self):
         return {"remaps": self._num_remaps, "rested": time.monotonic() - self._last_spin}
+
+
+class HeldStores:
+    """No store to the host ends until the file in the variable `RELEASE` exists."""
+
+    def init_worker_extension(self):
+        from kvtide.vllm._cpu.offloading import TorchLink
+
+        def wait(_link):
+            while not Path(os.environ["RELEASE"]).exists():
+                time.sleep(0.05)
+
+        TorchLink.wait = wait

@@ -54,8 +54,9 @@ class _Metrics:
         families = text_string_to_metric_families(text)
         self._samples = [sample for family in families for sample in family.samples]
 
-    def labels(self, name: str) -> list[dict[str, str]]:
-        return [sample.labels for sample in self._samples if sample.name == f"vllm:{name}"]
+    def in_force(self, name: str) -> list[dict[str, str]]:
+        """The labels of an info metric, without the series that have ended."""
+        return [it.labels for it in self._samples if it.name == f"vllm:{name}" and it.value]
 
     def by(self, label: str, name: str) -> dict[str, int]:
         sums: dict[str, int] = {}
@@ -75,16 +76,16 @@ class _Metrics:
 
 def scrape(url: str) -> Server:
     metrics = _fetch(url)
-    if not metrics.labels("kvtide_mapped_bytes"):
+    if not (models := list(metrics.by("model_name", "kvtide_mapped_bytes"))):
         raise ValueError(
             f"{printable(url)} has no metrics of kvtide's. It runs without "
             "--kv-cache-backend kvtide, with --disable-log-stats, or with vLLM's Rust front end."
         )
-    features = metrics.labels("kvtide_feature_info")
+    features = metrics.in_force("kvtide_feature_info")
     missed = metrics.by("cause", "kvtide_missed_tokens_total")
     tiers = _tiers(metrics)
     return Server(
-        models=list(metrics.by("model_name", "kvtide_mapped_bytes")),
+        models=models,
         features_on=list(dict.fromkeys(row["feature"] for row in features if row["state"] == "on")),
         features_off={row["feature"]: row["cause"] for row in features if row.get("cause")},
         tiers=[tier for tier in tiers if tier.name == "device" or tier.size_bytes],

@@ -1,10 +1,10 @@
 """What an engine really does, which can be less than its options ask for.
 
-The log says it at start-up, and `vllm:kvtide_feature_info` exports it.
+The log says it at start-up, and `vllm:kvtide_feature_info` follows it from then on.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from vllm.logger import init_logger
 
@@ -16,6 +16,17 @@ from kvtide.vllm._placement.settings import why_no_placement
 logger = init_logger("vllm.kvtide")
 
 _NO_CACHING = "prefix caching is off. Add --enable-prefix-caching, if the model can have it"
+_NO_LOOP = "the engine is in its caller's process. Unset VLLM_ENABLE_V1_MULTIPROCESSING to have it"
+_NO_IDENTITY = "the weights cannot be identified. The log says why"
+_FOREIGN_BLOCKS = (
+    "a connector has loaded KV or embeddings of unknown weights. Drop that connector, or let other "
+    "engines write the disk"
+)
+_STALE_CONNECTOR = (
+    "some weights have changed, and a connector offers no reset. Clear its store and restart the "
+    "engine to have their hits again"
+)
+_STOPPED = "it has stopped. The log says why"
 
 
 class FeatureState(NamedTuple):
@@ -45,8 +56,24 @@ def features_of(scheduler: Any) -> list[FeatureState]:
         _state("elastic_memory", options.is_elastic),
         _state("moves", options.is_elastic, manager.why_no_moves),
         _state("host_tier", manager.host is not None),
-        _state("disk_tier", options.disk is not None, _why_no_disk(manager)),
+        _state("sleep", options.sleep_after_s is not None, not scheduler.has_loop and _NO_LOOP),
+        *changing_features(scheduler),
         *_placement(scheduler),
+    ]
+
+
+def changing_features(scheduler: Any) -> list[FeatureState]:
+    """The features that can go off while the engine serves. They are cheap to read each time."""
+    manager, recorder = scheduler.kv_cache_manager, scheduler.recorder
+    is_unknown = manager.identity is not None and not manager.identity.is_identifiable
+    disk = _state("disk_tier", scheduler.options.disk is not None, is_unknown and _NO_IDENTITY)
+    is_stale, has_stopped = manager.has_stale_connector, recorder is not None and not recorder.is_on
+    return [
+        disk,
+        _state("disk_writes", disk.is_on, manager.has_foreign_blocks and _FOREIGN_BLOCKS),
+        _state("disk_sharing", disk.is_on, manager.identity and manager.identity.why_private),
+        _state("connector_hits", manager.has_users_connector, is_stale and _STALE_CONNECTOR),
+        _state("recording", recorder is not None, has_stopped and _STOPPED),
     ]
 
 
@@ -58,14 +85,7 @@ def _placement(scheduler: Any) -> list[FeatureState]:
     return [_state("placement", is_wanted, why_no_placement(scheduler.vllm_config))]
 
 
-def _why_no_disk(manager: Any) -> str | None:
-    disk = manager.host and manager.host.disk
-    if disk is not None and disk.identity_of(None) is None:
-        return "the weights cannot be identified, as the log says above"
-    return None
-
-
-def _state(name: str, is_wanted: bool, why_off: str | None = None) -> FeatureState:
+def _state(name: str, is_wanted: bool, why_off: str | Literal[False] | None = None) -> FeatureState:
     return FeatureState(name, is_wanted and not why_off, (is_wanted and why_off) or "")
 
 

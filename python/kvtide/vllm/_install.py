@@ -207,14 +207,11 @@ def _on_scheduler(engine: Any, scheduler: Any) -> object:
     from kvtide.vllm._in_force import log_features
 
     chosen = scheduler.vllm_config.additional_config
+    scheduler.has_loop = hasattr(engine, "input_queue")
     if scheduler.admission is not None:
         wrap_all(engine, scheduler.admission.holding, "post_step")
     if (tier := scheduler.kv_cache_manager.host) is not None:
-        from kvtide.vllm._host.sleep import SleepHooks
-
-        wrap_all(
-            engine, SleepHooks(tier, engine.model_executor), "pause_scheduler", "_reset_caches"
-        )
+        _hook_host_tier(engine, tier, scheduler.has_loop)
     changes = _hook_weights(engine, scheduler)
     if _is_elastic(chosen):
         _hook_elastic_engine(engine, scheduler)
@@ -235,11 +232,20 @@ def _on_scheduler(engine: Any, scheduler: Any) -> object:
     if scheduler.collect_stats and _exports_metrics(chosen):
         from kvtide.vllm._metrics import Reporter
 
-        wrap_all(scheduler, Reporter(scheduler.kv_cache_manager, features, notes), "make_stats")
+        wrap_all(scheduler, Reporter(scheduler, notes), "make_stats")
         # Alerts and `kvtide status` must see what is on before any request has come.
         if hasattr(engine, "output_queue"):
             scheduler.send_stats(engine.output_queue)
     return scheduler
+
+
+def _hook_host_tier(engine: Any, tier: Any, has_loop: bool) -> None:
+    from kvtide.vllm._host.loop import Napping, StallPolls
+    from kvtide.vllm._host.sleep import SleepHooks
+
+    wrap_all(engine, SleepHooks(tier, engine.model_executor), "pause_scheduler", "_reset_caches")
+    between_steps = StallPolls(tier, engine.input_queue) if has_loop else Napping(tier)
+    wrap_all(engine, between_steps, "post_step")
 
 
 def _hook_disk(engine: Any, scheduler: Any) -> None:
@@ -254,8 +260,7 @@ def _hook_disk(engine: Any, scheduler: Any) -> None:
     disk = manager.host.disk = Disk(scheduler, store, manager.identity.of, learned)
     stopping = StopHooks(engine, disk)
     wrap_all(scheduler, stopping, "shutdown")
-    # An engine in its caller's process has no loop to stop in.
-    if hasattr(engine, "_handle_shutdown"):
+    if scheduler.has_loop:
         wrap_all(engine, stopping, "_handle_shutdown")
 
 
@@ -283,19 +288,17 @@ def _hook_weights(engine: Any, scheduler: Any) -> Any:
     on_engine = EngineHooks(changes, on_executor)
     wrap_all(engine, on_engine, "collective_rpc", "pause_scheduler", "resume_scheduler", "sleep")
     if scheduler.options.disk is not None:
-        _hook_identity(engine, scheduler, changes)
+        _hook_identity(executor, scheduler, changes)
     return changes
 
 
-def _hook_identity(engine: Any, scheduler: Any, changes: Any) -> None:
+def _hook_identity(executor: Any, scheduler: Any, changes: Any) -> None:
     from kvtide.vllm._identity.computation import Identity
     from kvtide.vllm._weights import loads
 
-    executor = engine.model_executor
     executor.collective_rpc(loads.read_contents)
     identity = scheduler.kv_cache_manager.identity = Identity(scheduler, executor, changes)
     wrap_all(scheduler, identity, "schedule", "reset_prefix_cache", "set_pause_state")
-    wrap_all(engine, identity, "collective_rpc")
 
 
 def hook_changes(scheduler: Any, reset_encoder_cache: Callable[[], None]) -> Any:
@@ -348,15 +351,15 @@ def _start_elastic_engine(engine: Any, scheduler: Any) -> None:
     wrap_all(executor, sleeping, "sleep", "discard", "wake_up")
     wrap_all(scheduler, sleeping, "set_pause_state")
     wrap_all(engine, scheduler.turns, "post_step")
-    auto_sleep = AutoSleep(engine, workers, controller, options) if sleeps_by_itself else None
-    engine.kvtide_auto_sleep = auto_sleep
-    if auto_sleep is not None:
+    auto_sleep = engine.kvtide_auto_sleep = None
+    if sleeps_by_itself:
+        auto_sleep = AutoSleep(engine, workers, controller, options, scheduler.has_loop)
+        engine.kvtide_auto_sleep = auto_sleep
         wrap_all(engine, auto_sleep, "post_step", "is_sleeping", "is_scheduler_paused")
         wrap_all(engine, auto_sleep, "is_inference_ready")
         if controller.activity.is_asleep:
             auto_sleep.start_asleep(scheduler)
-    # An engine in its caller's process has no loop to idle in.
-    if hasattr(engine, "input_queue"):
+    if scheduler.has_loop:
         idling = IdleHooks(engine, controller, auto_sleep)
         idling.listen_for_nudges(member_ids)
         wrap_all(engine.input_queue, idling, "get")

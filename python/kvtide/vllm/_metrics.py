@@ -16,7 +16,8 @@ from vllm.v1.metrics.stats import SchedulerStats
 
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._compat import releases
-from kvtide.vllm._in_force import FeatureState
+from kvtide.vllm._in_force import FeatureState, changing_features, features_of
+from kvtide.vllm._placement import settings as placement
 from kvtide.vllm._placement.notes import OUTCOMES, Notes
 
 logger = init_logger("vllm.kvtide")
@@ -71,15 +72,12 @@ _WAKE_SECONDS_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 class Reporter:
     """The engine's side. Counts travel as increments, since several front ends may share them."""
 
-    def __init__(
-        self, manager: CacheManager, features: list[FeatureState], notes: Notes | None = None
-    ) -> None:
-        self._notes = notes
-        # These never change, so they travel once.
-        self._unsent = {
-            f"feature_info:{name}:{cause}": int(is_on) for name, is_on, cause in features
-        }
-        self._manager, config = manager, manager.kv_cache_config
+    def __init__(self, scheduler: Any, notes: Notes | None = None) -> None:
+        self._scheduler, self._notes = scheduler, notes
+        self._changing = changing_features(scheduler)
+        self._unsent = {_key_of(feature): 1 for feature in features_of(scheduler)}
+        self._manager: CacheManager = scheduler.kv_cache_manager
+        config = self._manager.kv_cache_config
         self._pool_bytes = releases.pool_bytes(config)
         self._block_bytes = self._pool_bytes // config.num_blocks
         self._sent = Counter[str]()
@@ -106,7 +104,7 @@ class Reporter:
     def _figures(self) -> dict[str, int]:
         # A feature that is off reports 0, so that a query can add its figures to others.
         figures = dict.fromkeys((*_GAUGES, *_COUNTERS), 0) | self._gauges()
-        figures, self._unsent = figures | self._unsent, {}
+        figures |= self._changed_features()
         totals = self._totals()
         figures |= {name: total - self._sent[name] for name, total in totals.items()}
         self._sent = Counter(totals)
@@ -115,6 +113,15 @@ class Reporter:
             for name, times in (("map", controller.map_seconds), ("wake", controller.wake_seconds)):
                 figures |= {f"{name}_ns:{i}": round(it * 1e9) for i, it in enumerate(times)}
                 times.clear()
+        return figures
+
+    def _changed_features(self) -> dict[str, int]:
+        """A state that has ended goes to 0, since API servers cannot delete a shared series."""
+        figures, self._unsent = self._unsent, {}
+        before, self._changing = self._changing, changing_features(self._scheduler)
+        for old, new in zip(before, self._changing, strict=True):
+            if old != new:
+                figures |= {_key_of(old): 0, _key_of(new): 1}
         return figures
 
     def _for_the_log(self) -> dict[str, int]:
@@ -151,7 +158,7 @@ class Reporter:
         if tier is not None and (disk := tier.disk) is not None:
             folder = disk.store.stats()
             gauges["disk_bytes"], gauges["disk_used_bytes"] = folder.size, folder.used_bytes
-            gauges["disk_stalled"] = int(disk.core.is_stalled)
+            gauges["disk_stalled"] = int(disk.is_stalled)
         return gauges
 
     def _totals(self) -> dict[str, int]:
@@ -247,8 +254,10 @@ class Exporter:
             # Figures are integers, so times travel in nanoseconds.
             metric.labels(*labels).inc(figure / 1e9 if name.endswith("_seconds") else figure)
         elif name == "feature_info":
-            feature, _, cause = detail.partition(":")
-            metric.labels(*labels, feature, "on" if figure else "off", cause).set(1)
+            feature, state, cause = detail.split(":", 2)
+            if feature == "placement" and placement.why_off_here:
+                state, cause = "off", placement.why_off_here
+            metric.labels(*labels, feature, state, cause).set(figure)
         elif name in _LABELLED_COUNTERS:
             metric.labels(*labels, detail).inc(figure)
         else:
@@ -297,6 +306,10 @@ class Exporter:
         for labels in self._labels.values():
             latency.labels(*labels)
             waking.labels(*labels)
+
+
+def _key_of(feature: FeatureState) -> str:
+    return f"feature_info:{feature.name}:{'on' if feature.is_on else 'off'}:{feature.cause}"
 
 
 def _count_as_deferred(stats: SchedulerStats, num_held: int) -> None:

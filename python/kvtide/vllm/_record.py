@@ -89,18 +89,18 @@ class Recorder:
         self._queue: SimpleQueue[_Ended | bytes | None] = SimpleQueue()
         self._epoch = time.time() - time.monotonic()
         self._writer: Thread | None = None
-        self._is_on = False
+        self.is_on = False
         if (created := _create(path)) is None:
             return
         self.path, file = created
-        self._is_on = True
+        self.is_on = True
         header = format_header(layout, block_bytes, step_tokens, origin)
         self._writer = Thread(target=self._write, args=(file, header), name="record", daemon=True)
         self._writer.start()
         logger.info("kvtide is recording to %r", str(self.path))
 
     def on_arrival(self, request_id: str, num_tokens: int) -> None:
-        if self._is_on:
+        if self.is_on:
             self._arrivals[request_id] = self._now(), num_tokens
 
     def before_step(self) -> None:
@@ -129,7 +129,7 @@ class Recorder:
     ) -> None:
         """Queues the row of a request that has ended, unless it never ran."""
         arrived, started = self._arrivals.pop(request_id, None), self._starts.pop(request_id, None)
-        if not (self._is_on and arrived and started):
+        if not (self.is_on and arrived and started):
             return
         (arrival, length), (start, hit) = arrived, started
         self._num_requests += 1
@@ -148,7 +148,7 @@ class Recorder:
     def close(self) -> None:
         """Writes what is left. It gives up on a disk that hangs."""
         if self._writer is not None:
-            self._is_on = False
+            self.is_on = False
             self._queue.put(None)
             self._writer.join(_SECONDS_TO_CLOSE)
 
@@ -156,7 +156,7 @@ class Recorder:
         return 1000 * (self._epoch + time.monotonic())
 
     def _put(self, row: _Ended | bytes) -> None:
-        if not self._is_on:
+        if not self.is_on:
             return
         if self._num_queued - self._num_written > _MAX_BACKLOG:
             self._stop("the disk does not keep up")
@@ -166,7 +166,7 @@ class Recorder:
 
     def _stop(self, reason: str) -> None:
         """The writer may hang, so this thread logs the reason."""
-        self._is_on = False
+        self.is_on = False
         self._queue.put(None)
         logger.warning(_STOPPED, str(self.path), reason)
 
@@ -182,7 +182,7 @@ class Recorder:
         except OSError as error:
             logger.warning(_STOPPED, str(self.path), error.strerror)
         finally:
-            self._is_on = False
+            self.is_on = False
 
     def _format(self, request: _Ended) -> bytes:
         span, length, num_output, hit, hashes, adapter = request

@@ -50,6 +50,8 @@ class Scheduler(scheduler.Scheduler):
                 "its own. Drop --scheduler-cls or --kv-cache-backend."
             )
         self.options = Options.of(vllm_config.additional_config)
+        self.has_loop = True
+        """Whether its engine has a loop to idle in. One in its caller's process has none."""
         self.sessions = Sessions(self)
         self.turns: Turns | None = None
         """The long requests of an elastic engine."""

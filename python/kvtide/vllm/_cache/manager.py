@@ -125,6 +125,8 @@ class CacheManager:
         self.num_admitted = self.num_disk_reads = 0
         self.has_foreign_blocks = False
         """Whether any block has ever depended on what a user's connector brought."""
+        self.has_stale_connector = False
+        """Whether a user's connector may have blocks of old weights that no reset can remove."""
         self._heeds_requests = self.core.heeds_requests
         self._queues_by_priority = config.scheduler_config.policy == "priority"
         self._has_had_ttls = False

@@ -399,6 +399,7 @@ PLACEMENT = Feature(
     modules="_placement/*.py",
     names=(
         "vllm.v1.utils:run_api_server_worker_proc",
+        "vllm.config:ModelConfig.is_moe",
         *_of(_PARALLEL, "data_parallel_external_lb elastic_ep_max_dp_size enable_elastic_ep"),
         *_of(_BALANCER, "_call_utility_async client_count client_index core_engines"),
         *_of(_BALANCER, "lb_engines reqs_in_flight streaming_reqs"),
@@ -477,8 +478,8 @@ _OFFLOAD = "vllm.v1.simple_kv_offload"
 
 HOST = Feature(
     "a host tier",
-    modules="_host/connector.py _host/copier.py _host/cuda.py _host/hints.py _host/memory.py "
-    "_host/sleep.py _host/tier.py _host/worker.py",
+    modules="_host/connector.py _host/copier.py _host/cuda.py _host/hints.py _host/loop.py "
+    "_host/memory.py _host/sleep.py _host/tier.py _host/worker.py",
     names=(
         f"{_PARALLEL}.world_size",
         *_of(
@@ -487,6 +488,7 @@ HOST = Feature(
             "defer_block_free pause_state waiting",
         ),
         f"{_OUTPUT}.has_pending_kv_transfers",
+        "vllm.v1.engine:EngineCoreRequestType.WAKEUP",
         *_of(_REQUEST, "prefill_stats skip_reading_external_kv"),
         *_of("vllm.v1.metrics.stats:PrefixCacheStats", "hits hits_by_source queries"),
         *_of(
@@ -510,7 +512,7 @@ HOST = Feature(
     ),
     replaces=(
         "vllm.config:KVTransferConfig._connector_roles",
-        *_of(_ENGINE, "_reset_caches pause_scheduler"),
+        *_of(_ENGINE, "_reset_caches pause_scheduler post_step"),
         *_of(
             f"{_CONNECTOR}.base:KVConnectorBase_V1",
             "bind_connector_metadata bind_kv_cache_manager build_connector_meta "

@@ -89,6 +89,11 @@ class Disk:
         self._paused_until = min(self._paused_until, now + _PAUSED_SECONDS)
         return now < self._paused_until
 
+    @property
+    def is_stalled(self) -> bool:
+        """Whether a read is overdue. The core's flag is also set by a stall of the host tier."""
+        return self.core.is_stalled and not self._host.is_stalled
+
     # A request
 
     def on_new_request(self, request: Request, max_tokens: int) -> None:
@@ -208,9 +213,7 @@ class Disk:
         log_faults(self.store)
         if self.learned is not None:
             self.learned.save_if_due()
-        # The host tier reports its own stalls.
-        is_stalled = self.core.is_stalled and not self._host.is_stalled
-        if is_stalled and not self._was_stalled:
+        if (is_stalled := self.is_stalled) and not self._was_stalled:
             logger.warning("kvtide serves without its disk tier, since a read is overdue")
         elif self._was_stalled and not self.core.is_stalled:
             logger.info("kvtide uses its disk tier again")

@@ -78,12 +78,17 @@ class AutoSleep:
     """
 
     def __init__(
-        self, engine: Any, workers: Workers, controller: Controller, options: Options
+        self,
+        engine: Any,
+        workers: Workers,
+        controller: Controller,
+        options: Options,
+        has_loop: bool,
     ) -> None:
         self._engine, self._workers, self._controller = engine, workers, controller
         self._options = options
-        # An engine in its caller's process has no loop, and runs only while it generates.
-        self._has_loop = controller.may_sleep = hasattr(engine, "input_queue")
+        # An engine with no loop runs only while it generates.
+        self._has_loop = controller.may_sleep = has_loop
         self.phase = Phase.AWAKE
         self._last_request = time.monotonic()
         self._asked_since: float | None = None

@@ -44,6 +44,8 @@ class Tier:
         self.disk: Disk | None = None
         self.num_hit_tokens = self.num_failed_copies = 0
         self._was_stalled = False
+        self.is_poll_due = False
+        """Whether to take one step, to ask the workers for a transfer that is overdue."""
         self.survives_resets = False
         """Whether a reset is only to empty the device, as for a sleep that keeps the weights."""
         self._request_without_room: Request | None = None
@@ -65,6 +67,8 @@ class Tier:
     @property
     def has_work(self) -> bool:
         """Whether even an idle engine should step."""
+        if self.is_poll_due and self._scheduler.pause_state == PauseState.UNPAUSED:
+            return True
         return self.core.has_work or (self.disk is not None and self.disk.has_work)
 
     # A request's turn
@@ -130,7 +134,7 @@ class Tier:
     # A step
 
     def start_transfers(self, output: SchedulerOutput) -> SimpleCPUOffloadMetadata:
-        now = self.clock()
+        now, self.is_poll_due = self.clock(), False
         if self._scheduler.waiting:
             self._prefetch(now)
         if self.hints.limits:
@@ -175,6 +179,10 @@ class Tier:
     @property
     def is_stalled(self) -> bool:
         return self.core.is_stalled
+
+    @property
+    def is_any_stalled(self) -> bool:
+        return self.is_stalled or (self.disk is not None and self.disk.is_stalled)
 
     @property
     def is_copying(self) -> bool:

@@ -22,14 +22,13 @@ from vllm.logger import init_logger
 from kvtide.vllm._cache.adapters import Adapters
 from kvtide.vllm._identity import settings
 from kvtide.vllm._identity.worker import Part, digest_of, own_part, parts_of_all_ranks
-from kvtide.vllm._weights.calls import runs_users_code
 from kvtide.vllm._weights.changes import Changes
 
 logger = init_logger("vllm.kvtide")
 
 
 class Identity:
-    """Hooks on a scheduler, and on its engine's `collective_rpc`."""
+    """Hooks on a scheduler."""
 
     def __init__(self, scheduler: Any, executor: Any, changes: Changes) -> None:
         self._scheduler, self._executor, self._changes = scheduler, executor, changes
@@ -39,16 +38,19 @@ class Identity:
         self._shares_experts = config.parallel_config.data_parallel_size > 1
         self._digest: bytes | None = None
         self._salt = ""
+        self.is_identifiable = True
+        """Whether the weights could be identified when last tried, even if they have changed."""
         self._is_check_due = False
         self._own: list[Part] | None = self._ask_workers()
         """The workers' latest answers, or None after a change."""
         self._adopt(self._parts_at_start(self._own))
         algorithm = config.cache_config.prefix_caching_hash_algo
+        self.why_private: str | None = None
+        """The cause and the remedy, if no other engine or restart will hit this one's blocks."""
         if algorithm.startswith("xxhash") and "PYTHONHASHSEED" not in os.environ:
-            logger.warning(
-                "vLLM seeds %s anew at each start, so no other engine and no restart will hit this "
-                "one's blocks on disk. Use sha256, or give every engine one PYTHONHASHSEED.",
-                algorithm,
+            self.why_private = (
+                f"vLLM seeds {algorithm} anew at each start. Use sha256, or give every engine one "
+                "PYTHONHASHSEED"
             )
 
     def of(self, adapter: int | None) -> bytes | None:
@@ -64,22 +66,13 @@ class Identity:
         if self._adapters.forget_contents():
             logger.info("kvtide keeps each adapter off its disk tier until that is loaded again")
 
-    def collective_rpc(
-        self,
-        stock: Callable[..., object],
-        method: str | Callable[..., object],
-        timeout: float | None = None,
-        args: tuple[object, ...] = (),
-        kwargs: dict[str, object] | None = None,
-    ) -> object:
-        """vLLM counts a method's parameters before a front end's call of it, so they are named."""
-        if runs_users_code(method):
-            self._salt = secrets.token_hex()
-            logger.info_once(
-                "kvtide shares no more blocks on disk with other engines or a restart, since a "
-                "call has run code in the workers that is not vLLM's"
-            )
-        return stock(method, timeout, args, kwargs)
+    def on_users_code(self) -> None:
+        self._salt = secrets.token_hex()
+        self.why_private = (
+            "a call has run code in the workers that is not vLLM's. Restart the engine to share "
+            "its blocks again"
+        )
+        logger.warning_once("kvtide runs without disk_sharing: %s.", self.why_private)
 
     def reset_prefix_cache(self, stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         """A reset or a pause is all that an engine sees of code that writes to its tensors."""
@@ -116,7 +109,9 @@ class Identity:
         return list(self._executor.collective_rpc(parts_of_all_ranks, args=(own,))[0])
 
     def _adopt(self, parts: list[Part]) -> None:
-        if reasons := [part.why_unknown for part in parts if part.digest is None]:
+        reasons = [part.why_unknown for part in parts if part.digest is None]
+        self.is_identifiable = not reasons
+        if reasons:
             logger.warning(
                 "kvtide serves without its disk tier, since it cannot identify the weights: %s",
                 reasons[0],

@@ -9,8 +9,13 @@ from kvtide.vllm._compat.features import PLACEMENT
 
 logger = init_logger("vllm.kvtide")
 
+why_off_here: str | None = None
+"""The cause and the remedy, if this front end has no placement. Its ranks may not know of it."""
+
 
 def log_without_placement(reason: str) -> None:
+    global why_off_here
+    why_off_here = reason
     logger.warning_once("kvtide runs without placement: %s.", reason)
 
 

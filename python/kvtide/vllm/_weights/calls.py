@@ -46,6 +46,8 @@ class EngineHooks:
     ) -> object:
         if _is_read_only(method):
             return stock(method, timeout, args, kwargs)
+        if method not in (*_ADAPTER_METHODS, *_WEIGHT_METHODS):
+            self._changes.on_users_code()
         try:
             answers = stock(method, timeout, args, kwargs)
         finally:
@@ -113,11 +115,6 @@ class ExecutorHooks:
         if self._has_reports:
             for report in self._executor.collective_rpc(loads.take_report):
                 self._changes.apply_report(report)
-
-
-def runs_users_code(method: str | Callable[..., object]) -> bool:
-    """Whether a call may change the model in some other way than by loading weights."""
-    return not (_is_read_only(method) or method in (*_ADAPTER_METHODS, *_WEIGHT_METHODS))
 
 
 def _is_read_only(method: str | Callable[..., object]) -> bool:

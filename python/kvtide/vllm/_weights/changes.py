@@ -31,7 +31,7 @@ class Changes:
             for connector in filter(offers_reset, connectors)
         ]
         self.without_reset = [
-            ConnectorWithoutReset(connector)
+            ConnectorWithoutReset(connector, self._manager)
             for connector in connectors
             if not (offers_reset(connector) or only_hands_over(connector))
         ]
@@ -39,6 +39,11 @@ class Changes:
         """Whether the engine is in a pause whose caller has asked to keep the cache."""
         self._latest_change: object = None
         self._num_loads = 0
+
+    def on_users_code(self) -> None:
+        """A user's code in the workers may change the model without changing any weight."""
+        if self._manager.identity is not None:
+            self._manager.identity.on_users_code()
 
     def apply(self, cause: str, adapter: Adapter | None = None) -> None:
         """Acts on a change of an adapter, or of the model's own weights. No step is half built."""

@@ -71,8 +71,8 @@ class ConnectorReset:
 class ConnectorWithoutReset:
     """A hook on one connector that may keep blocks, and offers no reset."""
 
-    def __init__(self, connector: Any) -> None:
-        self.connector = connector
+    def __init__(self, connector: Any, manager: CacheManager) -> None:
+        self.connector, self._manager = connector, manager
         # None stands for the model's own weights.
         self._changed: set[Adapter | None] = set()
 
@@ -85,6 +85,7 @@ class ConnectorWithoutReset:
                 "any request" if adapter is None else f"the adapter {adapter.name!r}",
             )
         self._changed.add(adapter)
+        self._manager.has_stale_connector = True
 
     def get_num_new_matched_tokens(
         self, stock: Callable[[Request, int], object], request: Request, num_computed_tokens: int
