@@ -1,6 +1,8 @@
 """What the log and the metrics say is in force."""
 
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import ANY
 
 import pytest
@@ -8,6 +10,8 @@ from prometheus_client import REGISTRY
 from vllm.config import KVTransferConfig
 from vllm.v1.metrics.loggers import StatLoggerManager
 
+from kvtide.vllm._identity.computation import Identity
+from kvtide.vllm._identity.worker import Part
 from kvtide.vllm._in_force import features_of, log_features
 from kvtide.vllm._metrics import Reporter
 from kvtide.vllm._patches import wrap_all
@@ -143,6 +147,28 @@ def test_a_recording_that_has_ended_is_off(tmp_path, monkeypatch):
     for off in (set(), {"recording"}):
         engine.serve([1] * 40)
         assert causes(engine.scheduler).keys() == off
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "seed", "off"),
+    [("sha256", None, set()), ("xxhash", "7", set()), ("xxhash", None, {"disk_sharing"})],
+)
+def test_hashes_that_are_seeded_at_each_start_share_no_disk(algorithm, seed, off, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    if seed is not None:
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+    engine = engine_for(prefix_caching_hash_algo=algorithm, **with_disk(40))
+    executor = SimpleNamespace(collective_rpc=lambda _: [Part("weights")])
+    engine.manager.identity = Identity(engine.scheduler, executor, changes=None)
+    assert causes(engine.scheduler).keys() == off
+
+
+def test_an_engine_in_its_callers_process_cannot_sleep_by_itself():
+    scheduler = engine_for().scheduler
+    scheduler.options = replace(scheduler.options, memory="elastic", sleep_after_s=30)
+    assert "sleep" not in causes(scheduler)
+    scheduler.has_loop = False
+    assert "VLLM_ENABLE_V1_MULTIPROCESSING" in causes(scheduler)["sleep"]
 
 
 def test_the_manual_explains_every_feature():
