@@ -164,6 +164,20 @@ def test_how_images_are_processed_counts(tmp_path):
     assert {"max_pixels": 100} in settings._processor_files(model)
 
 
+def test_remote_code_counts_also_where_it_defines_no_layer(configure, tmp_path):
+    config = configure()
+    config.model_config.trust_remote_code = True
+
+    def settings_with(folder, code):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "image_processing.py").write_text(code)
+        config.model_config.model = str(tmp_path / folder)
+        return settings.of_engine(config)
+
+    before = settings_with("one", "MEAN = 0.5")
+    assert settings_with("copy", "MEAN = 0.5") == before != settings_with("other", "MEAN = 0.4")
+
+
 # Ranks that share experts
 
 

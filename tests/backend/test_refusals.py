@@ -71,6 +71,15 @@ def test_a_multi_connector_can_be_elastic_if_its_children_can(configure):
         start("NixlConnector")
 
 
+def test_a_host_tier_is_refused_with_fault_tolerance():
+    config = engine_config("kvtide")
+    config.parallel_config.enable_fault_tolerance = True
+    require_supported_config(config)
+    config.additional_config["kv_cache_backend_config"] = {"host": "1GiB"}
+    with pytest.raises(ValueError, match="a failed step can lose copies"):
+        require_supported_config(config)
+
+
 def test_the_hisparse_connector_is_refused_by_name():
     config = engine_config("kvtide")
     config.kv_transfer_config = KVTransferConfig(**connector("HiSparseConnector"))

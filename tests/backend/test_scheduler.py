@@ -1,8 +1,9 @@
 """What requests read and answer under vLLM's real scheduler."""
 
-from types import SimpleNamespace
+from queue import SimpleQueue
 
 import pytest
+from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.fault_tolerance.engine_core_sentinel import EngineCoreSentinel
 from vllm.v1.request import RequestStatus
 
@@ -36,15 +37,40 @@ def test_a_deferred_free_waits_for_the_step_in_flight():
     assert engine.manager.block_pool.get_num_free_blocks() == 8
 
 
-def test_recovery_from_a_failed_step_evicts_what_it_touched():
-    engine = CheckedEngine("kvtide", 32, long_prefill_token_threshold=32)
-    request = engine.add("failed", range(100), 1)
-    engine.add("other", range(1000, 1100), 1)
-    engine.step()
+def recover_from_a_fault(engine, policy):
+    """vLLM's own recovery, in an engine that has only what that needs."""
+    parallel = engine.config.parallel_config
+    parallel.fault_tolerance_config.request_failure_policy = policy
+    core = EngineCoreProc.__new__(EngineCoreProc)
+    vars(core).update(
+        vllm_config=engine.config,
+        scheduler=engine.scheduler,
+        engine_index=0,
+        model_executor=None,
+        output_queue=SimpleQueue(),
+        batch_queue=None,
+    )
+    core.ft_sentinel = EngineCoreSentinel(core, parallel)
+    core.ft_sentinel.on_fault(RuntimeError("a rank has died"))
+
+
+@pytest.mark.parametrize(
+    ("policy", "has_ended"), [("fail", False), ("fail", True), ("recompute", False)]
+)
+@pytest.mark.parametrize(
+    "groups", [None, hybrid(16, checkpoint_alignment=4)], ids=["dense", "hybrid"]
+)
+def test_nothing_hits_what_a_failed_step_never_wrote(groups, policy, has_ended):
+    engine = CheckedEngine("kvtide", 64, groups, max_model_len=160)
+    engine.add("failed", range(100), 1)
     engine.scheduler.schedule()
-    assert engine.manager.get_num_cached_tokens(request) == 64
-    EngineCoreSentinel._clear_contaminated_blocks(SimpleNamespace(engine=engine))
-    assert engine.manager.get_num_cached_tokens(request) == 32
+    if has_ended:
+        engine.scheduler.finish_requests("failed", RequestStatus.FINISHED_ABORTED)
+    recover_from_a_fault(engine, policy)
+    engine.drain()
+    first = 96 if policy == "recompute" else 0
+    assert [engine.serve(range(100)) for _ in range(2)] == [first, 96]
+    engine.manager.check_integrity()
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])

@@ -300,6 +300,45 @@ def test_an_image_is_encoded_again(keeps_cache):
 
 
 @pytest.mark.parametrize("is_running", [False, True])
+def test_an_adapters_old_id_shares_no_image_with_its_new_one(is_running):
+    engine, trainer = trained(max_num_batched_tokens=16, max_num_seqs=4)
+    engine.add_encoder(128)
+    engine.scheduler.lora_config.enable_tower_connector_lora = True
+
+    def ask(name, lora):
+        engine.add(name, range(80), 4, lora_request=lora, mm_features=[image("picture", 40, 30)])
+
+    def encoded():
+        """The names under which the workers keep what they encode, as they were told them."""
+        names = []
+        while engine.scheduler.has_unfinished_requests():
+            tell_workers(step := engine.step())
+            names += [known[request] for request in step.scheduled_encoder_inputs]
+        return names
+
+    def tell_workers(step):
+        known.update({it.req_id: it.mm_features[0].identifier for it in step.scheduled_new_reqs})
+
+    known = {}
+    ask("old", trainer.load("policy"))
+    if is_running:
+        tell_workers(engine.step())
+    new = trainer.load("policy")
+    assert len(of_old := encoded()) == 1
+    ask("new", new)
+    assert encoded() == ["picture"] != of_old
+
+
+def test_a_load_without_lora_keeps_vllms_error():
+    engine, trainer = trained()
+    engine.scheduler.lora_config = None
+    hooks = ExecutorHooks(trainer.changes, executor=None, has_reports=False)
+    refuse = Mock(side_effect=RuntimeError("LoRA is not enabled"))
+    with pytest.raises(RuntimeError, match="not enabled"):
+        hooks.add_lora(refuse, LoRARequest("policy", 1, "/adapters/policy"))
+
+
+@pytest.mark.parametrize("is_running", [False, True])
 def test_the_store_of_routed_experts_is_reset_unless_a_request_runs(is_running, vllm_log):
     engine, trainer = trained()
     engine.add("asking", PROMPT, 2 if is_running else 1)

@@ -61,6 +61,8 @@ def _require_host_tier_can_serve(config: VllmConfig) -> None:
             refuse_host(f"{connector.name} offloads the same blocks, and only one of them can")
     if config.parallel_config.distributed_executor_backend == "external_launcher":
         refuse_host("under external_launcher each rank has a scheduler, and they would disagree")
+    if config.parallel_config.enable_fault_tolerance:
+        refuse_host("under --enable-fault-tolerance a failed step can lose copies that it carries")
     if not (current_platform.is_cuda_alike() or current_platform.is_cpu()):
         refuse_host(f"vLLM's copies need CUDA, and this platform is {current_platform.device_name}")
 

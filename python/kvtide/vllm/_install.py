@@ -12,6 +12,7 @@
 | The same | The engine's calls, each worker's LoRA manager | Changes of weights |
 | The same | The engine's and the scheduler's shutdown | The disk tier |
 | The hasher is made | `EngineCore.request_block_hasher` | Hashing in Rust |
+| Fault tolerance is set up | `EngineCoreProc.ft_sentinel` | The blocks of a failed step |
 | API servers are spawned | `APIServerProcessManager.__init__` | Placement's shared table |
 | A balancing client is made | `DPLBAsyncMPClient.vllm_config` | Placement |
 | The loggers are made | `StatLoggerManager.stat_loggers` | Metrics, in the front end |
@@ -91,13 +92,14 @@ def has_hooked_config() -> bool:
 @functools.cache
 def hook_engine_and_workers() -> None:
     """Hooks the constructors of engines and workers. Each hook checks whether it applies."""
-    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.engine.core import EngineCore, EngineCoreProc
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     on_assignment(WorkerWrapperBase, "worker", _on_worker)
     on_assignment(EngineCore, "model_executor", _on_executor)
     on_assignment(EngineCore, "scheduler", _on_scheduler)
     on_assignment(EngineCore, "request_block_hasher", _on_hasher)
+    on_assignment(EngineCoreProc, "ft_sentinel", _on_sentinel)
 
 
 def _on_worker(wrapper: Any, worker: object) -> object:
@@ -307,7 +309,7 @@ def hook_changes(scheduler: Any, reset_encoder_cache: Callable[[], None]) -> Any
 
     changes = Changes(scheduler, reset_encoder_cache)
     if scheduler.lora_config is not None:
-        wrap_all(scheduler, changes, "update_from_output")
+        wrap_all(scheduler, changes, "update_from_output", "_try_schedule_encoder_inputs")
     for reset in changes.resets:
         wrap_all(scheduler, reset, "schedule")
         wrap_all(reset.connector, reset, "get_num_new_matched_tokens")
@@ -392,6 +394,12 @@ def _on_hasher(engine: Any, stock: Any) -> object:
         lookahead = scheduler.num_hash_lookahead_tokens
         return hash_in_rust(stock, algorithm, scheduler.hash_block_size, lookahead)
     return stock
+
+
+def _on_sentinel(engine: Any, sentinel: object) -> object:
+    if _has_kvtide(engine.scheduler):
+        wrap_all(sentinel, engine.scheduler, "on_fault")
+    return sentinel
 
 
 def hook_front_end(config: Any) -> None:

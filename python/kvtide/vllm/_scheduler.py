@@ -1,11 +1,13 @@
 """vLLM's schedulers, with the cache manager in Rust."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVEventBatch
+from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.interface import PauseState
@@ -32,6 +34,8 @@ from kvtide.vllm._patches import patched
 from kvtide.vllm._record import Recorder, Server
 from kvtide.vllm._sessions import Sessions
 from kvtide.vllm._step_checks import require_progress, safe_step_budget
+
+logger = init_logger("vllm.kvtide")
 
 
 class Scheduler(scheduler.Scheduler):
@@ -249,6 +253,19 @@ class Scheduler(scheduler.Scheduler):
         if has_reset and self.recorder is not None and not (host and host.survives_resets):
             self.recorder.on_reset()
         return has_reset
+
+    def on_fault(self, recover: Callable[[Exception], None], exc: Exception) -> None:
+        """A hook on vLLM's fault tolerance. A failed step has published blocks that it never wrote.
+
+        vLLM evicts only those that running requests have in their tables. That misses detached
+        checkpoints, and the blocks of requests that have ended or been preempted since.
+        """
+        self.kv_cache_manager.core.invalidate(None)
+        logger.warning("kvtide has dropped its cached blocks, since a step may have failed")
+        if self.recorder is not None:
+            self.recorder.on_reset()
+        recover(exc)
+        self.publish_events()
 
     def set_pause_state(self, pause_state: PauseState) -> None:
         if pause_state != PauseState.UNPAUSED and self.admission is not None:

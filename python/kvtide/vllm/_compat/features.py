@@ -135,10 +135,11 @@ BACKEND = Feature(
         f"{_UTILS}:partial_hash_hits_enabled",
         # Changes of weights
         *_of(_SCHEDULER, "encoder_cache_manager is_encoder_decoder lora_config waiting"),
-        *_of(_REQUEST, "drop_stale_output lora_request prefill_stats session_id"),
+        *_of(_REQUEST, "drop_stale_output lora_request mm_features prefill_stats session_id"),
         *_of("vllm.lora.request:LoRARequest", "load_inplace lora_int_id lora_name lora_path"),
         *_of(
-            "vllm.v1.core.encoder_cache_manager:EncoderCacheManager", "cached get_cached_input_ids"
+            "vllm.v1.core.encoder_cache_manager:EncoderCacheManager",
+            "cached free get_cached_input_ids",
         ),
         f"{_CONNECTOR}.base:KVConnectorBase_V1.reset_cache",
         "vllm.distributed.aux_output_connector.connector:AuxOutputSchedulerConnector.reset",
@@ -178,11 +179,14 @@ BACKEND = Feature(
         *_of(_EXECUTOR, "add_lora remove_lora sleep"),
         f"{_CONNECTOR}.base:KVConnectorBase_V1.get_num_new_matched_tokens",
         f"{_LORAS}._load_adapter",
+        f"{_SCHEDULER}._try_schedule_encoder_inputs",
+        "vllm.v1.fault_tolerance.engine_core_sentinel:EngineCoreSentinel.on_fault",
     ),
     uses={
         "vllm.engine.arg_utils:EngineArgs.__post_init__": "load_general_plugins",
         f"{_ENGINE}.__init__": "get_scheduler_cls load_general_plugins model_executor scheduler "
         "vllm_config",
+        "vllm.v1.engine.core:EngineCoreProc.__init__": "ft_sentinel",
         f"{_SCHEDULER}.__init__": "KVCacheManager",
         f"{_SCHEDULER}.schedule": "_preempt_request _update_after_schedule "
         "max_num_scheduled_tokens need_mamba_block_aligned_split new_step_starts "
@@ -481,7 +485,7 @@ HOST = Feature(
     modules="_host/connector.py _host/copier.py _host/cuda.py _host/hints.py _host/loop.py "
     "_host/memory.py _host/sleep.py _host/tier.py _host/worker.py",
     names=(
-        f"{_PARALLEL}.world_size",
+        *_of(_PARALLEL, "enable_fault_tolerance world_size"),
         *_of(
             _SCHEDULER,
             "_inflight_prefill_reserved_blocks aux_output_connector connector_prefix_cache_stats "
@@ -561,7 +565,8 @@ DISK = Feature(
         *_of(_PARALLEL, "data_parallel_index data_parallel_size enable_elastic_ep"),
         *_of(
             "vllm.config:ModelConfig",
-            "is_multimodal_model original_max_model_len served_model_name",
+            "code_revision is_multimodal_model original_max_model_len served_model_name "
+            "trust_remote_code",
         ),
         "vllm.config.offload:PrefetchOffloadConfig.offload_group_size",
         *_of("vllm.distributed.parallel_state:GroupCoordinator", "cpu_group rank_in_group"),

@@ -6,9 +6,11 @@ Left out are where things are (paths, names, addresses, the data-parallel rank),
 
 import dataclasses
 import enum
+import hashlib
 import os
 import re
 from collections.abc import Mapping, Set
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ import transformers
 import vllm
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, get_non_weight_snapshot_path
 
 import kvtide
 from kvtide.vllm._connectors import users_connectors
@@ -69,6 +71,7 @@ def of_engine(config: VllmConfig) -> dict[str, object]:
         **{name: plain(getattr(config, name, None)) for name in _SECTIONS.split()},
         **{name: plain(getattr(parallel, name, None)) for name in _PARALLEL.split()},
         "processor": _processor_files(config.model_config),
+        "remote code": _remote_code(config.model_config),
         # Models and plugins read their own switches from here.
         "additional_config": plain(others_settings(config.additional_config)),
         # A connector is handed the KV memory, and can ask for a layout of its own.
@@ -138,3 +141,14 @@ def _processor_files(model: ModelConfig) -> list[object]:
     """An image's hash names its bytes, and these files say how it is scaled and cut."""
     names = _PROCESSOR_FILES.split() if model.is_multimodal_model else []
     return [get_hf_file_to_dict(f"{name}.json", model.model, model.revision) for name in names]
+
+
+def _remote_code(model: ModelConfig) -> dict[str, str]:
+    """A digest of each of a model's own Python files. Its layers and its processor may use any."""
+    if not model.trust_remote_code:
+        return {}
+    folder = Path(get_non_weight_snapshot_path(model.model, model.code_revision or model.revision))
+    return {
+        str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest()
+        for file in folder.rglob("*.py")
+    }

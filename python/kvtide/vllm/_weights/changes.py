@@ -94,6 +94,8 @@ class Changes:
                 changed.add(Adapter.of(lora))
         for adapter in sorted(changed):
             self.apply("a new load", adapter)
+        # Workers learn the new names of a request's images only when it is admitted again.
+        self._preempt(self._would_share_old_embeddings)
         return changed
 
     def update_from_output(
@@ -115,10 +117,35 @@ class Changes:
                     stats.set(request.num_prompt_tokens, 0, 0)
         return stock(step, output)
 
+    def _try_schedule_encoder_inputs(
+        self, stock: Callable[..., object], request: Request, *args: Any, **kwargs: Any
+    ) -> object:
+        """A hook on the scheduler. It gives an outdated request's images names of their own."""
+        if self._would_share_old_embeddings(request):
+            self._scheduler.encoder_cache_manager.free(request)
+            for feature in request.mm_features:
+                feature.identifier = _own_prefix(request) + feature.identifier
+        return stock(request, *args, **kwargs)
+
+    def _would_share_old_embeddings(self, request: Request) -> bool:
+        """vLLM names an embedding by the adapter's name and path, which all its versions have."""
+        return (
+            self._adapts_encoder
+            and self._manager.adapters.is_outdated(request)
+            and not all(
+                it.identifier.startswith(_own_prefix(request)) for it in request.mm_features
+            )
+        )
+
+    @property
+    def _adapts_encoder(self) -> bool:
+        lora_config = self._scheduler.lora_config
+        return lora_config is not None and lora_config.enable_tower_connector_lora
+
     def _drop_embeddings(self, adapter: Adapter | None) -> None:
         """Empties vLLM's cache of images and audio, from which wrong blocks would be computed."""
         scheduler, cache = self._scheduler, self._scheduler.encoder_cache_manager
-        is_affected = adapter is None or scheduler.lora_config.enable_tower_connector_lora
+        is_affected = adapter is None or self._adapts_encoder
         # An encoder-decoder model shares no embeddings between requests.
         if is_affected and not scheduler.is_encoder_decoder and cache.cached:
             self._preempt(lambda request: bool(cache.get_cached_input_ids(request)))
@@ -146,3 +173,7 @@ class Changes:
         for request in reversed(list(filter(is_affected, scheduler.running))):
             scheduler.running.remove(request)
             scheduler.preempt_between_steps(request)
+
+
+def _own_prefix(request: Request) -> str:
+    return f"outdated {request.request_id}:"
