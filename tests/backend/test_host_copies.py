@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -43,7 +44,7 @@ def driver(monkeypatch):
     event = SimpleNamespace(record=lambda _: None, synchronize=driver.synchronize)
     monkeypatch.setattr(cuda_mem_ops, "_batch_memcpy", (driver.copy_batch, 1))
     monkeypatch.setattr(torch.cuda, "Event", lambda blocking: event)
-    monkeypatch.setattr(cuda, "current_platform", SimpleNamespace(set_device=lambda _: None))
+    monkeypatch.setattr(cuda, "current_platform", Mock())
     yield driver
     driver.may_end.set()
 
@@ -69,6 +70,14 @@ def test_a_long_copy_follows_its_step_and_reaches_the_driver_in_parts(driver, ri
     assert max(batches) <= MAX_DESCRIPTORS
     assert all(torch.equal(device[name].flip(0), host[name]) for name in device)
     assert (copier.take_outcomes(), copier.take_outcomes()) == ({1: True}, {})
+
+
+def test_the_device_is_set_once_since_that_allocates_on_a_full_one(rig):
+    copier, *_ = rig
+    for number in (1, 2):
+        copier.start(number, [0], [0], "the step")
+    assert copier.wait(LONG_ENOUGH)
+    cuda.current_platform.set_device.assert_called_once()
 
 
 def test_a_failure_is_reported_once_its_parts_have_ended_and_the_next_copy_is_made(driver, rig):

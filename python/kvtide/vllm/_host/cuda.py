@@ -20,6 +20,7 @@ class CudaLink:
     ) -> None:
         self.num_regions, self._stream = len(sources), stream
         self._device = _device_of(sources if is_store else destinations)
+        self._has_set_device = False
         # The driver holds only addresses, and a copy that is stuck outlives its worker.
         self._regions = sources, destinations
         # A store's source is written by earlier work, so the driver may not read it ahead.
@@ -34,8 +35,10 @@ class CudaLink:
         return torch.cuda.current_stream().record_event()
 
     def follow(self, mark: object) -> None:
-        # Each thread has its own current device.
-        current_platform.set_device(self._device)
+        # Each thread has its own current device. Set it once, since vLLM's call allocates memory.
+        if not self._has_set_device:
+            current_platform.set_device(self._device)
+            self._has_set_device = True
         self._stream.wait_event(mark)
 
     def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
