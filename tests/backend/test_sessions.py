@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import nullcontext
 
 import pytest
+from vllm.v1.core.sched.interface import PauseState
 
 from support.bare_scheduler import attention_group
 from support.oracle import models
@@ -80,3 +81,15 @@ def test_sessions_that_fill_the_pool_do_not_wait_for_each_other(backend):
     with pytest.raises(StallError) if backend == "default" else nullcontext():
         engine.drain()
         assert engine.answers == {name: it.expected_answer for name, it in sessions.items()}
+
+
+@pytest.mark.parametrize("settings", [{}, {"drafts": 1, "reads_ahead": 1}], ids=["kept", "freed"])
+def test_a_pause_waits_for_running_requests_whatever_an_idle_sessions_blocks(settings):
+    engine = engine_for("kvtide", [attention_group(4)], **settings)
+    Session(engine, "session").send([1] * 9, 2)
+    engine.drain()
+    engine.add("running", range(9), 40)
+    engine.step()
+    engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    engine.drain()
+    assert len(engine.answers["running"]) == 40

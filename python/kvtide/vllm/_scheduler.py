@@ -75,6 +75,12 @@ class Scheduler(scheduler.Scheduler):
         if self.options.admission == "adaptive" and not why_no_admission(vllm_config):
             self.admission = AdmissionQueue(self)
             _install.hook_load_queue(self.async_kv_waiting, self.admission)
+        # A PrefixLM's blocks past its prefix differ although their hashes are equal.
+        if type(self)._get_local_prefix_cache_hit is not Scheduler._get_local_prefix_cache_hit:
+            self.kv_cache_manager.disable_dedup(
+                f"{type(self).__name__} limits hits by a rule of its own, so equal hashes may not "
+                'mean equal blocks. Set "dedup" to false'
+            )
         self._fence = self.kv_cache_manager.bind_connector(self.connector)
         self.recorder = self._open_recorder()
         # An engine can name this class as its `scheduler_cls`, without the flag.
@@ -154,7 +160,7 @@ class Scheduler(scheduler.Scheduler):
             ):
                 self.running.remove(victim)
                 self.preempt_between_steps(victim)
-            if self._inflight_prefills:
+            if self._inflight_prefills and self.scheduler_config.enable_chunked_prefill:
                 max_chunk = admission.sharing.max_chunk()
         manager.refused_request = None
         if max_chunk is None:
@@ -220,6 +226,13 @@ class Scheduler(scheduler.Scheduler):
         if self.recorder is not None:
             self.recorder.close()
         super().shutdown()
+
+    def get_num_unfinished_requests(self) -> int:
+        """For a pause that drains, vLLM takes every idle session to hold blocks. Not all do."""
+        if self._pause_state != PauseState.PAUSED_NEW:
+            return super().get_num_unfinished_requests()
+        idle = RequestStatus.WAITING_FOR_STREAMING_REQ
+        return len(self.running) + sum(it.status != idle for it in self.kv_holding_waiting)
 
     def has_requests(self) -> bool:
         """Whether the engine should step. A step also carries the moves of an elastic pool."""

@@ -74,6 +74,8 @@ def describe(config: VllmConfig, cache: KVCacheConfig, hash_block_size: int) -> 
     if options.host is not None and not is_caching:
         refuse_host("none of this model's layers can be cached")
     eviction = options.eviction
+    # LRU would evict useful blocks to keep them.
+    has_extra_checkpoints = eviction == "adaptive" and not is_interval_set(config.additional_config)
     return Layout(
         num_blocks=cache.num_blocks,
         groups=groups,
@@ -82,14 +84,18 @@ def describe(config: VllmConfig, cache: KVCacheConfig, hash_block_size: int) -> 
         partial_hash_hits=partial_hash_hits,
         shared_prefix_checkpoint=config.cache_config.enable_mamba_shared_prefix_checkpoint,
         retention_interval=cache.prefix_cache_retention_interval,
-        # LRU would evict useful blocks to keep them.
-        extra_checkpoints=eviction == "adaptive" and not is_interval_set(config.additional_config),
+        extra_checkpoints=has_extra_checkpoints and may_add_checkpoints(config, cache),
         min_last_chunk=max(config.num_prefill_lookahead_tokens, 2 if is_aligned else 0),
         max_steps_in_flight=config.max_concurrent_batches,
         eviction=eviction,
         detached_checkpoints=releases.HAS_DETACHED_CHECKPOINTS,
         num_host_blocks=num_host_blocks(config, cache),
     )
+
+
+def may_add_checkpoints(config: VllmConfig, cache: KVCacheConfig) -> bool:
+    """A recurrent state's checkpoint ends a chunk, and some models need each prompt whole."""
+    return config.scheduler_config.enable_chunked_prefill or not cache.has_mamba_layers
 
 
 def _require_periodic_retention(managers: list[type]) -> None:

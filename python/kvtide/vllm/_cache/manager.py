@@ -25,7 +25,7 @@ from kvtide.vllm._cache import remaps
 from kvtide.vllm._cache.adapters import Adapter, Adapters
 from kvtide.vllm._cache.fence import Fence
 from kvtide.vllm._cache.hints import ClientHint, hint_of, priority_of, read_hint
-from kvtide.vllm._cache.layout import describe
+from kvtide.vllm._cache.layout import describe, may_add_checkpoints
 from kvtide.vllm._cache.pool import PoolView
 from kvtide.vllm._cache.views import Blocks, CoordinatorView, NoBlocks
 from kvtide.vllm._clock import wall_clock
@@ -130,7 +130,7 @@ class CacheManager:
         self._heeds_requests = self.core.heeds_requests
         self._queues_by_priority = config.scheduler_config.policy == "priority"
         self._has_had_ttls = False
-        self._needs_junctions = any(
+        self._needs_junctions = may_add_checkpoints(config, kv_cache_config) and any(
             isinstance(group.kind, State | SlidingWindow) for group in layout.groups
         )
         self._groups_that_defer_hits = [
@@ -294,6 +294,8 @@ class CacheManager:
         )
 
     def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:
+        if _never_commits_its_answer(request):
+            num_computed_tokens = min(num_computed_tokens, request.num_prompt_tokens)
         if self.enable_caching:
             self.core.publish(request.request_id, request.block_hashes, num_computed_tokens)
 
@@ -394,6 +396,10 @@ class CacheManager:
             by_group.setdefault(it.group, {})[it.request_id] = (it.offset, it.block)
         return by_group, [deferred]
 
+    def disable_dedup(self, reason: str) -> None:
+        if self.uses_dedup:
+            self.uses_dedup, self.why_no_dedup = False, reason
+
     # Connectors
 
     def bind_connector(self, connector: object) -> Fence | None:
@@ -401,8 +407,8 @@ class CacheManager:
 
         Returns the fence, if there is one, for an elastic engine to update as each step ends.
         """
-        if self.uses_dedup and self.connectors.why_no_dedup:
-            self.uses_dedup, self.why_no_dedup = False, self.connectors.why_no_dedup
+        if self.connectors.why_no_dedup:
+            self.disable_dedup(self.connectors.why_no_dedup)
         if self.connectors.why_no_moves:
             self.why_no_moves = self.connectors.why_no_moves
         else:
@@ -504,15 +510,14 @@ class CacheManager:
 
     def disable_remaps(self, reason: str) -> None:
         """Does without all that needs the workers. It is for start-up, before any request."""
-        if self.uses_dedup:
-            self.why_no_dedup = reason
+        self.disable_dedup(reason)
         if self._can_move and self.has_users_connector:
             self._can_move, self.why_no_moves = False, reason
             self.core.disable_moves()
         elif self._can_patch_rows:
             self.why_no_moves = f"blocks in use stay where they are, since {reason}"
             self.core.enable_moves(can_patch_rows=False)
-        self.uses_dedup = self._can_patch_rows = False
+        self._can_patch_rows = False
 
     def _enable_moves(self) -> None:
         self._can_move, self._can_patch_rows = True, not self._updates_states_late
@@ -571,3 +576,9 @@ class CacheManager:
 def _skips_reading_the_cache(request: Request) -> bool:
     params = request.sampling_params or request.pooling_params
     return params is not None and bool(params.skip_reading_prefix_cache)
+
+
+def _never_commits_its_answer(request: Request) -> bool:
+    """A diffusion model's read leaves the KV of a noisy canvas where its answer's would be."""
+    extra_args = request.sampling_params and request.sampling_params.extra_args
+    return bool(extra_args and extra_args.get("diffusion_read_only"))

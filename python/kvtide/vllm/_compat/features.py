@@ -96,6 +96,7 @@ BACKEND = Feature(
         ),
         *_of(_OUTPUT, "mamba_prefill_checkpoints scheduled_new_reqs"),
         *_of(_OUTPUT, "num_scheduled_tokens total_num_scheduled_tokens"),
+        *_of(_SCHEDULER, "_get_local_prefix_cache_hit _pause_state"),
         *_of(_SCHEDULER, "max_num_running_reqs parallel_config"),
         "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
         *_of("vllm.v1.core.sched.prefix_lm_scheduler", "PrefixLMAsyncScheduler PrefixLMScheduler"),
@@ -108,7 +109,8 @@ BACKEND = Feature(
         ),
         *_of(
             "vllm.v1.request:RequestStatus",
-            "FINISHED_LENGTH_CAPPED FINISHED_REPETITION FINISHED_STOPPED PREEMPTED RUNNING WAITING",
+            "FINISHED_LENGTH_CAPPED FINISHED_REPETITION FINISHED_STOPPED PREEMPTED RUNNING WAITING "
+            "WAITING_FOR_STREAMING_REQ",
         ),
         *_of("vllm.sampling_params:SamplingParams", "extra_args skip_reading_prefix_cache"),
         *_of("vllm.v1.kv_hints:KvHintsEnvelope", "actions protocol_version"),
@@ -157,8 +159,8 @@ BACKEND = Feature(
             _SCHEDULER,
             "__init__ _connector_finished _enqueue_waiting_request _free_request "
             "_handle_invalid_blocks _handle_stopped_request _mamba_block_aligned_split "
-            "_next_waiting_queue _preempt_request add_request has_requests reset_prefix_cache "
-            "schedule set_pause_state shutdown update_from_output",
+            "_next_waiting_queue _preempt_request add_request get_num_unfinished_requests "
+            "has_requests reset_prefix_cache schedule set_pause_state shutdown update_from_output",
         ),
         *_of(
             _MANAGER,
@@ -575,7 +577,6 @@ DISK = Feature(
         f"{_EXECUTOR}.is_sleeping",
         f"{_INTERFACE}:KVCacheConfig.kv_cache_tensors",
         f"{_RUNNER}.kv_cache_config",
-        f"{_SCHEDULER}.get_num_unfinished_requests",
         *_of(
             "vllm.v1.worker.gpu_worker:Worker",
             "get_draft_model get_model has_incomplete_weight_update",
