@@ -89,11 +89,12 @@ lint: install  ## rustfmt, clippy, ruff and mypy
 
 LONG_TESTS := \
 	$(addprefix tests/e2e/,disk_servers.py host_servers.py identities.py looping_clients.py) \
-	$(addprefix tests/e2e/,placed_servers.py taking_turns.py test_hybrid_models.py waiting_clients.py) \
+	$(addprefix tests/e2e/,placed_servers.py taking_turns.py waiting_clients.py) \
 	$(addprefix tests/replay/,agent_logs.py cuda_layouts.py recorded_chat.py) \
-	tests/simulate/real_server.py tests/verify/long_runs.py tests/library/upgrades.py
+	tests/simulate/real_server.py tests/verify/long_runs.py tests/library/upgrades.py \
+	$(shell grep -rlF --include='test_*.py' mark.long tests)
 test-long: model  ## Real servers, verify and the previous release. ONLY=disk chooses by name
-	$(BIN)/pytest $(LONG_TESTS) --all-hybrids -k '$(ONLY)' -rP --show-capture=stdout
+	$(BIN)/pytest $(LONG_TESTS) --long -k '$(ONLY)' -rP --show-capture=stdout
 
 test-parallel: install  ## Engines on several processes, hosts and containers
 	tests/parallel/run.sh tests/parallel

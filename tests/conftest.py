@@ -27,11 +27,22 @@ def pytest_addoption(parser):
         help="how many random engines of each model the oracle runs, for 500 steps each",
     )
     parser.addoption(
-        "--all-hybrids", action="store_true", help="run every real engine with states or windows"
+        "--long", action="store_true", help="of the usual files, run only the tests marked `long`"
     )
     parser.addoption(
         "--soak-requests", type=int, default=4000, help="how many requests the soak serves"
     )
+
+
+def pytest_collection_modifyitems(config, items):
+    """A file whose name does not start with `test_` was asked for by name, so all of it runs."""
+
+    def is_wanted(item):
+        is_long = item.get_closest_marker("long") is not None
+        return not item.path.name.startswith("test_") or is_long == config.getoption("--long")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_collection_finish():

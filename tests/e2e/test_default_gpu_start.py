@@ -96,7 +96,7 @@ def engine(request, tmp_path_factory):
         llm.llm_engine.engine_core.shutdown()
 
 
-@only(*MODELS, *WITH_HOST)
+@only("dense", pytest.param("hybrid-mtp", marks=pytest.mark.long), *WITH_HOST)
 def test_the_pool_is_what_vllm_measured_and_hits_are_right(engine):
     cache, manager = engine.runner.extensible_kv_cache, engine.manager
     assert manager.controller is None

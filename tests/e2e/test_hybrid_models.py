@@ -102,10 +102,11 @@ class Engine:
         return metric
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(
+    scope="module",
+    params=[it if it in USUAL_CASES else pytest.param(it, marks=pytest.mark.long) for it in CASES],
+)
 def case(request):
-    if request.param not in USUAL_CASES and not request.config.getoption("--all-hybrids"):
-        pytest.skip("`make test-long` runs this engine")
     return CASES[request.param]
 
 

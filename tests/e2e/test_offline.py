@@ -100,6 +100,7 @@ def test_tokens_are_right_after_a_chunk_is_withdrawn(llm, engine, reference):
     engine.scheduler.kv_cache_manager.check_integrity()
 
 
+@pytest.mark.long
 def test_repeats_are_merged_and_their_duplicates_reused_at_once(
     llm, engine, reference, monkeypatch
 ):

@@ -137,6 +137,7 @@ def test_the_openai_client_streams_cancels_and_sees_cached_tokens(server, refere
     assert last.usage.prompt_tokens_details.cached_tokens == 32
 
 
+@pytest.mark.long
 def test_vllm_bench_serve_runs(server, pytestconfig):
     flags = f"""bench serve --model {MODEL} --base-url {str(server.base_url).rstrip("/")}
         --dataset-name random --random-input-len 20 --random-output-len 2 --num-prompts 3"""
@@ -194,6 +195,7 @@ def test_the_dashboard_asks_only_for_what_is_served(server):
     assert ours == {name for name in asked if "kvtide" in name}
 
 
+@pytest.mark.long
 def test_a_pool_one_block_too_small_is_refused(tmp_path, pytestconfig):
     with pytest.raises(ServerError), serve(SMALLEST_POOL - 1, tmp_path / "log", pytestconfig):
         pass

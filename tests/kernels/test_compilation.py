@@ -40,7 +40,10 @@ def assert_well_compiled(binaries):
             assert binary["reg"] <= 128, binary  # Two programs then fit on a multiprocessor.
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize(
+    "capability",
+    [it if it == 90 else pytest.param(it, marks=pytest.mark.long) for it in CAPABILITIES],
+)
 def test_every_kernel_compiles_and_launches_at_real_shapes_with_no_spills(capability):
     assert_well_compiled(compile_ahead(capability)["binaries"])
 

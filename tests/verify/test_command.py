@@ -52,8 +52,7 @@ def test_an_engine_that_cannot_start_says_why(model, flag, reason):
 def starting(folder):
     """The command, and its first engine once that has begun to load torch. It reads no model."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    # A shell's background job ignores SIGINT, and would pass that on.
-    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    options["preexec_fn"] = heed_signals
     with subprocess.Popen([*COMMAND, folder], **options) as command:
         try:
             deadline = time.monotonic() + 120
@@ -63,6 +62,12 @@ def starting(folder):
             yield command, engines[0]
         finally:
             command.kill()
+
+
+def heed_signals():
+    """A shell's background job ignores SIGINT, and nohup's SIGHUP. Each would pass that on."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def has_torch(process):
