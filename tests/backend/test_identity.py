@@ -10,6 +10,7 @@ from torch import nn
 from vllm.config import KVTransferConfig
 from vllm.lora import worker_manager
 from vllm.lora.request import LoRARequest
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvtide.vllm._cache.adapters import Adapter, Adapters
 from kvtide.vllm._identity import checksum as checksums
@@ -164,18 +165,27 @@ def test_how_images_are_processed_counts(tmp_path):
     assert {"max_pixels": 100} in settings._processor_files(model)
 
 
+def worker_settings(config, model):
+    config.model_config.model, config.model_config.trust_remote_code = str(model), True
+    runner = SimpleNamespace(kv_cache_config=KVCacheConfig(1, [], []))
+    worker = SimpleNamespace(vllm_config=config, model_runner=runner, device=torch.device("cpu"))
+    return settings.of_worker(worker)
+
+
 def test_remote_code_counts_also_where_it_defines_no_layer(configure, tmp_path):
-    config = configure()
-    config.model_config.trust_remote_code = True
-
-    def settings_with(folder, code):
+    means, config = {"one": 0.5, "copy": 0.5, "other": 0.4}, configure()
+    for folder, mean in means.items():
         (tmp_path / folder).mkdir()
-        (tmp_path / folder / "image_processing.py").write_text(code)
-        config.model_config.model = str(tmp_path / folder)
-        return settings.of_engine(config)
+        (tmp_path / folder / "image_processing.py").write_text(f"MEAN = {mean}")
+    one, copy, other = (worker_settings(config, tmp_path / folder) for folder in means)
+    assert one == copy != other
 
-    before = settings_with("one", "MEAN = 0.5")
-    assert settings_with("copy", "MEAN = 0.5") == before != settings_with("other", "MEAN = 0.4")
+
+def test_remote_code_that_cannot_be_fetched_has_no_identity(configure, monkeypatch):
+    config = configure()
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "true")
+    with pytest.raises(UnknownWeightsError, match="from a local folder"):
+        worker_settings(config, "org/model")
 
 
 # Ranks that share experts

@@ -1,9 +1,16 @@
 """Models whose prompts must run whole, or whose KV does not follow from its prefix alone."""
 
 import pytest
+from vllm.config import MultiModalConfig
 from vllm.v1.request import RequestStatus
 
-from support.bare_scheduler import attention_group
+from support.bare_scheduler import (
+    attention_group,
+    build_scheduler,
+    engine_config,
+    new_request,
+    stock_hasher,
+)
 from support.oracle.engine import CheckedEngine, image
 from support.oracle.host import HostTransfers, with_host
 from support.oracle.models import hybrid, window_group
@@ -51,6 +58,15 @@ def test_without_chunked_prefill_a_long_prompt_with_an_image_starts():
     engine = unchunked_hybrid("kvtide")
     engine.add_encoder(8)
     assert engine.serve(range(900), mm_features=[image("picture", 2, 4)]) == 0
+
+
+@pytest.mark.parametrize(("pruning_rate", "first_chunk"), [(None, 784), (0.5, 900)])
+def test_a_pruned_video_is_not_split_for_a_checkpoint(pruning_rate, first_chunk):
+    config = engine_config("kvtide", max_model_len=4096, max_num_batched_tokens=4096)
+    config.model_config.multimodal_config = MultiModalConfig(video_pruning_rate=pruning_rate)
+    scheduler = build_scheduler(config, 2000, hybrid(16, checkpoint_alignment=16))
+    scheduler.add_request(new_request("video", list(range(900)), 1, stock_hasher(16)))
+    assert scheduler.schedule().num_scheduled_tokens == {"video": first_chunk}
 
 
 def test_a_prefix_lm_merges_no_blocks_since_their_kv_depends_on_later_tokens():

@@ -23,6 +23,7 @@ from kvtide.vllm._admission.queue import AdmissionQueue
 from kvtide.vllm._admission.settings import why_no_admission
 from kvtide.vllm._cache import remaps
 from kvtide.vllm._cache.adapters import Adapter
+from kvtide.vllm._cache.layout import may_add_splits
 from kvtide.vllm._cache.manager import CacheManager
 from kvtide.vllm._clock import StepClock
 from kvtide.vllm._compat import features, releases
@@ -71,6 +72,7 @@ class Scheduler(scheduler.Scheduler):
         self._step_clock: StepClock | None = None
         if vllm_config.parallel_config.distributed_executor_backend == "external_launcher":
             self._step_clock = self.kv_cache_manager.clock = StepClock()
+        self._shares_steps = may_add_splits(vllm_config)
         self.admission: AdmissionQueue | None = None
         if self.options.admission == "adaptive" and not why_no_admission(vllm_config):
             self.admission = AdmissionQueue(self)
@@ -160,7 +162,7 @@ class Scheduler(scheduler.Scheduler):
             ):
                 self.running.remove(victim)
                 self.preempt_between_steps(victim)
-            if self._inflight_prefills and self.scheduler_config.enable_chunked_prefill:
+            if self._inflight_prefills and self._shares_steps:
                 max_chunk = admission.sharing.max_chunk()
         manager.refused_request = None
         if max_chunk is None:

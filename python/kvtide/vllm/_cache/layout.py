@@ -93,9 +93,19 @@ def describe(config: VllmConfig, cache: KVCacheConfig, hash_block_size: int) -> 
     )
 
 
+def may_add_splits(config: VllmConfig) -> bool:
+    """Whether kvtide may end a chunk where stock would not.
+
+    Some models need each prompt whole. In a pruned video, vLLM's positions depend on the chunks.
+    """
+    media = config.model_config.multimodal_config
+    prunes_videos = media is not None and media.is_multimodal_pruning_enabled()
+    return config.scheduler_config.enable_chunked_prefill and not prunes_videos
+
+
 def may_add_checkpoints(config: VllmConfig, cache: KVCacheConfig) -> bool:
-    """A recurrent state's checkpoint ends a chunk, and some models need each prompt whole."""
-    return config.scheduler_config.enable_chunked_prefill or not cache.has_mamba_layers
+    """A recurrent state's checkpoint can end a chunk."""
+    return may_add_splits(config) or not cache.has_mamba_layers
 
 
 def _require_periodic_retention(managers: list[type]) -> None:

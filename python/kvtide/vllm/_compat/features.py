@@ -83,7 +83,8 @@ BACKEND = Feature(
             "async_scheduling enable_chunked_prefill long_prefill_token_threshold "
             "max_num_batched_tokens policy watermark",
         ),
-        *_of("vllm.config:ModelConfig", "is_hybrid max_model_len"),
+        *_of("vllm.config:ModelConfig", "is_hybrid max_model_len multimodal_config"),
+        "vllm.config:MultiModalConfig.is_multimodal_pruning_enabled",
         "vllm.config:ObservabilityConfig.kv_cache_metrics",
         *_of(_PARALLEL, "data_parallel_index data_parallel_size decode_context_parallel_size"),
         *_of(

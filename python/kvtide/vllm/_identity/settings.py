@@ -6,6 +6,7 @@ Left out are where things are (paths, names, addresses, the data-parallel rank),
 
 import dataclasses
 import enum
+import functools
 import hashlib
 import os
 import re
@@ -22,6 +23,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, get_non_weig
 
 import kvtide
 from kvtide.vllm._connectors import users_connectors
+from kvtide.vllm._identity.weights import UnknownWeightsError
 from kvtide.vllm._options import others_settings
 
 _SECTIONS = (
@@ -71,7 +73,6 @@ def of_engine(config: VllmConfig) -> dict[str, object]:
         **{name: plain(getattr(config, name, None)) for name in _SECTIONS.split()},
         **{name: plain(getattr(parallel, name, None)) for name in _PARALLEL.split()},
         "processor": _processor_files(config.model_config),
-        "remote code": _remote_code(config.model_config),
         # Models and plugins read their own switches from here.
         "additional_config": plain(others_settings(config.additional_config)),
         # A connector is handed the KV memory, and can ask for a layout of its own.
@@ -89,6 +90,7 @@ def of_worker(worker: Any) -> dict[str, object]:
         "versions": [str(package.__version__) for package in (kvtide, vllm, torch, transformers)],
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "variables": {k: plain(v) for k, v in variables if k in os.environ and not _is_place(k)},
+        "remote code": _remote_code(worker.vllm_config.model_config),
         "groups": plain(cache.kv_cache_groups),
         "tensors": plain(cache.kv_cache_tensors),
         # Each backend has its own order of a page's bytes.
@@ -145,9 +147,18 @@ def _processor_files(model: ModelConfig) -> list[object]:
 
 def _remote_code(model: ModelConfig) -> dict[str, str]:
     """A digest of each of a model's own Python files. Its layers and its processor may use any."""
-    if not model.trust_remote_code:
-        return {}
-    folder = Path(get_non_weight_snapshot_path(model.model, model.code_revision or model.revision))
+    revision = model.code_revision or model.revision
+    return _python_files(model.model, revision) if model.trust_remote_code else {}
+
+
+# What an engine has imported stays as it was, even if its file is edited later.
+@functools.cache
+def _python_files(model: str, revision: str | None) -> dict[str, str]:
+    folder = Path(get_non_weight_snapshot_path(model, revision))
+    if not folder.is_dir():
+        raise UnknownWeightsError(
+            "the model's remote code cannot be fetched. Serve the model from a local folder"
+        )
     return {
         str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest()
         for file in folder.rglob("*.py")

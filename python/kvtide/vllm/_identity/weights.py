@@ -1,5 +1,6 @@
 """A digest of a model as it is loaded: its modules' classes, and their tensors."""
 
+import functools
 import hashlib
 import inspect
 import re
@@ -84,8 +85,12 @@ def _require_readable(path: str, tensors: dict[str, torch.Tensor]) -> None:
             raise UnknownWeightsError(f"a kernel keeps {path}.{name} where it cannot be read")
 
 
+@functools.cache
 def _source_of(cls: type) -> bytes:
-    """A digest of the file that defines a class of a plugin, or of a model's remote code."""
+    """A digest of the file that defines a class of a plugin, or of a model's remote code.
+
+    It is read once, since a later edit of the file does not change the class.
+    """
     if cls.__module__.partition(".")[0] in _VERSIONED:
         return b""
     file = getattr(inspect.getmodule(cls), "__file__", None)
