@@ -20,7 +20,7 @@ from typing import NamedTuple
 from kvtide.replay._requests import TOKENS_PER_ID, digest
 from kvtide.replay._synthetic import synthetic_trace
 from kvtide.replay._trace import load_trace
-from kvtide.simulate._balancers import PrefixRouter, VllmBalancer
+from kvtide.simulate._balancers import VllmBalancer
 from kvtide.simulate._clients import ENDLESS_PATIENCE, Turn, arrivals
 from kvtide.simulate._compare import compare
 from kvtide.simulate._conversations import common_blocks, conversations_in, turns_of
@@ -28,7 +28,7 @@ from kvtide.simulate._engine import QWEN3_32B_ON_H100, Hardware
 from kvtide.simulate._loads import Load, connect_arriving, connect_looping, conversing
 from kvtide.simulate._node import Node
 from kvtide.simulate._placed import KvtidePlacement
-from kvtide.simulate._setups import Setup, kvtide, stock
+from kvtide.simulate._setups import Setup, kvtide, stock, tuned_stock
 from support.clients import generated_agent
 
 _ENGINE, _RANKS = QWEN3_32B_ON_H100, 4
@@ -108,14 +108,12 @@ def all_traffic(
 
 
 def setups_for(hardware: Hardware, has_stock: bool) -> list[Setup]:
-    servers = {
-        "kvtide, vLLM's balancer": kvtide(hardware)._replace(balancer=VllmBalancer),
-        "kvtide, placement": kvtide(hardware)._replace(balancer=KvtidePlacement),
-    }
-    if has_stock:
-        routed = stock(hardware)._replace(balancer=PrefixRouter)
-        servers = {"Stock": stock(hardware), "Stock, cache-aware router": routed} | servers
-    return [Setup(label, [server]) for label, server in servers.items()]
+    stocks = [Setup("Stock", [stock(hardware)]), Setup("Stock, tuned", tuned_stock(hardware))]
+    return [
+        *(stocks if has_stock else []),
+        Setup("kvtide, vLLM's balancer", [kvtide(hardware)._replace(balancer=VllmBalancer)]),
+        Setup("kvtide, placement", [kvtide(hardware)._replace(balancer=KvtidePlacement)]),
+    ]
 
 
 def load_of(traffic: Traffic, seconds: float, seed: int) -> Load:
@@ -129,7 +127,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--agent-trace", type=Path, help="the agents' conversations; by default, generated")
     add("--chat-trace", type=Path, help="the chat's requests; by default, synthetic")
     add("--lockstep", action="store_true", help="ranks step together, as a mixture of experts does")
-    add("--stock", action="store_true", help="also run stock vLLM, alone and behind a router")
+    add("--stock", action="store_true", help="also run stock vLLM, as it comes and at its best")
     add("--seeds", type=int, nargs="+", default=[0])
     add("--length", type=float, default=1, help="a factor on the virtual length of each run")
     options = parser.parse_args(arguments)
@@ -148,10 +146,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             outcomes = compare(setups, loads, advance=lambda share: None)
         except (ValueError, OSError) as error:
             parser.exit(2, f"{error}\n")
-        for seed, label, _, total, _ in outcomes:
+        for seed, label, tuning, total, _ in outcomes:
             figures = f"{total.per_minute:8.1f}{total.hit_rate:8.1%}"
             waits = f"{total.ttft(50):10.2f}{total.ttft(99):8.2f}"
-            print(f"{name:20}{seed:<6}{label:27}{figures}{waits}", flush=True)
+            print(f"{name:20}{seed:<6}{label:27}{figures}{waits}  {tuning}".rstrip(), flush=True)
 
 
 if __name__ == "__main__":
