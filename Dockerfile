@@ -1,4 +1,4 @@
-# vLLM's own image, with kvtide added. Build it in a checkout: docker build --tag kvtide:0.2.0 .
+# vLLM's own image, with kvtide added. Build it in a checkout, as docs/deploying.md shows.
 ARG VLLM_VERSION=0.36.0
 
 FROM rust:1.88-bookworm AS wheel

@@ -29,21 +29,25 @@ spec:
           type: RuntimeDefault
       containers:
         - name: vllm
-          image: kvtide:0.2.0
+          image: registry.example/kvtide:0.2.0
           command: [vllm, serve]
           args:
             - Qwen/Qwen3-32B-FP8
             - --port=8000
             - --data-parallel-size=4
+            # With several API servers, vLLM fails the running requests when it is told to stop.
+            - --api-server-count=1
             # In this time the requests finish, and the most valued blocks go to the disk.
             - --shutdown-timeout=120
             - --kv-cache-backend=kvtide
             - --kv-cache-backend-config
             - '{"host": "150GiB", "disk": "2TiB", "disk_path": "/data/kvtide"}'
           env:
-            # The weights are on the volume too, so that a restart does not download them again.
+            # These are on the volume too, so that a restart neither downloads nor compiles again.
             - name: HF_HOME
               value: /data/huggingface
+            - name: VLLM_CACHE_ROOT
+              value: /data/vllm
           ports:
             - name: http
               containerPort: 8000

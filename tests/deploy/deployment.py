@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 WORKLOAD, _ = yaml.safe_load_all((ROOT / "deploy" / "kubernetes.yaml").read_text())
 POD = WORKLOAD["spec"]["template"]["spec"]
 (CONTAINER,) = POD["containers"]
+LONG_ANSWER = 500
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,21 @@ def status(client):
     return json.loads(kvtide("status", "--json", str(client.base_url)))
 
 
-def test_the_pod_answers_its_probes_stops_in_time_and_restarts_warm(tmp_path):
+def num_tokens_streamed_across(stop, client):
+    """Calls `stop` once an answer has begun."""
+    body = {"prompt": [1], "max_tokens": LONG_ANSWER, "ignore_eos": True, "return_token_ids": True}
+    tokens = []
+    with client.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
+        for line in response.iter_lines():
+            if line.startswith("data: {"):
+                if not tokens:
+                    stop()
+                for choice in json.loads(line.removeprefix("data: ")).get("choices", ()):
+                    tokens += choice["token_ids"]
+    return len(tokens)
+
+
+def test_the_pod_answers_its_probes_stops_gracefully_and_restarts_warm(tmp_path):
     model = tiny_models.save_dense(tmp_path / "model")
     prompts = [words(random.Random(seed), 801) for seed in range(6)]
     with pod(model, tmp_path, "first.log") as (process, client):
@@ -74,7 +89,7 @@ def test_the_pod_answers_its_probes_stops_in_time_and_restarts_warm(tmp_path):
         assert {"placement", "host_tier", "disk_tier"} <= set(status(client)["features_on"])
         first = [complete(client, prompt, temperature=0) for prompt in prompts]
         began, hook = time.monotonic(), CONTAINER["lifecycle"]["preStop"]["sleep"]["seconds"]
-        process.terminate()
+        assert num_tokens_streamed_across(process.terminate, client) == LONG_ANSWER
         assert process.wait(POD["terminationGracePeriodSeconds"] - hook) == 0
         print(f"The server stopped in {time.monotonic() - began:.0f} s")
     with pod(model, tmp_path, "second.log") as (_, client):

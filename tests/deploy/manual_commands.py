@@ -18,7 +18,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from kvtide import cli
+from kvtide import __version__, cli
 from kvtide.replay._geometry import Geometry
 from kvtide.replay._recording import Origin, format_header, format_row, format_step
 from kvtide.replay._requests import Span, Step
@@ -26,12 +26,14 @@ from kvtide.vllm._options import is_selected
 from support.local_server import free_port, running
 from support.manual import ROOT, operators_pages, shell_blocks
 
+IMAGE = f"registry.example/kvtide:{__version__}"
 NOT_RUN = {
     'pip install ".[vllm]"': "it downloads 9 GB, and `make install-check` installs as a user would",
     "make demo": "it is a target of its own",
     "make test": "it is a target of its own",
     "kvtide verify": "tests/verify/long_runs.py runs it",
-    "docker build --tag kvtide:0.2.0 .": "it needs Docker and a registry",
+    f"docker build --tag {IMAGE} .": "it needs Docker and a registry",
+    f"docker push {IMAGE}": "it needs Docker and a registry",
     "kubectl apply --filename deploy/kubernetes.yaml": "it needs a cluster",
     "python -m dynamo.frontend --router-mode kv": "it needs Dynamo",
 }

@@ -64,7 +64,7 @@ impl Folder {
         let metadata = file.metadata()?;
         if metadata.uid() != geteuid().as_raw() {
             return Err(Error::Refused(format!(
-                "it belongs to user {}. Name a new folder inside it",
+                "it belongs to user {}. Run as that user, or name a new folder inside it",
                 metadata.uid()
             )));
         }
