@@ -98,7 +98,7 @@ def may_add_splits(config: VllmConfig) -> bool:
 
     Some models need each prompt whole. In a pruned video, vLLM's positions depend on the chunks.
     """
-    media = config.model_config.multimodal_config
+    media: Any = config.model_config.multimodal_config
     prunes_videos = media is not None and media.is_multimodal_pruning_enabled()
     return config.scheduler_config.enable_chunked_prefill and not prunes_videos
 
