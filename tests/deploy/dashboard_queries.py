@@ -34,8 +34,8 @@ def prometheus(server, folder):
         yield client
 
 
-def values_of(client, query):
-    reply = client.get("/query", params={"query": query}).raise_for_status().json()
+def values_of(client, query, at):
+    reply = client.get("/query", params={"query": query, "time": at}).raise_for_status().json()
     return [float(series["value"][1]) for series in reply["data"]["result"]]
 
 
@@ -67,12 +67,13 @@ def test_every_query_returns_data(tmp_path):
             series, label = re.fullmatch(r"label_values\((.*), (.*)\)", query).groups()
             names = client.get(f"/label/{label}/values", params={"match[]": series}).json()
             assert names["data"] == [expected]
-        latest = {}
+        # Rates change with each scrape, so those that are compared must be of one moment.
+        latest, now = {}, time.time() - 1
         for panel in DASHBOARD["panels"]:
             for target in panel["targets"]:
                 query = target["expr"].replace("$model", model).replace("$__rate_interval", "5m")
-                assert not values_of(client, query.replace("$pod", "chat-1")), query
-                values = values_of(client, query.replace("$pod", "chat-0"))
+                assert not values_of(client, query.replace("$pod", "chat-1"), now), query
+                values = values_of(client, query.replace("$pod", "chat-0"), now)
                 print(panel["title"], target["legendFormat"], values, sep=": ")
                 assert values, query
                 assert all(map(math.isfinite, values)), query
