@@ -61,12 +61,13 @@ def test_without_chunked_prefill_a_long_prompt_with_an_image_starts():
 
 
 @pytest.mark.parametrize(("pruning_rate", "first_chunk"), [(None, 784), (0.5, 900)])
-def test_a_pruned_video_is_not_split_for_a_checkpoint(pruning_rate, first_chunk):
+def test_a_pruned_video_is_not_split_for_a_checkpoint(pruning_rate, first_chunk, vllm_log):
     config = engine_config("kvtide", max_model_len=4096, max_num_batched_tokens=4096)
     config.model_config.multimodal_config = MultiModalConfig(video_pruning_rate=pruning_rate)
     scheduler = build_scheduler(config, 2000, hybrid(16, checkpoint_alignment=16))
     scheduler.add_request(new_request("video", list(range(900)), 1, stock_hasher(16)))
     assert scheduler.schedule().num_scheduled_tokens == {"video": first_chunk}
+    assert ("splits no prompt" in vllm_log.text) == bool(pruning_rate)
 
 
 def test_a_prefix_lm_merges_no_blocks_since_their_kv_depends_on_later_tokens():

@@ -73,6 +73,12 @@ class Scheduler(scheduler.Scheduler):
         if vllm_config.parallel_config.distributed_executor_backend == "external_launcher":
             self._step_clock = self.kv_cache_manager.clock = StepClock()
         self._shares_steps = may_add_splits(vllm_config)
+        if not self._shares_steps:
+            logger.info(
+                "kvtide splits no prompt that stock would not, since chunked prefill is off or "
+                "videos are pruned. Long prefills share no steps, and recurrent layers get only "
+                "stock's checkpoints."
+            )
         self.admission: AdmissionQueue | None = None
         if self.options.admission == "adaptive" and not why_no_admission(vllm_config):
             self.admission = AdmissionQueue(self)
